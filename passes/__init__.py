@@ -1,0 +1,1 @@
+"""Pure functions from a recorded graph to generated code. No real tensor comes here."""

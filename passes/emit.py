@@ -1,0 +1,150 @@
+"""Print a schedule as Python that a person can read and step through."""
+
+from __future__ import annotations
+
+import keyword
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from partitioner.passes.ir import Input, Op, Ref, value_name
+from partitioner.passes.ops import LOOKUP
+from partitioner.passes.recompute import Step
+from partitioner.passes.schedule import Action, Finish, Instruction, Move, Record, Schedule
+from partitioner.runtime import private
+from partitioner.runtime.errors import format_bytes
+from partitioner.runtime.events import Queue
+from partitioner.runtime.kernels.adam import adam
+from partitioner.runtime.layout import Layout
+from partitioner.runtime.machine import HERE, ShapeOf
+
+_HEADER = '''def run(rt, slots, k, draws):
+    """rt: the machine. k[op]: an op's run-time numbers. draws[op]: its generator state."""'''
+
+
+@dataclass(frozen=True)
+class Code:
+    source: str
+    constants: Mapping[str, Any]  # the globals that `source` needs
+    slots: tuple[int, ...]  # the values that `run` takes, in order
+
+
+def emit(schedule: Schedule) -> Code:
+    writer = _Writer(schedule)
+    for instruction in schedule.instructions:
+        writer.write(instruction)
+    slots = tuple(writer.names)
+    unpack = [f"[{', '.join(map(value_name, slots))}] = slots"]
+    legend = [f"# {name} = {_comment(value)}" for name, value in writer.legend.items()]
+    body = (f"    {line}" if line else "" for line in unpack + writer.lines)
+    return Code("\n".join([*legend, _HEADER, *body, ""]), writer.constants, slots)
+
+
+def _comment(text: object) -> str:
+    """Names and paths are the user's. Escaping keeps each of them on its line, as a comment."""
+    return str(text).encode("unicode_escape").decode()
+
+
+class _Writer:
+    def __init__(self, schedule: Schedule) -> None:
+        self.values = schedule.program.values
+        self.lines: list[str] = []
+        self.names: dict[int, None] = {}
+        self.constants: dict[str, Any] = {"aten": torch.ops.aten, "torch": torch, "HERE": HERE, "ShapeOf": ShapeOf}
+        self.constants |= Queue.__members__
+        self.legend: dict[str, str] = {}
+        self._layouts: dict[Layout, str] = {}
+        self._heading = ""
+        self._flags: Any = None
+
+    def write(self, instruction: Instruction) -> None:
+        if isinstance(instruction, Step):
+            self._step(instruction)
+        elif isinstance(instruction, Move):
+            value = self.values[instruction.value]
+            line = f"rt.{instruction.action.value}({self._slot(instruction.value)})"
+            if instruction.action in (Action.FETCH, Action.OFFLOAD):
+                line += f"  # {format_bytes(value.nbytes)} {_comment(value.label)}".rstrip()
+            self.lines.append(line)
+        elif isinstance(instruction, Finish):
+            self.lines.append(f"rt.finish({', '.join(map(self._slot, instruction.kept))})")
+        elif isinstance(instruction, Record):
+            self.lines.append(f"e{instruction.event} = rt.record({instruction.queue.name})")
+        else:
+            self.lines.append(f"rt.wait({instruction.queue.name}, e{instruction.event})")
+
+    def _step(self, step: Step) -> None:
+        op = step.op
+        kind = "recompute" if step.again else op.phase.name.lower()
+        heading = "  ".join(filter(None, (kind, op.module, op.source)))
+        if heading != self._heading:
+            self._heading = heading
+            self.lines += ["", f"# {_comment(heading)}"]
+        if op.flags is not None and op.flags != self._flags and not step.host:
+            self._flags = op.flags
+            self.lines.append(f"rt.flags({self._constant('flags', private.Flags(*op.flags))})")
+        if step.reuse:
+            self.lines.append(f"rt.reuse({op.index}, {self._slot(op.reads[0])}, {self._slot(op.fresh[0])})")
+            return
+        args = f"({''.join(self._argument(arg, op) + ', ' for arg in op.args).removesuffix(' ')})"
+        writes = f"writes=[{', '.join(f'({self._slot(old)}, {self._slot(new)})' for old, new in op.writes)}]"
+        if step.host and op.target is adam:
+            self.lines.append(f"rt.host_adam({op.index}, {args}, {writes}, copy={step.copy})")
+            return
+        parts = [str(op.index), self._target(op.target), args]
+        if op.kwargs:
+            parts.append(f"{{{', '.join(f'{k!r}: {self._argument(v, op)}' for k, v in op.kwargs.items())}}}")
+        if op.fresh:
+            parts.append(f"out={self._argument(list(op.outputs), op)}")
+        if op.writes:
+            parts.append(writes)
+        if op.random:
+            parts.append(f"draw=draws[{op.index}]")
+        if step.host and op.target is LOOKUP:
+            parts.append("block=True")
+        self.lines.append(f"rt.{'host' if step.host else 'launch'}({', '.join(parts)})")
+
+    def _slot(self, name: int) -> str:
+        self.names[name] = None
+        return value_name(name)
+
+    def _target(self, target: Any) -> str:
+        if isinstance(target, private.OpOverload):
+            return str(target) if target.namespace == "aten" and _is_dotted(str(target)) else self._constant("op", target)
+        self.constants[target.__name__] = target
+        return str(target.__name__)
+
+    def _argument(self, arg: Any, op: Op) -> str:
+        kind = type(arg)
+        if kind is Ref:
+            return f"{self._slot(arg.value)}[{self._layout(arg.layout)}]"
+        if kind is Input:
+            return f"k[{op.index}][{arg.position}]"
+        if kind is ShapeOf:
+            return f"ShapeOf({self._layout(arg.layout)})"
+        if kind is list:
+            return f"[{', '.join(self._argument(item, op) for item in arg)}]"
+        plain = kind in (int, bool, torch.dtype, torch.layout, torch.memory_format)
+        if plain or arg is None or arg is HERE or (kind is float and math.isfinite(arg)):
+            return repr(arg)
+        return self._constant("c", arg)
+
+    def _layout(self, layout: Layout) -> str:
+        if layout not in self._layouts:
+            name = self._layouts[layout] = f"L{len(self._layouts)}"
+            self.constants[name] = layout
+            self.legend[name] = f"{layout}, strides {layout.stride}, offset {layout.offset}"
+        return self._layouts[layout]
+
+    def _constant(self, prefix: str, value: Any) -> str:
+        name = f"{prefix}{len(self.constants)}"
+        self.constants[name] = value
+        self.legend[name] = repr(value)
+        return name
+
+
+def _is_dotted(text: str) -> bool:
+    return all(part.isidentifier() and not keyword.iskeyword(part) for part in text.split("."))

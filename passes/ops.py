@@ -1,0 +1,107 @@
+"""What we know of each op. An op that no table names gets the safe answer."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from partitioner.runtime import private
+from partitioner.runtime.kernels.adam import adam
+
+aten: Any = torch.ops.aten
+CAST = aten._to_copy.default
+LOOKUP = aten.embedding.default
+ACCUMULATE = aten.add_.Tensor
+SCALINGS = (aten.mul_.Tensor, aten._foreach_mul_.Tensor)
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# These read their first argument's shape and never its values.
+_LIKE = _names(
+    "empty_like zeros_like ones_like full_like rand_like randn_like randint_like "
+    "new_empty new_empty_strided new_zeros new_ones new_full"
+)
+_FACTORIES = _names("empty empty_strided zeros ones full scalar_tensor")
+# One pass over memory, with a CPU kernel, though not tagged pointwise.
+_STREAMING = _names(
+    "_to_copy copy_ clone fill_ zero_ stack cat sum mean max min amax amin any all norm linalg_vector_norm "
+    "_fused_adam_ _fused_adamw_ _fused_sgd_ _fused_adagrad_"
+)
+# Besides pointwise ops: their numbers never change an output's shape or dtype, except by their type.
+_FREE_SCALARS = _names(
+    "fill_ fill full full_like new_full scalar_tensor masked_fill masked_fill_ addmm addmm_ baddbmm "
+    "bernoulli_ uniform_ normal_ native_dropout native_dropout_backward native_batch_norm cudnn_batch_norm "
+    "_fused_adam_ _fused_adamw_ _fused_sgd_ _fused_adagrad_"
+)
+# In training mode (argument 5) these write their running statistics, though their schemas say not.
+_BATCH_NORMS = _names("native_batch_norm cudnn_batch_norm miopen_batch_norm")
+RUNNING_STATISTICS, TRAINING = (3, 4), 5
+_UNDECLARED_VIEWS = _names("_unsafe_view unsafe_split unsafe_split_with_sizes")
+_LIST_PREFIXES = ("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad", "_amp_foreach_")
+# Backward exponentiates or divides by these results, which magnifies a quantization error.
+_FRAGILE = _names("_log_softmax _softmax _safe_softmax logsumexp rsqrt sqrt reciprocal log linalg_vector_norm")
+
+
+@dataclass(frozen=True, slots=True)
+class Facts:
+    name: str
+    arguments: tuple[str, ...] = ()
+    written: frozenset[str] = frozenset()  # arguments, by name
+    scalars: frozenset[str] = frozenset()  # arguments whose numbers are run-time inputs
+    returned: tuple[str | None, ...] = ()  # for each result, the written argument that it is
+    view: bool = False
+    reshapes_in_place: bool = False
+    like: bool = False
+    streaming: bool = False  # may run on the CPU as part of an update
+    per_item: bool = False  # treats the items of its lists independently
+    random: bool = False
+    dropout: int | None = None  # the argument that, at zero, means nothing is drawn
+    needs_values: bool = False  # its result, or that result's shape, depends on data
+    replayable: bool = False
+    batch_norm: bool = False
+    fragile: bool = False
+    composite: bool = False
+
+
+@functools.cache
+def facts(target: Any) -> Facts:
+    if not isinstance(target, private.OpOverload):
+        return Facts(target.__name__, streaming=target is adam)
+    schema, tags, name = private.schema(target), set(target.tags), target.overloadpacket.__name__
+    builtin = target.namespace == "aten"
+    name = name if builtin else f"{target.namespace}.{name}"
+    arguments = tuple(argument.name for argument in schema.arguments)
+    written = {a.name: a.alias_info.before_set for a in schema.arguments if a.alias_info and a.alias_info.is_write}
+    per_item = name.startswith(_LIST_PREFIXES)
+    pointwise = builtin and (torch.Tag.pointwise in tags or name.startswith("_foreach_"))
+    numeric = ("Tensor", "number", "float", "Optional[number]", "Optional[float]", "List[number]")
+    free = pointwise or name in _FREE_SCALARS
+    aliasing = [result.alias_info for result in schema.returns]
+    return Facts(
+        name=name,
+        arguments=arguments,
+        written=frozenset(written),
+        scalars=frozenset(a.name for a in schema.arguments if free and str(a.type) in numeric),
+        returned=tuple(
+            next((n for n, names in written.items() if info and names == info.before_set), None)
+            for info in aliasing
+        ),
+        view=any(info and not info.is_write for info in aliasing) or name in _UNDECLARED_VIEWS,
+        reshapes_in_place=torch.Tag.inplace_view in tags or name == "set_",
+        like=name in _LIKE and not written,
+        streaming=pointwise or name in _STREAMING or name in _LIKE or name in _FACTORIES,
+        per_item=per_item,
+        random=torch.Tag.nondeterministic_seeded in tags,
+        dropout=arguments.index("dropout_p") if "dropout_p" in arguments else None,
+        needs_values=bool(tags & {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}),
+        replayable=builtin and torch.Tag.nondeterministic_bitwise not in tags,
+        batch_norm=name in _BATCH_NORMS,
+        fragile=name in _FRAGILE,
+        composite=private.is_composite(target),
+    )

@@ -1,0 +1,155 @@
+"""The placement cut: which ops run, and which weights, gradients and state live, on the device or the CPU.
+
+The source is the device and the sink is the CPU. A storage that lives on one side pays for the link once
+in each phase in which an op on the other side touches it. One that lives on the device pays for its bytes.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+import networkx as nx
+import torch
+
+from partitioner.passes.cost import Costs
+from partitioner.passes.ir import Graph, Op, Phase
+from partitioner.passes.mincut import SINK, SOURCE, Network
+from partitioner.passes.ops import CAST
+from partitioner.passes.policy import Leave, Policy
+from partitioner.runtime.kernels.adam import adam
+
+# Scalars such as the clip scale cost nothing to keep or to move, and would join every parameter's
+# part of the network to every other's.
+NEGLIGIBLE_BYTES = 1024
+MAX_CUTS = 24
+
+Side = frozenset[Hashable]  # the nodes on the CPU
+
+
+@dataclass
+class _Visit:
+    """The ops that touch one storage in one phase."""
+
+    ops: list[Op] = field(default_factory=list)
+    reads_earlier: bool = False  # it needs what the storage held before
+    writes: bool = False
+
+
+class Placement:
+    def __init__(self, graph: Graph, costs: Costs) -> None:
+        self.graph = graph
+        self._visits = _visits(graph)
+        self.network = Network()
+        live = {graph.storage[name] for name in graph.live}
+        for op in dict.fromkeys(op for by in self._visits.values() for v in by.values() for op in v.ops):
+            if op.movable:
+                # The difference is enough, and keeps the device free of charge at a price of zero.
+                self.network.add(SOURCE, ("op", op.index), max(costs.cpu(op) - costs.device(op), 1e-9))
+        for storage, visits in self._visits.items():
+            lasting = storage not in graph.producer or storage in live or len(visits) > 1
+            self._add_storage(storage, costs.transfer(graph.sizes[storage]), lasting)
+
+    def _add_storage(self, storage: int, crossing: float, lasting: bool) -> None:
+        network, visits = self.network, self._visits[storage]
+        home, held = ("home", storage), ("held", storage)
+        both_passes = Phase.FORWARD in visits and Phase.BACKWARD in visits
+        if both_passes:  # a copy can stay from forward to backward, wherever the storage lives
+            network.tie(home, held)
+        if lasting:
+            network.add(held if both_passes else home, SINK, nbytes=self.graph.sizes[storage])
+        for phase, visit in visits.items():
+            nodes = [("op", op.index) if op.movable else SOURCE for op in visit.ops]
+            on_device, on_cpu = ("on device", storage, phase), ("on cpu", storage, phase)
+            for node in dict.fromkeys(nodes):
+                network.tie(node, on_device)
+                if node != SOURCE:
+                    network.tie(on_cpu, node)
+            if visit.reads_earlier:
+                network.add(on_device, held if both_passes and phase is Phase.BACKWARD else home, crossing)
+            if visit.writes and lasting:
+                network.add(on_device, home, crossing)
+            if any(node != SOURCE for node in nodes):
+                if lasting:
+                    network.add(home, on_cpu, crossing * (visit.reads_earlier + visit.writes))
+                else:  # a temporary crosses once, if its ops are not all on one side
+                    network.add(on_device, on_cpu, crossing)
+
+    def chain(self) -> list[Side]:
+        """Placements from everything on the device to as little as possible, a parameter at a time.
+
+        One price moves all equal layers at once, so the step between two cuts is taken in its independent
+        parts. Early layers go first: their gradients come last, and the next forward needs them first.
+        """
+        names = list(self.network.nodes)
+        links: nx.Graph[Hashable] = nx.Graph([(names[tail], names[head]) for tail, head, _, _ in self.network.edges])
+        sides: list[Side] = [frozenset()]
+        for cut in self.network.sweep(MAX_CUTS)[1:]:
+            parts = nx.connected_components(links.subgraph(cut.sink_side - sides[-1]))
+            for part in sorted(parts, key=lambda part: min(map(self.network.nodes.__getitem__, part))):
+                sides.append(sides[-1] | part)
+        return sides
+
+    def policy(self, side: Side) -> Policy:
+        graph = self.graph
+        host_ops = frozenset(op.index for op in graph.ops if ("op", op.index) in side)
+        homes = {storage for storage in self._visits if ("home", storage) in side}
+        leaves: defaultdict[int, list[tuple[int, Leave]]] = defaultdict(list)
+        for storage in homes:
+            visits = self._visits[storage]
+            for phase, visit in visits.items():
+                on_device = [op for op in visit.ops if op.index not in host_ops]
+                kept = phase is Phase.FORWARD and Phase.BACKWARD in visits and ("held", storage) not in side
+                if on_device and not kept:
+                    last = on_device[-1]
+                    versions = [name for name in last.reads + last.makes if graph.storage[name] == storage]
+                    leaves[last.index].append((versions[-1], Leave.SWAP))
+        return Policy(
+            host_ops=host_ops,
+            away=frozenset(name for name, storage in graph.storage.items() if storage in homes),
+            leaves={index: tuple(pairs) for index, pairs in leaves.items()},
+            copies=_copies(graph, host_ops),
+            solved=True,
+        )
+
+
+def _visits(graph: Graph) -> dict[int, dict[Phase, _Visit]]:
+    """The storages that placement decides on: inputs, gradients, and whatever a movable op touches."""
+    first = graph.storage
+    chosen = {name for name in graph.values if name not in graph.producer}
+    chosen |= {first[name] for op in graph.ops if op.movable for name in op.reads + op.fresh}
+    chosen |= {first[name] for name in graph.live - graph.deliver}
+    chosen |= {first[name] for op in graph.ops if op.phase is Phase.UPDATE for name in op.reads}
+    chosen -= {op.fresh[0] for op in graph.ops if op.target is adam}  # scratch: the CPU kernel has none
+    visits: defaultdict[int, dict[Phase, _Visit]] = defaultdict(dict)
+    for op in graph.ops:
+        for name in op.reads + op.makes:
+            if first[name] in chosen and graph.sizes[name] > NEGLIGIBLE_BYTES:
+                visit = visits[first[name]].setdefault(op.phase, _Visit(reads_earlier=name in op.reads))
+                visit.writes |= name in op.makes
+                if not visit.ops or visit.ops[-1] is not op:
+                    visit.ops.append(op)
+    return dict(visits)
+
+
+def copy_dtype(graph: Graph, op: Op) -> torch.dtype | None:
+    """If `op` rounds a whole float32 storage to 16 bits, element for element, the dtype it makes."""
+    if op.target is not CAST or not op.refs or op.outputs[0] is None:
+        return None
+    source, result = op.refs[0].layout, op.outputs[0].layout
+    whole = source.offset == 0 and source.dense and source.end_bytes == graph.values[op.reads[0]].nbytes
+    narrows = source.dtype == torch.float32 and result.dtype in (torch.bfloat16, torch.float16)
+    return result.dtype if whole and narrows and source.same_order(result) else None
+
+
+def _copies(graph: Graph, host_ops: frozenset[int]) -> dict[int, torch.dtype]:
+    """The CPU updates whose weights the next forward will cast, also on the CPU."""
+    on_host = [op for op in graph.ops if op.index in host_ops]
+    cast = {graph.storage[op.reads[0]]: dtype for op in on_host if (dtype := copy_dtype(graph, op))}
+    updates = ((op, op.refs[0]) for op in on_host if op.target is adam)
+    return {
+        op.index: cast[graph.storage[name]]
+        for op, (name, layout) in updates
+        if graph.storage[name] in cast and layout.dense and layout.touched_bytes == graph.values[name].nbytes
+    }

@@ -1,0 +1,45 @@
+"""What the solver decides, and where things are."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+
+class Leave(enum.Enum):
+    """How a value stops taking device memory while nothing needs it."""
+
+    DROP = "recomputed"
+    SWAP = "swapped out"
+    PACK = "quantized to 8 bits"
+
+
+@dataclass(frozen=True, eq=False)
+class Policy:
+    """Advice to the scheduler, by op index and value name.
+
+    It holds no sizes, so it serves every graph of the same structure. It cannot break a result or the
+    budget: the scheduler ignores what it cannot follow, and evicts whatever else it must.
+    """
+
+    host_ops: frozenset[int] = frozenset()
+    away: frozenset[int] = frozenset()  # values that live on the host, and only visit the device
+    leaves: Mapping[int, tuple[tuple[int, Leave], ...]] = field(default_factory=dict)  # after each op
+    copies: Mapping[int, torch.dtype] = field(default_factory=dict)  # updates that write a 16-bit copy
+    solved: bool = False  # False leaves every choice to the linear-time planner
+
+
+LINEAR = Policy()
+
+
+class Place(NamedTuple):
+    device: bool
+    host: bool
+    copy: torch.dtype | None = None  # the host also has the value in this dtype
+
+
+Places = Mapping[int, Place]  # a value that is nowhere has no entry

@@ -1,0 +1,141 @@
+"""The solver: try placements from the placement cut, choose activations under each, keep the fastest."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from partitioner.passes.activations import Activations, Option
+from partitioner.passes.choose import Entry, choose
+from partitioner.passes.cost import Costs
+from partitioner.passes.ir import Graph, Op
+from partitioner.passes.placement import Placement
+from partitioner.passes.policy import LINEAR, Place, Places, Policy
+from partitioner.passes.recompute import sequence
+from partitioner.passes.residency import NEVER, plan_residency
+from partitioner.passes.schedule import HEADROOM_SHARE, floor, schedule
+from partitioner.passes.simulate import simulate
+
+RESIDENT = Policy(solved=True)  # everything on the device
+# How far to look past the first placement that fits, as shares of the rest of the chain.
+_FURTHER = (0, 1 / 32, 1 / 16, 1 / 8, 1 / 4, 3 / 8, 1 / 2, 3 / 4, 1)
+
+
+def steady_places(graph: Graph, policy: Policy) -> Places:
+    """Where the graph's inputs are once `policy` has run before."""
+    copies = {graph.storage[op.reads[0]]: policy.copies[op.index] for op in graph.ops if op.index in policy.copies}
+    return {
+        name: Place(False, True, copies.get(name)) if name in policy.away else Place(True, False)
+        for name in graph.values
+        if name not in graph.producer
+    }
+
+
+def memory(graph: Graph, policy: Policy) -> np.ndarray:
+    """Device bytes during each op if nothing is evicted beyond what `policy` says. It must recompute nothing."""
+    places = steady_places(graph, policy)
+    program = sequence(graph, places, policy, NEVER)
+    by_step = plan_residency(program, places, NEVER).memory(program)
+    step_of = {step.op: t for t, step in enumerate(program.steps)}
+    result: np.ndarray = by_step[[*(step_of[op] for op in graph.ops), -1]]
+    return result
+
+
+def solve(graph: Graph, room: int, costs: Costs, may_pack: Callable[[Op], bool]) -> Policy:
+    """A policy for a whole micro-batch, as if it ran again and again."""
+    if memory(graph, RESIDENT).max() <= room:
+        return RESIDENT
+    room = max(room, floor(graph)[0])
+
+    def seconds(policy: Policy) -> float:
+        return simulate(schedule(graph, steady_places(graph, policy), policy, room, costs), costs, repeated=True)
+
+    best, best_seconds = RESIDENT, np.inf
+    misses = 0
+    for policy in _Search(graph, room, costs, may_pack).candidates():
+        time = seconds(policy)
+        misses = 0 if time < best_seconds else misses + 1
+        if time < best_seconds:
+            best, best_seconds = policy, time
+        if misses == 3:
+            break
+    return LINEAR if _linear_seconds(graph, room, costs) < best_seconds else best
+
+
+def _linear_seconds(graph: Graph, room: int, costs: Costs) -> float:
+    """The linear-time planner's time, starting from where its own run would leave the inputs."""
+    places = steady_places(graph, LINEAR)
+    program = sequence(graph, places, LINEAR, room)
+    end = len(program.steps)
+    kept = {graph.storage[stay.value] for stay in plan_residency(program, places, room).stays if stay.last == end}
+    evicted = {graph.storage[name] for name in graph.live if not graph.values[name].lent} - kept
+    settled = {name: Place(False, True) if name in evicted else place for name, place in places.items()}
+    return simulate(schedule(graph, settled, LINEAR, room, costs), costs, repeated=True)
+
+
+class _Search:
+    def __init__(self, graph: Graph, room: int, costs: Costs, may_pack: Callable[[Op], bool]) -> None:
+        self.graph, self.room = graph, room
+        self.placement = Placement(graph, costs)
+        self.chain = self.placement.chain()
+        self.activations = Activations(graph, costs, may_pack)
+        self.priced = functools.cache(self._priced)
+
+    def candidates(self) -> Iterator[Policy]:
+        last = len(self.chain) - 1
+        first = bisect.bisect_left(range(last), True, key=self._fits)
+        for step in dict.fromkeys(first + round(share * (last - first)) for share in _FURTHER):
+            placed, menus, entries, _ = self.priced(step)
+            largest = max((self.graph.sizes[name] for name in placed.away), default=0)
+            headroom = min(self.room // HEADROOM_SHARE, 2 * largest)  # to prefetch into
+            picks = choose(entries, self.room - headroom) or choose(entries, self.room)
+            if picks is None:  # come as near as we can, and leave the rest to the linear-time planner
+                picks = choose(entries, self._least_room(entries))
+                assert picks is not None
+            yield self._policy(placed, [menu[pick] for menu, pick in zip(menus, picks, strict=True)])
+            if not any(picks) and step > first:
+                return  # nothing is recomputed or swapped, so moving more to the host gains nothing
+
+    def _fits(self, step: int) -> bool:
+        _, _, entries, elsewhere = self.priced(step)
+        return max(elsewhere, self._least_room(entries)) <= self.room
+
+    @staticmethod
+    def _least_room(entries: list[list[Entry]]) -> int:
+        """Enough for each block's leanest entry."""
+        room = kept = 0
+        for menu in entries:
+            leanest = min(menu, key=lambda entry: (entry.kept + entry.in_transit, entry.peak))
+            room = max(room, kept + leanest.peak)
+            kept += leanest.kept + leanest.in_transit
+        return room
+
+    def _priced(self, step: int) -> tuple[Policy, list[list[Option]], list[list[Entry]], int]:
+        """A placement, each block's menu under it, and the peak outside all blocks."""
+        activations = self.activations
+        placed = self.placement.policy(self.chain[step])
+        menus = [activations.menu(b, placed.away, placed.host_ops) for b in range(len(activations.blocks))]
+        base = memory(self.graph, placed)
+        for block, (keep, *_) in zip(activations.blocks, menus, strict=True):
+            base[keep.positions] -= keep.memory
+            base[block.forward.stop : block.backward.start] -= keep.kept
+        for name, first_reader in activations.shared.items():  # a recomputation may read it that late
+            until = activations.blocks[first_reader].backward.stop
+            base[activations.uses[name][-1] + 1 : until] += self.graph.sizes[name]
+        entries = [
+            [Entry(o.seconds, o.kept, o.in_transit, int((base[o.positions] + o.memory).max())) for o in menu]
+            for menu in menus
+        ]
+        return placed, menus, entries, int(base[activations.end if menus else 0 :].max())
+
+    def _policy(self, placed: Policy, options: list[Option]) -> Policy:
+        leaves = defaultdict(tuple, placed.leaves)
+        for option in options:
+            for name, how in option.leaves.items():
+                leaves[self.graph.ops[self.activations.last_forward_use(name)].index] += ((name, how),)
+        return replace(placed, leaves=dict(leaves))

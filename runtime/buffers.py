@@ -1,0 +1,116 @@
+"""Memory on one side of the link, and the slots that say where a value is."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from partitioner.runtime import private
+from partitioner.runtime.events import Event, Queue
+from partitioner.runtime.layout import Layout, rounded
+
+
+class Buffer:
+    """A storage that can be viewed in any layout. Offsets count from `base`, in bytes."""
+
+    __slots__ = ("_typed", "accesses", "base", "nbytes", "storage")
+
+    def __init__(self, storage: torch.UntypedStorage, nbytes: int, base: int = 0) -> None:
+        self.storage = storage
+        self.nbytes = nbytes
+        self.base = base
+        self.accesses: Any = None  # for a back end that checks ordering
+        self._typed: dict[torch.dtype, torch.Tensor] = {}
+
+    def view(self, layout: Layout) -> torch.Tensor:
+        """A new tensor, so that writes through it leave the version counters of the user's alone."""
+        dtype, shape, stride, offset, conj, neg = layout
+        typed = self._typed.get(dtype)
+        if typed is None:
+            typed = torch.empty(0, dtype=dtype, device=self.storage.device).set_(self.storage)
+            self._typed[dtype] = typed
+        tensor = typed.as_strided(shape, stride, offset + self.base // dtype.itemsize)
+        return private.set_view_bits(tensor, layout) if conj or neg else tensor
+
+    def raw(self) -> torch.Tensor:
+        return self.view(Layout.flat(torch.uint8, self.nbytes))
+
+
+class Tally:
+    """A running total of bytes."""
+
+    def __init__(self) -> None:
+        self.nbytes = 0
+
+
+class DeviceBuffer(Buffer):
+    """Device memory, counted in `tally` for as long as this object lives."""
+
+    __slots__ = ("charged", "tally")
+
+    def __init__(self, storage: torch.UntypedStorage, nbytes: int, tally: Tally, base: int = 0) -> None:
+        super().__init__(storage, nbytes, base)
+        self.tally = tally
+        self.charged = 0
+        self.charge(nbytes)
+
+    def charge(self, nbytes: int) -> None:
+        self.tally.nbytes += rounded(nbytes) - self.charged
+        self.charged = rounded(nbytes)
+
+    def __del__(self) -> None:
+        self.tally.nbytes -= self.charged
+
+
+class Work(NamedTuple):
+    event: Event
+    run: int  # which run of a schedule queued it
+
+
+class HostBuffer(Buffer):
+    """Host memory from the pool. It remembers its last work, which may outlive a schedule's run."""
+
+    __slots__ = ("copy", "give_back", "read", "shared", "written")
+
+    def __init__(self, storage: torch.UntypedStorage, nbytes: int, give_back: Callable[[HostBuffer], None]):
+        super().__init__(storage, nbytes)
+        self.give_back = give_back
+        self.written: Work | None = None
+        self.read: dict[Queue, Work] = {}
+        self.copy: tuple[torch.dtype, HostBuffer] | None = None  # the same values, in 16 bits
+        self.shared = False  # it is another buffer's `copy`, so it must not be written again
+
+    def work(self, writing: bool) -> list[Work]:
+        """What must end before this buffer is read, or written."""
+        written = [self.written] if self.written else []
+        return [*written, *self.read.values()] if writing else written
+
+    def __del__(self) -> None:
+        self.give_back(self)
+
+
+class Slot:
+    """One version of a storage. Its bytes may be on the device, on the host, both or neither."""
+
+    __slots__ = ("__weakref__", "device", "host", "nbytes", "on_cpu", "packed")
+
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes = nbytes
+        self.device: DeviceBuffer | None = None
+        self.host: HostBuffer | None = None
+        self.packed: Slot | None = None  # the same values, quantized
+        self.on_cpu = False  # some CUDA kernels return their seed on the CPU, and want it back there
+
+    @property
+    def present(self) -> bool:
+        return self.device is not None or self.host is not None
+
+    def __getitem__(self, layout: Layout) -> Operand:
+        return Operand(self, layout)
+
+
+class Operand(NamedTuple):
+    slot: Slot
+    layout: Layout

@@ -1,0 +1,177 @@
+"""The interface between a schedule and a back end.
+
+Every device allocation and every kernel belongs to the compute queue. The copy queues only copy, and
+the compute queue waits for them before it frees what they touched. `docs/devices.md` gives the reasons.
+"""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from partitioner.runtime.buffers import Buffer, DeviceBuffer, HostBuffer, Tally
+from partitioner.runtime.events import Event, Queue
+from partitioner.runtime.layout import Layout
+from partitioner.runtime.pool import HostPool
+from partitioner.runtime.workers import Workers
+
+
+class Device(abc.ABC):
+    name: str
+    reported: torch.device  # what the user's tensors say
+    native: torch.device  # where kernels really run
+
+    def __init__(self) -> None:
+        self.pool = HostPool(self)
+        self.workers = Workers()
+        self.own = Tally()  # memory that a schedule may move or free
+        self.lent = Tally()  # the user's plain tensors, while a call uses them
+        self.bytes_to_device = 0
+        self.bytes_to_host = 0
+        self.runs = 0
+
+    # Memory
+
+    def allocate(self, nbytes: int, where: torch.device | None = None) -> DeviceBuffer:
+        tensor = torch.empty(nbytes, dtype=torch.uint8, device=where or self.native)
+        return self.take(tensor.untyped_storage(), nbytes)
+
+    def take(self, storage: torch.UntypedStorage, nbytes: int) -> DeviceBuffer:
+        """Own a storage that the compute queue has just written."""
+        return DeviceBuffer(storage, nbytes, self.own)
+
+    def adopt(self, storage: torch.UntypedStorage) -> DeviceBuffer:
+        """Own a storage that was on the device already, whatever the budget."""
+        return DeviceBuffer(storage, storage.nbytes(), self.own)
+
+    def borrow(self, storage: torch.UntypedStorage, base: int) -> DeviceBuffer:
+        """Use a storage that stays the user's."""
+        return DeviceBuffer(storage, 0, self.lent, base)
+
+    def native_tensor(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """The real tensor behind one of the user's, or None for a subclass that we do not know."""
+        return tensor if type(tensor) in (torch.Tensor, torch.nn.Parameter) else None
+
+    def user_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The reverse of `native_tensor`. The tensor's memory is no longer ours."""
+        return tensor
+
+    @abc.abstractmethod
+    def total_bytes(self) -> int: ...
+
+    @abc.abstractmethod
+    def available_bytes(self) -> int:
+        """The default budget."""
+
+    @abc.abstractmethod
+    def outside_bytes(self) -> int:
+        """Device memory that counts towards the budget, and that no schedule can move."""
+
+    @abc.abstractmethod
+    def peak_bytes(self) -> int:
+        """The measured peak since `reset_peak`. It owes nothing to any plan."""
+
+    @abc.abstractmethod
+    def reset_peak(self) -> None: ...
+
+    @abc.abstractmethod
+    def begin(self, budget: int) -> None:
+        """Prepare to run under a budget."""
+
+    def reserve_bytes(self, budget: int) -> int:
+        """Room to leave, where possible, for what a plan cannot foresee."""
+        return 0
+
+    @abc.abstractmethod
+    def pin(self, address: int, nbytes: int) -> bool: ...
+
+    @abc.abstractmethod
+    def unpin(self, address: int) -> None: ...
+
+    # Work
+
+    @abc.abstractmethod
+    def generator(self) -> torch.Generator: ...
+
+    def access(self, queue: Queue, reads: Sequence[Buffer], writes: Sequence[Buffer]) -> None:  # noqa: B027
+        """Declare work that is about to be queued, for a back end that checks ordering."""
+
+    @abc.abstractmethod
+    def copy(self, queue: Queue, target: torch.Tensor, source: torch.Tensor) -> None: ...
+
+    def record(self, queue: Queue) -> Event:
+        return Event(queue, self._mark(queue), self.workers.last if queue is Queue.CPU else None)
+
+    def wait(self, queue: Queue, event: Event) -> None:
+        """Order later work on `queue` after `event`. No stream can wait for the CPU, so the caller does."""
+        if event.queue is queue:
+            return
+        if queue is Queue.CPU:
+            self.workers.submit(lambda: self._block(event))
+        elif event.future is not None:
+            event.future.result()
+        self._order(queue, event)
+
+    def inherit(self, queue: Queue, event: Event) -> None:
+        """Like `wait`, for work of an earlier run, which has usually ended and whose error is history."""
+        if self.is_done(event) and self.workers.error is None:
+            self._order(queue, event)
+        else:
+            self.wait(queue, event)
+
+    def wait_tiles(self, queue: Queue, event: Event) -> None:
+        """Like `wait`, for a caller that waits for each of the event's tiles itself."""
+        self._order(queue, event)
+
+    def synchronize(self, event: Event) -> None:
+        """Block the calling thread until `event`."""
+        if event.future is not None:
+            event.future.result()
+        else:
+            self._block(event)
+
+    def is_done(self, event: Event) -> bool:
+        return event.future.done() if event.future is not None else self._query(event)
+
+    def drain(self) -> BaseException | None:
+        """End all work. Returns the error of a CPU job that failed."""
+        error = self.workers.drain()
+        for queue in (Queue.COPY_IN, Queue.COPY_OUT, Queue.COMPUTE):
+            self._block(self.record(queue))
+        for queue in Queue:
+            for other in Queue:
+                self._order(queue, self.record(other))
+        return error
+
+    @abc.abstractmethod
+    def _mark(self, queue: Queue) -> Any: ...
+
+    @abc.abstractmethod
+    def _order(self, queue: Queue, event: Event) -> None: ...
+
+    @abc.abstractmethod
+    def _block(self, event: Event) -> None: ...
+
+    @abc.abstractmethod
+    def _query(self, event: Event) -> bool: ...
+
+    # Host memory, from the calling thread
+
+    def stage(self, layout: Layout, source: torch.Tensor) -> HostBuffer:
+        """A host buffer that holds `source` in the given layout."""
+        buffer = self.pool.allocate(layout.end_bytes)
+        for work in buffer.work(writing=True):
+            if not self.is_done(work.event):
+                self.synchronize(work.event)
+        buffer.read, buffer.accesses = {}, None
+        buffer.view(layout).copy_(source)
+        return buffer
+
+    def settled(self, buffer: HostBuffer) -> HostBuffer:
+        """The buffer, once the calling thread may read it."""
+        if buffer.written is not None:
+            self.synchronize(buffer.written.event)
+        return buffer

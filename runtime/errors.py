@@ -1,0 +1,31 @@
+"""The errors users see, and how sizes are written in them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+
+class BudgetError(RuntimeError):
+    """No plan fits the budget. `minimum_bytes` is a budget that fits the ops seen so far."""
+
+    def __init__(self, message: str, minimum_bytes: int) -> None:
+        super().__init__(message)
+        self.minimum_bytes = minimum_bytes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.args[0], self.minimum_bytes)
+
+
+class UnsupportedError(RuntimeError):
+    """The step does something that cannot be run with eager PyTorch's results."""
+
+
+class DeviceFault(RuntimeError):
+    """A schedule broke a rule of the device. This is a bug in partitioner, not in the step."""
+
+
+def format_bytes(nbytes: float) -> str:
+    for unit, size in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
+        if nbytes >= size:
+            return f"{nbytes / size:.1f} {unit}"
+    return f"{nbytes:.0f} B"

@@ -1,0 +1,73 @@
+"""16-bit floats for numba, which has no such types.
+
+An array of uint16 holds bfloat16 values and an array of int16 holds float16 values.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+_BITS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
+_I16, _I32 = ir.IntType(16), ir.IntType(32)
+FLOAT_DTYPES = (torch.float32, *_BITS)
+
+
+def as_array(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
+    """The elements of a dense CPU tensor in memory order, without a copy."""
+    flat = tensor.as_strided((tensor.numel(),), (1,))
+    # DLPack, because `.numpy()` would pin the storage's size for good.
+    return np.from_dlpack(flat.view(_BITS.get(flat.dtype, flat.dtype)))
+
+
+@intrinsic
+def widen(typing_context: Any, stored: Any) -> Any:
+    """An array's element as a float32."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        (value,) = args
+        if stored == types.uint16:
+            return builder.bitcast(builder.shl(builder.zext(value, _I32), _I32(16)), ir.FloatType())
+        if stored == types.int16:
+            return builder.fpext(builder.bitcast(value, ir.HalfType()), ir.FloatType())
+        return value
+
+    return types.float32(stored), generate
+
+
+@intrinsic
+def narrow(typing_context: Any, value: Any, array: Any) -> Any:
+    """A float32 as an element of `array`, rounded to nearest even as PyTorch does."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        wide = args[0]
+        if array.dtype == types.uint16:
+            bits = builder.bitcast(wide, _I32)
+            odd = builder.and_(builder.lshr(bits, _I32(16)), _I32(1))
+            nearest = builder.lshr(builder.add(bits, builder.add(odd, _I32(0x7FFF))), _I32(16))
+            is_nan = builder.fcmp_unordered("uno", wide, wide)
+            return builder.trunc(builder.select(is_nan, _I32(0x7FC0), nearest), _I16)
+        if array.dtype == types.int16:
+            return builder.bitcast(builder.fptrunc(wide, ir.HalfType()), _I16)
+        return wide
+
+    return array.dtype(types.float32, array), generate
+
+
+@intrinsic
+def prefetch(typing_context: Any, array: Any, index: Any) -> Any:
+    """Ask for the cache line of `array[index]`. The index may be out of range."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        data = context.make_array(array)(context, builder, args[0]).data
+        address = builder.bitcast(builder.gep(data, [args[1]]), ir.IntType(8).as_pointer())
+        kind = ir.FunctionType(ir.VoidType(), [address.type, _I32, _I32, _I32])
+        hint = builder.module.declare_intrinsic("llvm.prefetch", [address.type], kind)
+        builder.call(hint, [address, _I32(0), _I32(3), _I32(1)])  # read, keep in every cache, data
+
+    return types.void(array, index), generate

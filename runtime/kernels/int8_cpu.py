@@ -1,0 +1,50 @@
+"""Vectorised CPU kernels for the format in `int8.py`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+
+from partitioner.runtime.kernels.floats import as_array, narrow, widen
+from partitioner.runtime.kernels.int8 import BLOCK
+
+_INFINITY_BITS = 0x7F800000
+
+
+@numba.njit(nogil=True, cache=True, error_model="numpy")
+def _quantize(values: Any, scales: Any, codes: Any) -> None:
+    for block in range(len(scales)):
+        source, target = values[block * BLOCK : (block + 1) * BLOCK], codes[block * BLOCK :]
+        # Magnitudes order as their bits do, with NaN on top, and an integer maximum vectorises.
+        top = np.int32(0)
+        for i in range(len(source)):
+            top = max(top, np.int32(np.float32(widen(source[i])).view(np.int32) & 0x7FFFFFFF))
+        largest = np.int32(top).view(np.float32)
+        scale = largest / np.float32(127) if top < _INFINITY_BITS else np.float32(np.nan)
+        scales[block] = scale
+        if scale > 0:
+            for i in range(len(source)):
+                code = np.floor(widen(source[i]) / scale + np.float32(0.5))
+                target[i] = np.int8(np.int32(min(max(code, np.float32(-127)), np.float32(127))))
+        else:
+            target[: len(source)] = 0
+
+
+@numba.njit(nogil=True, cache=True, error_model="numpy")
+def _dequantize(values: Any, scales: Any, codes: Any) -> None:
+    for block in range(len(scales)):
+        source, target = codes[block * BLOCK : (block + 1) * BLOCK], values[block * BLOCK :]
+        scale = scales[block]
+        for i in range(len(source)):
+            target[i] = narrow(np.float32(source[i]) * scale, values)
+
+
+def quantize(values: torch.Tensor, scales: torch.Tensor, codes: torch.Tensor) -> None:
+    _quantize(as_array(values), as_array(scales), as_array(codes))
+
+
+def dequantize(values: torch.Tensor, scales: torch.Tensor, codes: torch.Tensor) -> None:
+    _dequantize(as_array(values), as_array(scales), as_array(codes))

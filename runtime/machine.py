@@ -1,0 +1,320 @@
+"""The instructions that generated code calls.
+
+A schedule orders its own work with explicit events. Work on host memory that an earlier run left in
+flight, such as a CPU update, is waited for here, by whoever touches that memory first.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from partitioner.runtime import private
+from partitioner.runtime.buffers import Buffer, DeviceBuffer, HostBuffer, Operand, Slot, Work
+from partitioner.runtime.device import Device
+from partitioner.runtime.draws import Draw
+from partitioner.runtime.errors import DeviceFault, UnsupportedError
+from partitioner.runtime.events import Event, Queue
+from partitioner.runtime.kernels import adam_cpu
+from partitioner.runtime.layout import Layout, rounded
+
+Writes = Sequence[tuple[Slot, Slot]]  # (version before, version after)
+Outputs = Sequence[Operand | None]
+_CPU = torch.device("cpu")
+
+
+class ShapeOf(NamedTuple):
+    """An operand whose values the op does not read, as in `zeros_like`."""
+
+    layout: Layout
+
+
+class _Here:
+    """The `device` argument of an op: whichever side runs it."""
+
+    def __repr__(self) -> str:
+        return "HERE"
+
+
+HERE = _Here()
+
+
+class Machine:
+    """One run of one schedule."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        device.runs += 1
+        self._run = device.runs
+        self.current: int | None = None  # the op being launched
+        self.finished: list[int] = []
+        self.strides: list[tuple[int, int, Layout]] = []  # (op, output, its real layout) where we were wrong
+
+    # Ordering
+
+    def record(self, queue: Queue) -> Event:
+        return self.device.record(queue)
+
+    def wait(self, queue: Queue, event: Event) -> None:
+        self.device.wait(queue, event)
+
+    def flags(self, flags: private.Flags) -> None:
+        private.set_flags(flags)
+
+    def finish(self, *kept: Slot) -> None:
+        """Hand the buffers that stay on the device back to the compute queue."""
+        self.device.access(Queue.COMPUTE, (), [_on_device(slot) for slot in kept])
+
+    # Memory
+
+    def allocate(self, slot: Slot) -> None:
+        slot.device = self.device.allocate(slot.nbytes, _CPU if slot.on_cpu else None)
+
+    def free(self, slot: Slot) -> None:
+        self.device.access(Queue.COMPUTE, (), (_on_device(slot),))
+        slot.device = None
+
+    def free_host(self, slot: Slot) -> None:
+        slot.host = None
+
+    def fetch(self, slot: Slot) -> None:
+        """Copy to the device. If a CPU update is writing the value, each tile goes as soon as it is done."""
+        source, target = _on_host(slot), _on_device(slot)
+        written = source.written
+        tiles = written.event.tiles if written and written.run != self._run else ()
+        if written and tiles:
+            self.device.wait_tiles(Queue.COPY_IN, written.event)
+        else:
+            self._inherit(Queue.COPY_IN, (source,), ())
+        self.device.access(Queue.COPY_IN, (source,), (target,))
+        source_bytes, target_bytes = source.raw(), target.raw()
+        start = 0
+        for index, (share, future) in enumerate(tiles[:-1]):
+            future.result()
+            if not tiles[index + 1][1].done():
+                end = math.floor(share * slot.nbytes) & -8  # never past the tile's true end
+                self.device.copy(Queue.COPY_IN, target_bytes[start:end], source_bytes[start:end])
+                start = end
+        if tiles:
+            tiles[-1][1].result()
+        self.device.copy(Queue.COPY_IN, target_bytes[start:], source_bytes[start:])
+        self.device.bytes_to_device += slot.nbytes
+        self._note(self.record(Queue.COPY_IN), (source,), ())
+
+    def offload(self, slot: Slot) -> None:
+        source, target = _on_device(slot), self.device.pool.allocate(slot.nbytes)
+        self._inherit(Queue.COPY_OUT, (), (target,))
+        self.device.access(Queue.COPY_OUT, (source,), (target,))
+        self.device.copy(Queue.COPY_OUT, target.raw(), source.raw())
+        self.device.bytes_to_host += slot.nbytes
+        self._note(self.record(Queue.COPY_OUT), (), (target,))
+        slot.host = target
+
+    def reuse(self, op: int, source: Slot, target: Slot) -> None:
+        """Stand in for a cast on the CPU: the last update has written its result already."""
+        copy = _on_host(source).copy
+        if copy is None:
+            raise DeviceFault("a schedule reuses a 16-bit copy that no update wrote")
+        target.host = copy[1]
+        self.finished.append(op)
+
+    # Ops
+
+    def launch(
+        self,
+        op: int,
+        target: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any] | None = None,
+        out: Outputs = (),
+        writes: Writes = (),
+        draw: Draw | None = None,
+    ) -> None:
+        """Run an op on the compute queue."""
+        self.current = op
+        reads: list[Buffer] = []
+        args, kwargs = _bind(args, kwargs, _on_device, self.device.native, reads)
+        self.device.access(Queue.COMPUTE, reads, [_on_device(old) for old, _ in writes])
+        with draw.active() if draw else contextlib.nullcontext():
+            results = _flatten(target(*args, **kwargs))
+        for old, new in writes:
+            new.device, old.device = old.device, None
+        taken = {id(buffer.storage) for buffer in reads}
+        for index, (operand, tensor) in enumerate(zip(out, results, strict=False)):
+            if operand is not None:
+                slot, layout = operand
+                storage = self._conform(tensor, slot, layout, taken, target, index)
+                slot.device = self.device.take(storage, slot.nbytes)
+        self.current = None
+        self.finished.append(op)
+
+    def host(
+        self,
+        op: int,
+        target: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any] | None = None,
+        out: Outputs = (),
+        writes: Writes = (),
+        block: bool = False,
+    ) -> None:
+        """Queue an op on the CPU. `block` is for an op that can fail on its data, as a lookup can."""
+        self.current = op
+        written = [self._writable(old) for old, _ in writes]
+        reads: list[Buffer] = []
+        args, kwargs = _bind(args, kwargs, _on_host, _CPU, reads)
+        made = [None if o is None else self.device.pool.allocate(o.slot.nbytes) for o in out]
+        views = [b.view(o.layout) if b and o else None for b, o in zip(made, out, strict=True)]
+        written += [buffer for buffer in made if buffer is not None]
+
+        def job(keep_alive: object = (reads, written)) -> None:
+            for view, result in zip(views, _flatten(target(*args, **kwargs)), strict=False):
+                if view is not None:
+                    view.copy_(result)
+
+        self._begin_host(reads, written)
+        future = self.device.workers.submit(job)
+        self._note(self.record(Queue.CPU), reads, written)
+        if block:
+            future.result()
+        for operand, buffer in zip(out, made, strict=True):
+            if operand is not None:
+                operand.slot.host = buffer
+        self._end_host(op, writes)
+
+    def host_adam(self, op: int, args: tuple[Any, ...], writes: Writes, copy: torch.dtype | None = None) -> None:
+        """Queue the fused update, which also writes the weights in the `copy` dtype."""
+        self.current = op
+        written = [self._writable(old) for old, _ in writes]
+        slot, layout = args[0]
+        reads: list[Buffer] = []
+        (param, grad, mean, square, scale, step), _ = _bind(args, None, _on_host, _CPU, reads)
+        whole = layout.offset == 0 and layout.dense and layout.end_bytes == slot.nbytes
+        copy_view = None
+        if copy is not None:
+            copy_layout = layout._replace(dtype=copy)
+            buffer = self.device.pool.allocate(copy_layout.end_bytes)
+            buffer.shared = True
+            written.append(buffer)
+            _on_host(slot).copy = copy, buffer
+            copy_view = buffer.view(copy_layout)
+        workers = self.device.workers
+        tiles = adam_cpu.tiles(param, grad, mean, square, scale, step, copy_view, workers.threads)
+        self._begin_host(reads, written)
+        futures = workers.submit_tiles([job for _, job in tiles])
+        event = self.record(Queue.CPU)
+        self._note(event, reads, written)
+        if whole:
+            tiled = dataclasses.replace(event, tiles=tuple(zip((s for s, _ in tiles), futures, strict=True)))
+            self._note(tiled, (), [_on_host(slot), *written[len(writes) :]])
+        self._end_host(op, writes)
+
+    def _begin_host(self, reads: Sequence[Any], writes: Sequence[HostBuffer]) -> None:
+        self._inherit(Queue.CPU, reads, writes)
+        self.device.access(Queue.CPU, reads, writes)
+
+    def _end_host(self, op: int, writes: Writes) -> None:
+        for old, new in writes:
+            new.host, old.host = old.host, None
+        self.current = None
+        self.finished.append(op)
+
+    def _writable(self, slot: Slot) -> HostBuffer:
+        buffer = _on_host(slot)
+        if buffer.shared:
+            flat = Layout.flat(torch.uint8, slot.nbytes)
+            buffer = slot.host = self.device.stage(flat, self.device.settled(buffer).raw())
+        buffer.copy = None
+        return buffer
+
+    def _inherit(self, queue: Queue, reads: Sequence[HostBuffer], writes: Sequence[HostBuffer]) -> None:
+        for buffers, writing in ((reads, False), (writes, True)):
+            for buffer in buffers:
+                for event, run in buffer.work(writing):
+                    if run != self._run:
+                        self.device.inherit(queue, event)
+
+    def _note(self, event: Event, reads: Sequence[Any], writes: Sequence[HostBuffer]) -> None:
+        work = Work(event, self._run)
+        for buffer in reads:
+            buffer.read[event.queue] = work
+        for buffer in writes:
+            buffer.written, buffer.read = work, {}
+
+    def _conform(
+        self, tensor: Any, slot: Slot, layout: Layout, taken: set[int], target: object, index: int
+    ) -> torch.UntypedStorage:
+        """A storage of the output's own, laid out as the user's Python was told."""
+        if tensor is None:  # a gradient that nobody asked for, which the shape function made anyway
+            return torch.zeros(slot.nbytes, dtype=torch.uint8, device=self.device.native).untyped_storage()
+        storage: torch.UntypedStorage = tensor.untyped_storage()
+        real = Layout.of(tensor)
+        slot.on_cpu = tensor.device != self.device.native
+        if real[:2] != layout[:2]:
+            raise UnsupportedError(
+                f"{target} returned {real} where its shape function promised {layout}. "
+                "Correct the op's fake kernel, or call it outside the compiled step."
+            )
+        if real.stride != layout.stride and not real.same_order(layout):
+            assert self.current is not None
+            self.strides.append((self.current, index, real))
+        elif (
+            real[3:] == layout[3:]
+            and slot.nbytes <= storage.nbytes() <= rounded(slot.nbytes)
+            and id(storage) not in taken
+        ):
+            taken.add(id(storage))
+            return storage
+        storage = torch.empty(slot.nbytes, dtype=torch.uint8, device=tensor.device).untyped_storage()
+        Buffer(storage, slot.nbytes).view(layout).copy_(tensor)
+        return storage
+
+
+def _on_device(slot: Slot) -> DeviceBuffer:
+    if slot.device is None:
+        raise DeviceFault("an operand is not on the device")
+    return slot.device
+
+
+def _on_host(slot: Slot) -> HostBuffer:
+    if slot.host is None:
+        raise DeviceFault("an operand is not on the host")
+    return slot.host
+
+
+def _flatten(result: Any) -> list[Any]:
+    if isinstance(result, tuple | list):
+        return [leaf for item in result for leaf in _flatten(item)]
+    return [result]
+
+
+def _bind(
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any] | None,
+    side: Callable[[Slot], Buffer],
+    where: torch.device,
+    reads: list[Buffer],
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Turn operands into tensors on one side, and list their buffers in `reads`."""
+    bound = tuple([_bind_one(arg, side, where, reads) for arg in args])
+    return bound, {name: _bind_one(arg, side, where, reads) for name, arg in (kwargs or {}).items()}
+
+
+def _bind_one(arg: Any, side: Callable[[Slot], Buffer], where: torch.device, reads: list[Buffer]) -> Any:
+    kind = type(arg)
+    if kind is Operand:
+        buffer = side(arg.slot)
+        reads.append(buffer)
+        return buffer.view(arg.layout)
+    if kind is list:
+        return [_bind_one(item, side, where, reads) for item in arg]
+    if kind is ShapeOf:
+        return torch.empty_strided(arg.layout.shape, arg.layout.stride, dtype=arg.layout.dtype, device="meta")
+    if kind is torch.Tensor and where is _CPU:
+        return arg.cpu()
+    return where if arg is HERE else arg

@@ -1,0 +1,112 @@
+"""The pool of pinned host memory.
+
+PyTorch's own pinned allocator rounds every request up to a power of two, which can nearly double the
+RAM that optimizer state takes. This one pins plain pages and wastes at most a sixteenth.
+"""
+
+from __future__ import annotations
+
+import mmap
+import warnings
+from collections import defaultdict, deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from partitioner.runtime.buffers import HostBuffer, Work
+from partitioner.runtime.errors import format_bytes
+from partitioner.runtime.events import Event, Queue
+
+EARLIER_OWNER = -1  # a `Work.run` that no run has
+
+
+class Pinner(Protocol):
+    def pin(self, address: int, nbytes: int) -> bool: ...
+    def unpin(self, address: int) -> None: ...
+    def is_done(self, event: Event) -> bool: ...
+
+
+@dataclass(eq=False)
+class _Block:
+    storage: torch.UntypedStorage
+    pinned: bool
+    events: list[Event] = field(default_factory=list)  # work that may still be using the memory
+    accesses: Any = None
+
+
+def size_class(nbytes: int) -> int:
+    step = max(mmap.PAGESIZE, (1 << nbytes.bit_length()) // 32)
+    return max(1, -(-nbytes // step)) * step
+
+
+class HostPool:
+    def __init__(self, pinner: Pinner) -> None:
+        self._pinner = pinner
+        self._idle: defaultdict[int, deque[_Block]] = defaultdict(deque)
+        # Buffers die on any thread and inside the garbage collector, so they only append here.
+        self._returned: deque[_Block] = deque()
+        self._warned = False
+        self.held_bytes = 0
+        self.live_bytes = 0
+        self.peak_bytes = 0  # of `held_bytes`
+        self._most_live = 0
+
+    def allocate(self, nbytes: int) -> HostBuffer:
+        """A buffer that may still be in use by its last owner: `buffer.work` says what to wait for."""
+        self._collect()
+        size = size_class(nbytes)
+        self.live_bytes += size
+        self._most_live = max(self._most_live, self.live_bytes)
+        block = self._idle[size].popleft() if self._idle[size] else self._grow(size)
+        buffer = HostBuffer(block.storage, nbytes, self._returner(block))
+        buffer.accesses = block.accesses
+        buffer.read = {event.queue: Work(event, EARLIER_OWNER) for event in block.events}
+        return buffer
+
+    def trim(self, keep_bytes: int = 0) -> None:
+        """Give idle blocks back to the system until the pool holds at most `keep_bytes`."""
+        self._collect()
+        for size, blocks in self._idle.items():
+            while self.held_bytes > keep_bytes and blocks and all(map(self._pinner.is_done, blocks[0].events)):
+                block = blocks.popleft()
+                self.held_bytes -= size
+                if block.pinned:
+                    self._pinner.unpin(block.storage.data_ptr())
+
+    def _returner(self, block: _Block) -> Callable[[HostBuffer], None]:
+        def give_back(buffer: HostBuffer) -> None:
+            latest: dict[Queue, Event] = {work.event.queue: work.event for work in buffer.work(writing=True)}
+            block.events, block.accesses = list(latest.values()), buffer.accesses
+            self._returned.append(block)
+
+        return give_back
+
+    def _collect(self) -> None:
+        while self._returned:
+            block = self._returned.popleft()
+            self.live_bytes -= block.storage.nbytes()
+            self._idle[block.storage.nbytes()].append(block)
+
+    def _grow(self, size: int) -> _Block:
+        # Changing shapes leave blocks that nobody asks for again. Half as much again as was ever in
+        # use leaves room for a steady step, whose sizes peak at different moments.
+        self.trim(self._most_live * 3 // 2 - size)
+        memory = np.empty(size + mmap.PAGESIZE, dtype=np.uint8)
+        start = -memory.ctypes.data % mmap.PAGESIZE
+        storage = torch.from_numpy(memory[start : start + size]).untyped_storage()
+        pinned = self._pinner.pin(storage.data_ptr(), size)
+        if not pinned and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"could not pin host memory beyond {format_bytes(self.held_bytes)}; using pageable memory, "
+                "so transfers will be slower and will not overlap compute. Free some RAM, or raise the "
+                "limit on locked memory.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        self.held_bytes += size
+        self.peak_bytes = max(self.peak_bytes, self.held_bytes)
+        return _Block(storage, pinned)

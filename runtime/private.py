@@ -1,0 +1,220 @@
+"""Every use of a private PyTorch interface. `tests/test_private.py` has a test for each function."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.utils._foreach_utils
+import torch.utils._pytree
+import torch.utils.checkpoint
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.optim.optimizer import _default_to_fused_or_foreach, _foreach_supported_types
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from partitioner.runtime.layout import Layout
+
+__all__ = ["OpOverload", "TorchDispatchMode"]
+
+_C: Any = torch._C
+NO_TORCH_FUNCTION = _C._disabled_torch_function_impl
+
+
+def make_wrapper(cls: type, layout: Layout, device: torch.device) -> Any:
+    """A tensor of class `cls` without storage. Asking for its pointer raises instead of giving null."""
+    make: Any = torch.Tensor._make_wrapper_subclass
+    wrapper = make(cls, layout.shape, layout.stride, layout.offset, None, layout.dtype, torch.strided, device)
+    _C._set_throw_on_mutable_data_ptr(wrapper)
+    return set_view_bits(wrapper, layout) if layout.conj or layout.neg else wrapper
+
+
+def set_view_bits(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
+    _C._set_conj(tensor, layout.conj)
+    _C._set_neg(tensor, layout.neg)
+    return tensor
+
+
+def set_layout(wrapper: torch.Tensor, layout: Layout) -> None:
+    """Change a wrapper's sizes and strides in place."""
+    with _C._DisableTorchDispatch(), _C._IncludeDispatchKeyGuard(_C.DispatchKey.Meta):
+        storage = _C._construct_storage_from_data_pointer(0, wrapper.device, layout.end_bytes)
+        with _C._AutoDispatchBelowADInplaceOrView():
+            torch.ops.aten.set_.source_Storage_storage_offset(
+                wrapper, storage, layout.offset, layout.shape, layout.stride
+            )
+    _C._set_throw_on_mutable_data_ptr(wrapper)
+
+
+def set_data(tensor: torch.Tensor, source: torch.Tensor) -> None:
+    """`tensor.data = source`, past any override of the property."""
+    _C.TensorBase.data.__set__(tensor, source)
+
+
+def swap(tensor: torch.Tensor, other: torch.Tensor) -> None:
+    """Exchange what two Python objects stand for. `tensor` keeps its attributes and its hooks."""
+    hooks, accumulate_hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    _C._swap_tensor_impl(tensor, other)
+    tensor.__class__, other.__class__ = other.__class__, tensor.__class__
+    if hooks is not None:
+        tensor._backward_hooks = hooks
+    if accumulate_hooks is not None:
+        tensor._post_accumulate_grad_hooks = accumulate_hooks
+
+
+def mark_parameter(tensor: torch.Tensor) -> None:
+    """Make `isinstance(tensor, nn.Parameter)` true of a tensor subclass."""
+    tensor.__dict__["_is_param"] = True
+
+
+def holders(tensor: torch.Tensor) -> int:
+    """References to a tensor from C++: autograd's graph, views of it, a `.grad` slot."""
+    return int(tensor._use_count()) - 1
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def aliases(tensor: torch.Tensor) -> int:
+    """How many other tensors share this one's storage."""
+    return int(_C._storage_Use_Count(tensor.untyped_storage()._cdata)) - 2
+
+
+def register_foreach_type(cls: type) -> None:
+    """Let optimizers and clipping choose for `cls` the kernels that they choose for plain tensors."""
+    registries: list[Any] = [_foreach_supported_types, torch.utils._foreach_utils._foreach_supported_types]
+    for registry in registries:
+        if cls not in registry:
+            registry.append(cls)
+
+
+def defaults_to_foreach(params: list[torch.Tensor]) -> bool:
+    return _default_to_fused_or_foreach(params, False, use_fused=False)[1]
+
+
+def foreach(name: str) -> Callable[..., Any]:
+    return getattr(torch, f"_foreach_{name}")  # type: ignore[no-any-return]
+
+
+@contextlib.contextmanager
+def unrecorded() -> Iterator[None]:
+    """Run real ops as written: no mode, autograd, autocast or inference mode."""
+    with (
+        _disable_current_modes(),
+        _C.DisableTorchFunction(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        _C._DisableAutocast(),
+    ):
+        yield
+
+
+def no_function_modes() -> contextlib.AbstractContextManager[None]:
+    return _C.DisableTorchFunction()  # type: ignore[no-any-return]
+
+
+def schema(op: OpOverload) -> Any:
+    return op._schema
+
+
+def is_composite(op: OpOverload) -> bool:
+    """Whether `op` is written in terms of other ops. Only inference mode lets such an op reach a mode."""
+    name = op.name()
+    return bool(
+        _C._dispatch_has_kernel(name)
+        and _C._dispatch_has_kernel_for_dispatch_key(name, _C.DispatchKey.CompositeImplicitAutograd)
+        and not _C._dispatch_has_kernel_for_dispatch_key(name, _C.DispatchKey.CPU)
+    )
+
+
+def decompose(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def fake_mode() -> FakeTensorMode:
+    return FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+
+
+def fake_tensor(mode: FakeTensorMode, meta: torch.Tensor, device: torch.device) -> torch.Tensor:
+    return FakeTensor(mode, meta, device)
+
+
+def in_backward() -> bool:
+    return bool(_C._current_graph_task_id() != -1)
+
+
+def autograd_number() -> int:
+    """The number of the node that backward is running, else of the node that forward made last."""
+    node = _C._current_autograd_node()
+    return int(_C._autograd._get_sequence_nr() - 1 if node is None else node._sequence_nr())
+
+
+def tree_map_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
+    return torch.utils._pytree.tree_map_only(torch.Tensor, function, tree)
+
+
+def tree_tensors(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in torch.utils._pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def checkpoint_generator() -> tuple[Any, str]:
+    """Where `torch.utils.checkpoint` looks up its non-reentrant implementation on each call."""
+    return torch.utils.checkpoint, "_checkpoint_without_reentrant_generator"
+
+
+class Flags(NamedTuple):
+    """Process-wide settings that change what an op computes."""
+
+    default_dtype: torch.dtype
+    mkldnn: bool
+    cudnn: bool
+    cudnn_benchmark: bool
+    cudnn_deterministic: bool
+    deterministic: tuple[bool, bool]
+    cuda_matmul: str
+    cudnn_conv: str
+    mkldnn_matmul: str
+
+
+def current_flags() -> tuple[Any, ...]:
+    """The fields of `Flags`, as a bare tuple because this runs once per op."""
+    precision = _C._get_fp32_precision_getter
+    return (
+        torch.get_default_dtype(),
+        _C._get_mkldnn_enabled(),
+        _C._get_cudnn_enabled(),
+        _C._get_cudnn_benchmark(),
+        _C._get_cudnn_deterministic(),
+        (_C._get_deterministic_algorithms(), _C._get_deterministic_algorithms_warn_only()),
+        precision("cuda", "matmul"),
+        precision("cuda", "conv"),
+        precision("mkldnn", "matmul"),
+    )
+
+
+def set_flags(flags: Flags) -> None:
+    """Set the flags that differ from the current ones."""
+    precision = _C._set_fp32_precision_setter
+    setters: tuple[Callable[[Any], object], ...] = (
+        torch.set_default_dtype,
+        _C._set_mkldnn_enabled,
+        _C._set_cudnn_enabled,
+        _C._set_cudnn_benchmark,
+        _C._set_cudnn_deterministic,
+        lambda value: _C._set_deterministic_algorithms(value[0], warn_only=value[1]),
+        _set_cuda_matmul,
+        lambda value: precision("cuda", "conv", value),
+        lambda value: precision("mkldnn", "matmul", value),
+    )
+    for setter, wanted, current in zip(setters, flags, current_flags(), strict=True):
+        if wanted != current:
+            setter(wanted)
+
+
+def _set_cuda_matmul(value: str) -> None:
+    # PyTorch keeps this setting twice, and cuBLAS calls raise when the two disagree.
+    _C._set_cublas_allow_tf32(value == "tf32")
+    _C._set_fp32_precision_setter("cuda", "matmul", value)

@@ -1,0 +1,70 @@
+"""The CPU queue: jobs run in order, and a job may spread its tiles over every core."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+
+import torch
+
+Job = Callable[[], object]
+
+
+def _flush_denormals() -> None:
+    # Moments decay into denormals, which x86 cores handle some twenty times slower. The setting is
+    # per thread, so the user's own arithmetic is not affected.
+    torch.set_flush_denormal(True)
+
+
+class Workers:
+    def __init__(self, threads: int | None = None) -> None:
+        self.threads = threads or torch.get_num_threads()
+        self._queue = ThreadPoolExecutor(1, "partitioner-queue")
+        self._tiles = ThreadPoolExecutor(self.threads, "partitioner-tile", initializer=_flush_denormals)
+        self.last: Future[None] = Future()
+        self.last.set_result(None)
+        self.error: BaseException | None = None  # while set, jobs fail with it instead of running
+
+    def submit(self, job: Job) -> Future[None]:
+        self.last = self._queue.submit(self._run, [job])
+        return self.last
+
+    def submit_tiles(self, jobs: Sequence[Job]) -> list[Future[None]]:
+        """Queue jobs that may run side by side. Each has its own future, and `last` covers them all."""
+        futures: list[Future[None]] = [Future() for _ in jobs]
+        pending = [[job] for job in jobs]
+
+        def run_tile(box: list[Job], future: Future[None]) -> None:
+            try:
+                future.set_result(self._run(box))  # type: ignore[func-returns-value]
+            except BaseException as error:
+                future.set_exception(error)
+
+        def spread() -> None:
+            for box, future in zip(pending, futures, strict=True):
+                try:
+                    self._tiles.submit(run_tile, box, future)
+                except RuntimeError:  # the interpreter is exiting, and takes no new work
+                    run_tile(box, future)
+            for future in wait(futures).done:
+                future.result()
+
+        self.last = self._queue.submit(spread)
+        return futures
+
+    def drain(self) -> BaseException | None:
+        """Wait for every job. Returns the first error, once."""
+        wait([self.last])
+        error, self.error = self.error, None
+        return error
+
+    def _run(self, box: list[Job]) -> None:
+        # The job leaves its box so that its buffers are released before anyone hears that it ended.
+        job = box.pop()
+        if self.error is not None:
+            raise self.error
+        try:
+            job()
+        except BaseException as error:
+            self.error = error
+            raise
