@@ -20,7 +20,7 @@ def block_starts(graph: Graph, forward: Sequence[Op]) -> list[int]:
     count = len(forward)
     made = np.cumsum([0] + [sum(graph.sizes[name] for name in op.fresh) for op in forward])
     width = _widths(graph, forward)
-    owners = [match and match[1] for match in (_REPEATED.match(op.module) for op in forward)]
+    owners = [match[1] if (match := _REPEATED.match(op.module)) else op.module.split(".")[0] for op in forward]
     edges = [i for i in range(1, count) if owners[i] != owners[i - 1]]
     starts = _spaced(edges if len(edges) >= 2 else [], 0, count, made, width)
     result = []

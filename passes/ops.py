@@ -42,6 +42,7 @@ _FREE_SCALARS = _names(
 # In training mode (argument 5) these write their running statistics, though their schemas say not.
 _BATCH_NORMS = _names("native_batch_norm cudnn_batch_norm miopen_batch_norm")
 RUNNING_STATISTICS, TRAINING = (3, 4), 5
+_NORMS = _names("native_layer_norm native_group_norm native_batch_norm")
 _UNDECLARED_VIEWS = _names("_unsafe_view unsafe_split unsafe_split_with_sizes")
 _LIST_PREFIXES = ("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad", "_amp_foreach_")
 # Backward exponentiates or divides by these results, which magnifies a quantization error.
@@ -65,14 +66,24 @@ class Facts:
     needs_values: bool = False  # its result, or that result's shape, depends on data
     replayable: bool = False
     batch_norm: bool = False
+    normalizes: bool = False
     fragile: bool = False
     composite: bool = False
+
+
+_ADAM = Facts(
+    "adam",
+    arguments=("param", "grad", "mean", "square", "scale", "h"),
+    written=frozenset({"param", "mean", "square"}),
+    scalars=frozenset({"h"}),
+    streaming=True,
+)
 
 
 @functools.cache
 def facts(target: Any) -> Facts:
     if not isinstance(target, private.OpOverload):
-        return Facts(target.__name__, streaming=target is adam)
+        return _ADAM if target is adam else Facts(target.__name__)
     schema, tags, name = private.schema(target), set(target.tags), target.overloadpacket.__name__
     builtin = target.namespace == "aten"
     name = name if builtin else f"{target.namespace}.{name}"
@@ -102,6 +113,7 @@ def facts(target: Any) -> Facts:
         needs_values=bool(tags & {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}),
         replayable=builtin and torch.Tag.nondeterministic_bitwise not in tags,
         batch_norm=name in _BATCH_NORMS,
+        normalizes=name in _NORMS,
         fragile=name in _FRAGILE,
         composite=private.is_composite(target),
     )

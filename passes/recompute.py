@@ -99,6 +99,8 @@ class _Sequencer:
         self.missing.difference_update(op.makes)
         if host:
             self.on_host.update(op.makes)
+        else:
+            self.on_host.difference_update(op.reads)
 
     def _on_host(self, op: Op) -> bool:
         if not op.movable:
@@ -106,8 +108,8 @@ class _Sequencer:
         if op.index in self.policy.host_ops or self.graph.working_set(op) > self.room:
             return True
         # Without a solver, an update goes to its state rather than the reverse.
-        state = [old for old, _ in op.writes[1:]]
-        return not self.policy.solved and op.target is adam and self.on_host.issuperset(state)
+        state = [old for old, _ in op.writes[op.target is adam :]]
+        return not self.policy.solved and bool(state) and self.on_host.issuperset(state)
 
     def _leave(self, op: Op) -> None:
         swaps = []

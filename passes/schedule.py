@@ -74,7 +74,7 @@ def schedule(graph: Graph, places: Places, policy: Policy, room: int, costs: Cos
         headroom = min(room // HEADROOM_SHARE, 4 * max(graph.sizes.values()))
         residency = plan_residency(program, places, room, headroom)
     overlap(program, residency, room, costs)
-    return Schedule(program, places, tuple(insert_waits(list(_instructions(program, residency)))))
+    return Schedule(program, places, tuple(insert_waits(list(_instructions(program, residency)), places)))
 
 
 def _instructions(program: Program, residency: Residency) -> Iterator[Step | Move | Finish]:
@@ -103,6 +103,7 @@ def _instructions(program: Program, residency: Residency) -> Iterator[Step | Mov
 
 
 _Buffer = tuple[bool, int]  # (on the device, value)
+_START = -1  # stands for the work that the compute queue had before this schedule
 
 
 def _accesses(instruction: Step | Move | Finish) -> tuple[Queue | None, list[_Buffer], list[_Buffer]]:
@@ -125,11 +126,13 @@ def _accesses(instruction: Step | Move | Finish) -> tuple[Queue | None, list[_Bu
     return Queue.COMPUTE, [], [device]
 
 
-def insert_waits(instructions: list[Step | Move | Finish]) -> Iterator[Instruction]:
+def insert_waits(instructions: list[Step | Move | Finish], places: Places) -> Iterator[Instruction]:
     """Add an event wherever one queue touches what another has, unless earlier events order them already."""
-    seen = {queue: [-1] * len(Queue) for queue in Queue}  # per queue, the latest instruction it follows on each
-    done: dict[int, tuple[Queue, list[int]]] = {}
-    writer: dict[_Buffer, int] = {}
+    # Per queue, the latest instruction on each queue that it follows.
+    seen = {queue: [_START - 1] * len(Queue) for queue in Queue}
+    seen[Queue.COMPUTE][Queue.COMPUTE] = _START
+    done = {_START: (Queue.COMPUTE, seen[Queue.COMPUTE])}
+    writer: dict[_Buffer, int] = {(True, name): _START for name, place in places.items() if place.device}
     readers: defaultdict[_Buffer, dict[Queue, int]] = defaultdict(dict)
     waits: defaultdict[int, list[Wait]] = defaultdict(list)
     for i, instruction in enumerate(instructions):
@@ -153,6 +156,8 @@ def insert_waits(instructions: list[Step | Move | Finish]) -> Iterator[Instructi
                 del writer[buffer]
     awaited = sorted({wait.event for group in waits.values() for wait in group})
     events = {i: number for number, i in enumerate(awaited)}
+    if _START in events:
+        yield Record(Queue.COMPUTE, events[_START])
     for i, instruction in enumerate(instructions):
         yield from (wait._replace(event=events[wait.event]) for wait in waits.get(i, ()))
         yield instruction

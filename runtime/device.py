@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from partitioner.runtime.buffers import Buffer, DeviceBuffer, HostBuffer, Tally
+from partitioner.runtime.buffers import Buffer, DeviceBuffer, HostBuffer, Slot, Tally
 from partitioner.runtime.events import Event, Queue
 from partitioner.runtime.layout import Layout
 from partitioner.runtime.pool import HostPool
@@ -169,6 +169,17 @@ class Device(abc.ABC):
         buffer.read, buffer.accesses = {}, None
         buffer.view(layout).copy_(source)
         return buffer
+
+    def download(self, slot: Slot, layout: Layout) -> torch.Tensor:
+        """A CPU tensor with memory of its own, holding a view of a value that is present."""
+        flat = Layout(layout.dtype, (layout.span,), (1,), layout.offset)
+        if slot.host is not None:
+            values = self.settled(slot.host).view(flat).clone()
+        else:
+            assert slot.device is not None
+            self.access(Queue.COMPUTE, (slot.device,), ())
+            values = slot.device.view(flat).to("cpu", copy=True)
+        return Buffer(values.untyped_storage(), values.nbytes).view(layout._replace(offset=0))
 
     def settled(self, buffer: HostBuffer) -> HostBuffer:
         """The buffer, once the calling thread may read it."""

@@ -53,6 +53,7 @@ class Machine:
         self._run = device.runs
         self.current: int | None = None  # the op being launched
         self.finished: list[int] = []
+        self.unfilled: set[Slot] = set()  # allocated on the device, and not fetched yet
         self.strides: list[tuple[int, int, Layout]] = []  # (op, output, its real layout) where we were wrong
 
     # Ordering
@@ -68,12 +69,13 @@ class Machine:
 
     def finish(self, *kept: Slot) -> None:
         """Hand the buffers that stay on the device back to the compute queue."""
-        self.device.access(Queue.COMPUTE, (), [_on_device(slot) for slot in kept])
+        self.device.access(Queue.COMPUTE, (), [self._filled(slot) for slot in kept])
 
     # Memory
 
     def allocate(self, slot: Slot) -> None:
         slot.device = self.device.allocate(slot.nbytes, _CPU if slot.on_cpu else None)
+        self.unfilled.add(slot)
 
     def free(self, slot: Slot) -> None:
         self.device.access(Queue.COMPUTE, (), (_on_device(slot),))
@@ -104,6 +106,7 @@ class Machine:
             tiles[-1][1].result()
         self.device.copy(Queue.COPY_IN, target_bytes[start:], source_bytes[start:])
         self.device.bytes_to_device += slot.nbytes
+        self.unfilled.discard(slot)
         self._note(self.record(Queue.COPY_IN), (source,), ())
 
     def offload(self, slot: Slot) -> None:
@@ -138,7 +141,7 @@ class Machine:
         """Run an op on the compute queue."""
         self.current = op
         reads: list[Buffer] = []
-        args, kwargs = _bind(args, kwargs, _on_device, self.device.native, reads)
+        args, kwargs = _bind(args, kwargs, self._filled, self.device.native, reads)
         self.device.access(Queue.COMPUTE, reads, [_on_device(old) for old, _ in writes])
         with draw.active() if draw else contextlib.nullcontext():
             results = _flatten(target(*args, **kwargs))
@@ -152,6 +155,17 @@ class Machine:
                 slot.device = self.device.take(storage, slot.nbytes)
         self.current = None
         self.finished.append(op)
+
+    def call(
+        self, target: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], written: Sequence[Slot]
+    ) -> Any:
+        """Run an op whose results could not be predicted, and return them as they are."""
+        reads: list[Buffer] = []
+        args, kwargs = _bind(args, kwargs, _on_device, self.device.native, reads)
+        self.device.access(Queue.COMPUTE, reads, [_on_device(slot) for slot in written])
+        for slot in written:
+            slot.host = None
+        return target(*args, **kwargs)
 
     def host(
         self,
@@ -213,6 +227,11 @@ class Machine:
             tiled = dataclasses.replace(event, tiles=tuple(zip((s for s, _ in tiles), futures, strict=True)))
             self._note(tiled, (), [_on_host(slot), *written[len(writes) :]])
         self._end_host(op, writes)
+
+    def _filled(self, slot: Slot) -> DeviceBuffer:
+        if slot in self.unfilled:
+            raise DeviceFault("an operand was allocated on the device, but never fetched")
+        return _on_device(slot)
 
     def _begin_host(self, reads: Sequence[Any], writes: Sequence[HostBuffer]) -> None:
         self._inherit(Queue.CPU, reads, writes)

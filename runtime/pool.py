@@ -51,7 +51,6 @@ class HostPool:
         self._warned = False
         self.held_bytes = 0
         self.live_bytes = 0
-        self.peak_bytes = 0  # of `held_bytes`
         self._most_live = 0
 
     def allocate(self, nbytes: int) -> HostBuffer:
@@ -65,6 +64,10 @@ class HostPool:
         buffer.accesses = block.accesses
         buffer.read = {event.queue: Work(event, EARLIER_OWNER) for event in block.events}
         return buffer
+
+    def in_use(self) -> int:
+        self._collect()
+        return self.live_bytes
 
     def trim(self, keep_bytes: int = 0) -> None:
         """Give idle blocks back to the system until the pool holds at most `keep_bytes`."""
@@ -108,5 +111,4 @@ class HostPool:
                 stacklevel=2,
             )
         self.held_bytes += size
-        self.peak_bytes = max(self.peak_bytes, self.held_bytes)
         return _Block(storage, pinned)

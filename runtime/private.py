@@ -74,13 +74,22 @@ def holders(tensor: torch.Tensor) -> int:
     return int(tensor._use_count()) - 1
 
 
+def has_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks) or tensor.retains_grad
+
+
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
 
 
+def storage(tensor: torch.Tensor) -> torch.UntypedStorage:
+    """`tensor.untyped_storage()`, past any override of the method."""
+    return _C.TensorBase.untyped_storage(tensor)  # type: ignore[no-any-return]
+
+
 def aliases(tensor: torch.Tensor) -> int:
     """How many other tensors share this one's storage."""
-    return int(_C._storage_Use_Count(tensor.untyped_storage()._cdata)) - 2
+    return int(_C._storage_Use_Count(storage(tensor)._cdata)) - 2
 
 
 def register_foreach_type(cls: type) -> None:
@@ -100,15 +109,20 @@ def foreach(name: str) -> Callable[..., Any]:
 
 
 @contextlib.contextmanager
+def no_modes() -> Iterator[None]:
+    with _disable_current_modes(), _C.DisableTorchFunction():
+        yield
+
+
+def recording() -> bool:
+    """Whether a dispatch mode would see an op called here."""
+    return bool(_C._len_torch_dispatch_stack())
+
+
+@contextlib.contextmanager
 def unrecorded() -> Iterator[None]:
     """Run real ops as written: no mode, autograd, autocast or inference mode."""
-    with (
-        _disable_current_modes(),
-        _C.DisableTorchFunction(),
-        torch.inference_mode(False),
-        torch.no_grad(),
-        _C._DisableAutocast(),
-    ):
+    with no_modes(), torch.inference_mode(False), torch.no_grad(), _C._DisableAutocast():
         yield
 
 
@@ -156,8 +170,12 @@ def tree_map_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
     return torch.utils._pytree.tree_map_only(torch.Tensor, function, tree)
 
 
+def tree_leaves(tree: Any) -> list[Any]:
+    return torch.utils._pytree.tree_leaves(tree)
+
+
 def tree_tensors(tree: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in torch.utils._pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
 def checkpoint_generator() -> tuple[Any, str]:
@@ -218,3 +236,12 @@ def _set_cuda_matmul(value: str) -> None:
     # PyTorch keeps this setting twice, and cuBLAS calls raise when the two disagree.
     _C._set_cublas_allow_tf32(value == "tf32")
     _C._set_fp32_precision_setter("cuda", "matmul", value)
+
+
+def same_generator(one: torch.Generator, other: torch.Generator) -> bool:
+    """The dispatcher hands a mode a new Python object for a generator."""
+    return bool(one._cdata == other._cdata)
+
+
+def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    return tensor._indices(), tensor._values()

@@ -1,0 +1,1 @@
+"""One owner per device: who holds what, the plan cache, syncs and recovery."""

@@ -1,0 +1,293 @@
+"""Run stretches of the tape inside the budget."""
+
+from __future__ import annotations
+
+import warnings
+import weakref
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from partitioner.driver import recovery
+from partitioner.driver.planner import Entry, Planner, Runnable
+from partitioner.driver.segments import Segment, prune_recipes
+from partitioner.passes.cost import Costs
+from partitioner.passes.ir import Graph, Value
+from partitioner.passes.pipeline import compile_graph
+from partitioner.passes.policy import LINEAR, Place
+from partitioner.plan import Part, Stats
+from partitioner.runtime import private
+from partitioner.runtime.buffers import Slot
+from partitioner.runtime.errors import BudgetError, format_bytes
+from partitioner.runtime.machine import Machine
+from partitioner.trace.recorder import Recorder
+from partitioner.trace.storage import Version
+from partitioner.trace.tape import Record, Unit
+
+MIN_SHARE = 4  # values that a micro-batch does not use may crowd it down to this fraction of the room
+OUT_OF_MEMORY_RETRIES = 3
+Selection = list[tuple[Unit, list[Record]]]
+
+
+@dataclass(eq=False)
+class Account:
+    """One compiled function's dealings with a device."""
+
+    planner: Planner
+    budget: int
+    stats: Stats
+    learned_reserve: int = 0
+    parts: list[Part] = field(default_factory=list)  # of the call in progress
+
+
+class Executor:
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder, self.tape, self.device = recorder, recorder.tape, recorder.device
+        self.residents: weakref.WeakKeyDictionary[Slot, None] = weakref.WeakKeyDictionary()  # least recent first
+        self.last_sync = 0  # in tape time
+        self._measuring: Stats | None = None
+
+    def note_resident(self, slot: Slot) -> None:
+        self.residents.pop(slot, None)
+        self.residents[slot] = None
+
+    def run(
+        self,
+        account: Account,
+        needed: Sequence[Version] = (),
+        *,
+        deliver: bool = False,
+        everything: bool = False,
+        draws: bool = False,
+        spare_bytes: int = 0,
+    ) -> None:
+        with recovery.signals_deferred(), private.unrecorded():
+            self._check_workers()
+            self.device.begin(account.budget)
+            for retries_left in reversed(range(OUT_OF_MEMORY_RETRIES + 1)):
+                try:
+                    self._run(account, needed, deliver, everything, draws, spare_bytes, retries_left > 0)
+                    return
+                except _Retry:
+                    account.learned_reserve += max(account.budget // 16, account.learned_reserve)
+                finally:
+                    self.recorder.stream.settle()
+
+    def _run(
+        self,
+        account: Account,
+        needed: Sequence[Version],
+        deliver: bool,
+        everything: bool,
+        draws: bool,
+        spare_bytes: int,
+        may_retry: bool,
+    ) -> None:
+        tape = self.tape
+        awaited = {version for record in tape.pending() for version in record.reads}
+        for unit in tape.units:
+            prune_recipes(unit, awaited)
+        del awaited
+        selection = [(u, list(u.pending)) for u in tape.units] if everything else tape.select(needed, draws)
+        work = self._segments(account, selection or [(tape.units[0], [])], needed, deliver, everything)
+        self._check_floor(account, [entry for _, entry, _ in work], spare_bytes)
+        self.recorder.journal.release_gradients()
+        while work:
+            segment, entry, later = work.pop(0)
+            try:
+                self._run_segment(account, segment, entry, spare_bytes, may_retry)
+                self._close(account, segment, later)
+            finally:
+                del segment, later  # a traceback must not keep their memory
+        if everything:
+            tape.units[:] = [Unit(tape.units[-1].phase)]
+        self.last_sync = tape.tick()
+        self.recorder.journal.forget_before(min((r.time for r in tape.pending()), default=self.last_sync))
+
+    def _segments(
+        self, account: Account, selection: Selection, needed: Sequence[Version], deliver: bool, everything: bool
+    ) -> list[tuple[Segment, Entry, Collection[Version]]]:
+        chosen = {record for _, records in selection for record in records}
+        later = {v for record in self.tape.pending() if record not in chosen for v in record.reads}
+        later.update(needed)
+        work: list[tuple[Segment, Entry, Collection[Version]]] = []
+        earlier = {v for unit, records in selection[:-1] for r in unit.recipes + records for v in r.makes}
+        for unit, records in reversed(selection):
+            last = not work
+            asked = needed if last else ()
+            segment = Segment(unit, records, later, earlier, asked, deliver, closing=everything or not last)
+            work.append((segment, account.planner.entry(segment), later))
+            later = later | {version for record in records for version in record.reads}
+        return work[::-1]
+
+    def _check_floor(self, account: Account, entries: list[Entry], spare_bytes: int) -> None:
+        outside = self.device.outside_bytes()
+        tightest = max(entries, key=lambda entry: entry.floor_bytes)
+        minimum = tightest.floor_bytes + outside + spare_bytes
+        if minimum > account.budget:
+            notes = "".join(f" Also, {note}" for note in list(self.recorder.ownership.notes.values())[:1])
+            error = BudgetError(
+                f"no plan fits a budget of {format_bytes(account.budget)}: {tightest.floor_cause} needs "
+                f"{format_bytes(tightest.floor_bytes + spare_bytes)} at once, beside {format_bytes(outside)} of "
+                f"inputs and other memory that cannot be moved. Use a smaller batch, or a budget of at least "
+                f"{minimum:,} bytes.{notes}",
+                minimum,
+            )
+            recovery.cancel_from(self.recorder, self.last_sync)
+            raise error
+
+    def _run_segment(self, account: Account, segment: Segment, entry: Entry, spare: int, may_retry: bool) -> None:
+        device, planner = self.device, account.planner
+        outside = device.outside_bytes()
+        self._start_measuring(account, outside)
+        reserve = device.reserve_bytes(account.budget) + account.learned_reserve
+        room = max(entry.floor_bytes, account.budget - outside - spare - reserve)
+        places = segment.places()
+        values = entry.graph.values
+        places = {name: place for name, place in places.items() if name in values}
+        idle = device.own.nbytes - sum(values[name].size for name, place in places.items() if place.device)
+
+        def share(others: int) -> int:
+            return max(room - others, entry.floor_bytes, room // MIN_SHARE)
+
+        runnable = planner.runnable(entry, places, planner.policy(segment, entry, share, idle), share(idle))
+        compiled = runnable.compiled
+        program = compiled.schedule.program
+        slots = [segment.slot(name, program.values[name].nbytes) for name in compiled.code.slots]
+        excess = idle - max(0, room - compiled.footprint.peak_bytes)
+        if excess > 0:
+            used = {segment.slot(name, 0) for name in places}
+            idle -= self._evict(account, excess, used, outside)
+        held = sum(values[name].nbytes for name, place in places.items() if place.host)
+        account.parts.append(Part(compiled, idle + outside, max(0, device.pool.in_use() - held)))
+        machine = Machine(device)
+        flags = private.Flags(*private.current_flags())
+        try:
+            runnable.run(machine, slots, segment.unit.inputs, segment.unit.draws)
+        except BaseException as error:
+            self._recover(segment, entry, machine, error, may_retry)
+            raise
+        else:
+            self._mark_run(segment, segment.records, set(program.recipes))
+        finally:
+            private.set_flags(flags)
+            self._note_places(segment, program.values)
+            for index, position, layout in machine.strides:
+                self.recorder.shapes.correct(segment.unit.records[index].signature, position, layout)
+            self._measure(account)
+
+    def _mark_run(self, segment: Segment, ran: list[Record], recipes: Collection[int]) -> None:
+        unit = segment.unit
+        for record in ran:
+            record.stage = unit.stages
+        unit.stages += 1
+        unit.pending = [record for record in unit.pending if record.stage < 0]
+        candidates, unit.recipes = unit.recipes + ran, []
+        for record in sorted(candidates, key=lambda record: record.index):
+            if record.index in recipes:
+                unit.recipes.append(record)
+            else:
+                record.versions = ()
+
+    def _note_places(self, segment: Segment, names: Collection[int]) -> None:
+        for name, version in segment.versions.items():
+            if version.device is not None and not version.value.lent:
+                self.note_resident(version)
+            if version.packed is not None and version.packed.present:
+                segment.unit.packed.append(weakref.ref(version))
+                self.note_resident(version.packed)
+        segment.unit.packed = list(dict.fromkeys(ref for ref in segment.unit.packed if ref() is not None))
+
+    def _close(self, account: Account, segment: Segment, later: Collection[Version]) -> None:
+        unit = segment.unit
+        if not segment.closing:
+            return
+        if not segment.whole and not unit.broken and unit.records:
+            expectation = account.planner.expectations.remember(unit, segment.whole_unit(later))
+            own = (version.device for ref in unit.versions if (version := ref()) and not version.value.lent)
+            expectation.idle_bytes = self.device.own.nbytes - sum(buffer.charged for buffer in own if buffer)
+        if unit is not self.tape.units[-1]:
+            self.tape.units.remove(unit)
+
+    def _recover(self, segment: Segment, entry: Entry, machine: Machine, error: BaseException, may_retry: bool) -> None:
+        worker_error = self.device.drain()
+        unit, finished = segment.unit, set(machine.finished)
+        for version in segment.versions.values():
+            if version in machine.unfilled:
+                version.device = None
+        # An op that a rewrite folded into another has run only if everything has.
+        ran = [record for record in segment.records if record.index in finished]
+        self._mark_run(segment, ran, range(len(unit.records)))
+        if isinstance(error, torch.OutOfMemoryError) and may_retry and not any(r.written for r in ran if r.phase):
+            raise _Retry from error
+        failed = unit.records[machine.current] if machine.current is not None and machine.current >= 0 else None
+        if failed is not None:
+            where = ", ".join(filter(None, failed.origin))
+            error.add_note(f"partitioner: raised by {failed.signature.target}, recorded at {where}")
+        if failed is None or failed.stage >= 0:
+            failed = next((record for record in segment.records if record.stage < 0), None)
+        time = failed.time if failed is not None else self.tape.tick()
+        start, begun = recovery.update_around(self.recorder, time) or (time, False)
+        if begun or (worker_error is not None and failed is not None and failed.phase):
+            error.add_note(_INTERRUPTED)
+        recovery.cancel_from(self.recorder, time if begun else start)
+
+    def _check_workers(self) -> None:
+        if self.device.workers.error is not None:
+            error = self.device.drain()
+            assert error is not None
+            error.add_note(_INTERRUPTED)
+            raise error
+
+    def _evict(self, account: Account, nbytes: int, spared: Collection[Slot], outside: int) -> int:
+        """Move the least recently used values to the host, until `nbytes` are free. Returns what was freed."""
+        victims: list[Slot] = []
+        freed = 0
+        for slot in list(self.residents):
+            if slot.device is None or slot.device.tally is not self.device.own:
+                del self.residents[slot]
+            elif freed < nbytes and slot not in spared:
+                victims.append(slot)
+                freed += slot.device.charged
+        names = frozenset(range(len(victims)))
+        graph = Graph({i: Value(slot.nbytes, torch.uint8) for i, slot in enumerate(victims)}, (), names, names)
+        places = {i: Place(True, slot.host is not None) for i, slot in enumerate(victims)}
+        compiled = compile_graph(graph, places, LINEAR, 0, Costs(account.planner.hardware))
+        account.parts.append(Part(compiled, self.device.own.nbytes - freed + outside, self.device.pool.in_use()))
+        Runnable(compiled, 0).run(Machine(self.device), [victims[i] for i in compiled.code.slots], (), ())
+        return freed
+
+    def _start_measuring(self, account: Account, outside: int) -> None:
+        """Shed what is over the budget already, as on a first call. The peak counts from there."""
+        excess = self.device.own.nbytes + outside - account.budget
+        if excess > 0:
+            self._evict(account, excess, (), outside)
+            account.parts.pop()
+        if excess > 0 or self._measuring is not account.stats:
+            self._measuring = account.stats
+            self.device.reset_peak()
+
+    def _measure(self, account: Account) -> None:
+        stats, peak = account.stats, self.device.peak_bytes()
+        if peak > max(account.budget, stats.peak_bytes):
+            account.learned_reserve += peak - account.budget
+            warnings.warn(
+                f"the device's memory peaked at {format_bytes(peak)}, over the budget of "
+                f"{format_bytes(account.budget)}: a kernel's scratch, or code outside the step, took memory that "
+                "no plan can see. Later calls leave that much more room.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        stats.peak_bytes = max(stats.peak_bytes, peak)
+        stats.host_peak_bytes = max(stats.host_peak_bytes, self.device.pool.held_bytes)
+
+
+class _Retry(Exception):
+    """The device ran out of memory that the budget allowed. Plan the rest again, with more in reserve."""
+
+
+_INTERRUPTED = (
+    "partitioner: this interrupted an optimizer's update, so some weights may be a step ahead of the others. "
+    "Resume from a checkpoint."
+)

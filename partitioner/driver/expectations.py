@@ -1,0 +1,89 @@
+"""Micro-batches seen before, and the solver's policy for each.
+
+At a sync the rest of the call is unknown, so we expect it to go on as an earlier one with the same
+beginning did. That only ever chooses placement: a wrong expectation costs time, never a result.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from partitioner.passes.cost import Costs
+from partitioner.passes.ir import Graph, Op, Value
+from partitioner.passes.lower import lower
+from partitioner.passes.policy import Policy
+from partitioner.passes.rewrite import rewrite
+from partitioner.passes.solve import solve
+from partitioner.trace.fx import Recording, to_fx
+from partitioner.trace.tape import Unit
+
+MAX_EXPECTATIONS = 32
+SERVES_DOWN_TO = 0.5  # a policy serves smaller batches, down to this share of its own bytes
+ROOM_TOLERANCE = 0.97, 1.1  # and rooms within these multiples of its own
+
+
+def build_graph(recording: Recording) -> Graph:
+    return rewrite(lower(to_fx(recording)))
+
+
+def _sizes(values: Sequence[Value]) -> np.ndarray:
+    return np.array([value.size for value in values], dtype=np.int64)
+
+
+class Expectation:
+    def __init__(self, unit: Unit, recording: Recording, graph: Graph | None) -> None:
+        self.trail, self.sizes = list(unit.trail), _sizes(unit.values)
+        self.recording, self._graph = recording, graph
+        self.idle_bytes = 0  # what else was on the device
+        self.uses = 0
+        self._policies: list[tuple[int, Policy]] = []
+
+    def policy(self, room: int, costs: Costs, may_pack: Callable[[Op], bool]) -> tuple[Policy, bool]:
+        """A policy for `room`, and whether it had to be solved for."""
+        low, high = ROOM_TOLERANCE
+        for solved_for, policy in self._policies:
+            if low * solved_for <= room <= high * solved_for:
+                return policy, False
+        self._graph = self._graph or build_graph(self.recording)
+        policy = solve(self._graph, room, costs, may_pack)
+        self._policies = [(room, policy), *self._policies[:3]]
+        return policy, True
+
+    def covers(self, sizes: np.ndarray) -> bool:
+        """Whether these are the sizes of its first values, or somewhat smaller."""
+        own = self.sizes[: len(sizes)]
+        return len(own) == len(sizes) and bool((sizes <= own).all() and sizes.sum() >= SERVES_DOWN_TO * own.sum())
+
+
+class Expectations:
+    def __init__(self) -> None:
+        self._known: list[Expectation] = []  # the latest first
+        self._previous: Expectation | None = None
+        self._successors: dict[Expectation | None, Expectation] = {}
+
+    def match(self, unit: Unit) -> Expectation | None:
+        """What a unit that has only begun is likely to become."""
+        count = len(unit.trail)
+        likely = [self._successors[self._previous]] if self._previous in self._successors else []
+        similar = [e for e in likely + self._known if e.trail[:count] == unit.trail]
+        if not similar:
+            return None
+        sizes = _sizes(unit.values)
+        return next((e for e in similar if e.covers(sizes)), None) or max(similar, key=lambda e: int(e.sizes.sum()))
+
+    def remember(self, unit: Unit, recording: Recording, graph: Graph | None = None) -> Expectation:
+        """The entry for a whole unit: a new one, unless an old one serves it."""
+        sizes = _sizes(unit.values)
+        same = (e for e in self._known if e.trail == unit.trail and e.recording.live == recording.live)
+        found = next((e for e in same if e.covers(sizes)), None)
+        return self.use(found or Expectation(unit, recording, graph))
+
+    def use(self, expectation: Expectation) -> Expectation:
+        expectation.uses += 1
+        self._known = [expectation, *(e for e in self._known if e is not expectation)][:MAX_EXPECTATIONS]
+        self._successors[self._previous], self._previous = expectation, expectation
+        if len(self._successors) > MAX_EXPECTATIONS:
+            del self._successors[next(iter(self._successors))]
+        return expectation

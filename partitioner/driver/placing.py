@@ -1,0 +1,106 @@
+"""Hand a whole model to a device's owner, and take it back."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+
+from partitioner.driver.owner import OWNERS, Owner
+from partitioner.passes.ir import Value
+from partitioner.runtime import private
+from partitioner.runtime.buffers import Buffer
+from partitioner.runtime.errors import UnsupportedError
+from partitioner.runtime.layout import Layout
+from partitioner.trace.ownership import become
+from partitioner.trace.storage import Cell
+from partitioner.trace.tensor import Managed, wrap
+
+
+def _tensors(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    prefix = type(model).__name__
+    yield from model.named_parameters(prefix)
+    yield from model.named_buffers(prefix)
+
+
+def _refuse_in_call(what: str) -> None:
+    if any(owner.in_call for owner in OWNERS.values()):
+        raise UnsupportedError(f"partitioner.{what} cannot be called inside a compiled step. Call it between steps.")
+
+
+def place(model: torch.nn.Module, owner: Owner, dtype: torch.dtype | None) -> None:
+    _refuse_in_call("place")
+    for name, tensor in _tensors(model):
+        if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
+            raise UnsupportedError(f"{name} has no values yet. Initialise the model on the CPU, then place it.")
+        known = type(tensor) is Managed or owner.device.native_tensor(tensor) is not None
+        if not known or tensor.layout is not torch.strided:
+            raise UnsupportedError(f"{name} is not a plain dense tensor, so it cannot be placed.")
+    if any(type(t) is Managed and (dtype or t._cell.keeper is not owner) for _, t in _tensors(model)):
+        release(model)
+    if dtype is not None:
+        model.to(dtype)
+    # Tensors that share a storage go on sharing it. A storage is held only while some tensor awaits it.
+    sharers: dict[int, list[tuple[str, torch.Tensor]]] = {}
+    storages = []
+    with private.unrecorded():
+        for name, tensor in _tensors(model):
+            if type(tensor) is not Managed:
+                storages.append(private.storage(owner.recorder.ownership.native(tensor)))
+                sharers.setdefault(id(storages[-1]), []).append((name, tensor))
+        storages.clear()
+        for group in sharers.values():
+            _place_group(owner, group)
+
+
+def _place_group(owner: Owner, group: list[tuple[str, torch.Tensor]]) -> None:
+    natives = [owner.recorder.ownership.native(tensor) for _, tensor in group]
+    layouts = [Layout.of(native) for native in natives]
+    start = min(layout.offset * layout.dtype.itemsize for layout in layouts)
+    start -= start % max(layout.dtype.itemsize for layout in layouts)
+    nbytes = max(0, max(layout.end_bytes for layout in layouts) - start)
+    source = torch.empty(0, dtype=torch.uint8, device=natives[0].device).set_(private.storage(natives[0]))
+    weight = isinstance(group[0][1], torch.nn.Parameter)
+    cell = Cell(owner, Value(nbytes, layouts[0].dtype, weight=weight))
+    cell.version.host = owner.device.stage(Layout.flat(torch.uint8, nbytes), source[start : start + nbytes])
+    cell.home = group[0][1].device
+    del natives, source
+    for (name, tensor), layout in zip(group, layouts, strict=True):
+        grad = tensor.grad
+        become(tensor, wrap(cell, layout._replace(offset=layout.offset - start // layout.dtype.itemsize)), name)
+        if grad is not None and grad.layout is torch.strided:
+            tensor.grad = None
+            if type(grad) is not Managed:
+                _place_group(owner, [(f"{name}.grad", grad)])
+            tensor.grad = grad
+
+
+def release(model: torch.nn.Module) -> None:
+    _refuse_in_call("release")
+    optimizers = [optimizer for owner in OWNERS.values() for optimizer in owner.optimizers]
+    storages: dict[Cell, torch.Tensor] = {}
+    with private.unrecorded():
+        for _, tensor in _tensors(model):
+            home = (tensor._cell.home if type(tensor) is Managed else None) or tensor.device
+            grad, tensor.grad = tensor.grad, None
+            states = [optimizer.state[tensor] for optimizer in optimizers if tensor in optimizer.state]
+            for item in (tensor, grad, *private.tree_tensors(states)):
+                if type(item) is Managed:
+                    become(item, _plain(item, home, storages))
+            tensor.grad = grad
+    storages.clear()
+    for owner in OWNERS.values():
+        owner.device.drain()
+        owner.device.pool.trim()
+
+
+def _plain(tensor: Managed, home: torch.device, storages: dict[Cell, torch.Tensor]) -> torch.Tensor:
+    cell, layout = tensor._cell, tensor._layout
+    device = cell.keeper.device
+    if cell.loan is not None:
+        return device.user_tensor(cell.loan.view(layout))
+    native = device.native if home == device.reported else home
+    if cell not in storages:
+        storages[cell] = cell.keeper.read(cell, Layout.flat(torch.uint8, cell.version.nbytes)).to(native)
+    values = Buffer(private.storage(storages[cell]), cell.version.nbytes).view(layout)
+    return device.user_tensor(values) if home == device.reported else values

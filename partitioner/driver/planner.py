@@ -1,0 +1,116 @@
+"""One compiled function's caches: segment -> graph -> policy -> generated code."""
+
+from __future__ import annotations
+
+import hashlib
+import linecache
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+
+from partitioner.driver.expectations import Expectation, Expectations, build_graph
+from partitioner.driver.segments import Segment
+from partitioner.options import Options
+from partitioner.passes.cost import Costs
+from partitioner.passes.hardware import Hardware
+from partitioner.passes.ir import Graph, Op
+from partitioner.passes.pipeline import Compiled, compile_graph
+from partitioner.passes.policy import LINEAR, Places, Policy
+from partitioner.passes.schedule import floor
+from partitioner.plan import Stats
+
+SMALL_OPS = 200  # a smaller graph is not worth solving until it comes again
+MAX_SOLVED_OPS = 50_000
+MAX_CACHED_OPS = 300_000  # over all graphs
+MAX_VARIANTS = 8  # schedules of one graph
+# Other memory that creeps, such as a list of losses, would otherwise cost a new schedule on every call.
+CREEP_SHARE = 128
+
+
+class Runnable:
+    def __init__(self, compiled: Compiled, room: int) -> None:
+        self.compiled, self.room = compiled, room
+        source = compiled.code.source
+        name = f"<partitioner schedule {hashlib.sha256(source.encode()).hexdigest()[:8]} {id(self):x}>"
+        linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name  # for tracebacks
+        weakref.finalize(self, linecache.cache.pop, name, None)
+        scope = dict(compiled.code.constants)
+        exec(compile(source, name, "exec"), scope)
+        self.run: Callable[..., None] = scope["run"]
+
+    def suits(self, room: int) -> bool:
+        peak = self.compiled.footprint.peak_bytes
+        return peak <= room and (room <= self.room * 1.05 or peak <= self.room // 2)
+
+
+@dataclass(eq=False)
+class Entry:
+    graph: Graph
+    floor_bytes: int
+    floor_cause: str
+    expectation: Expectation | None = None  # of a segment that is its whole unit
+    variants: OrderedDict[Hashable, Runnable] = field(default_factory=OrderedDict)
+
+
+class Planner:
+    def __init__(self, options: Options, hardware: Hardware, stats: Stats) -> None:
+        self.options, self.hardware, self.stats = options, hardware, stats
+        self.expectations = Expectations()
+        self.solves = 0
+        self._entries: OrderedDict[Hashable, Entry] = OrderedDict()
+        self._cached_ops = 0
+
+    def entry(self, segment: Segment) -> Entry:
+        entry = self._entries.pop(segment.key, None)
+        if entry is None:
+            graph = build_graph(segment.recording)
+            entry = Entry(graph, *floor(graph))
+            self._cached_ops += _weight(entry)
+            while self._entries and self._cached_ops > MAX_CACHED_OPS:
+                self._cached_ops -= _weight(self._entries.popitem(last=False)[1])
+        self._entries[segment.key] = entry
+        return entry
+
+    def policy(self, segment: Segment, entry: Entry, share: Callable[[int], int], idle_bytes: int) -> Policy:
+        """`share` gives the room that is left beside a number of bytes that the unit does not use."""
+        unit = segment.unit
+        if unit.broken or not 1 < len(unit.records) <= MAX_SOLVED_OPS:
+            return LINEAR
+        expectation: Expectation | None
+        if segment.whole:
+            if entry.expectation is None:
+                entry.expectation = self.expectations.remember(unit, segment.recording, entry.graph)
+            else:
+                self.expectations.use(entry.expectation)
+            expectation = entry.expectation
+            expectation.idle_bytes = idle_bytes
+            if expectation.uses == 1 and (len(unit.records) < SMALL_OPS or unit.shaped_by_data):
+                return LINEAR
+        else:
+            expectation = self.expectations.match(unit)
+        if expectation is None or (unit.shaped_by_data and expectation.uses < 2):
+            return LINEAR
+        policy, solved = expectation.policy(share(expectation.idle_bytes), Costs(self.hardware), self._may_pack)
+        self.solves += solved
+        return policy
+
+    def runnable(self, entry: Entry, places: Places, policy: Policy, room: int) -> Runnable:
+        key = policy, tuple(places.items())
+        known = entry.variants.pop(key, None)
+        if known is None or not known.suits(room):
+            if known is not None and known.room > room:
+                room = max(entry.floor_bytes, room - room // CREEP_SHARE)
+            known = Runnable(compile_graph(entry.graph, places, policy, room, Costs(self.hardware)), room)
+            self.stats.plans_built += 1
+        entry.variants[key] = known
+        if len(entry.variants) > MAX_VARIANTS:
+            entry.variants.popitem(last=False)
+        return known
+
+    def _may_pack(self, op: Op) -> bool:
+        return self.options.allows("activations8", op.module)
+
+
+def _weight(entry: Entry) -> int:
+    return len(entry.graph.ops) + 100  # so that many tiny graphs are bounded too

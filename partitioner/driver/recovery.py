@@ -1,0 +1,92 @@
+"""After an error: leave tensors, optimizers and schedulers as eager would have left them."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from partitioner.driver.segments import obtainable, replay_reads
+from partitioner.passes.ops import facts
+from partitioner.runtime import private
+from partitioner.trace.recorder import Recorder
+from partitioner.trace.storage import Version
+from partitioner.trace.tape import Record, Unit
+from partitioner.trace.tensor import Managed
+
+
+def cancel_from(recorder: Recorder, time: int) -> None:
+    """Drop the ops recorded at or after `time` that have not run, and undo what Python did since."""
+    tape = recorder.tape
+    reverted: dict[Version, Version] = {}
+    cancelled: list[Record] = []
+    draws = []
+    for unit in tape.units:
+        cancelled += [record for record in unit.pending if record.time >= time]
+        draws += [unit.draws[record.index] for record in unit.pending if record.time >= time]
+        unit.pending = [record for record in unit.pending if record.time < time]
+        unit.broken = True
+    for record in reversed(cancelled):
+        for old, new in record.writes:
+            reverted[new] = old
+            cell = new.cell()
+            if cell is not None and cell.version is new:
+                cell.version = old
+    first = next((d for d in draws if d is not None and d.generator is recorder.stream.generator), None)
+    if first is not None:
+        recorder.stream.cancel_from(first)
+    with private.unrecorded():
+        recorder.journal.roll_back(time, reverted)
+        possible: set[Version] = set()
+        for unit in tape.units:
+            _drop_impossible(unit, possible)
+        for param in recorder.parameters.values():
+            grad = param.grad if param.is_leaf else None
+            if type(grad) is Managed and not (grad._cell.version in possible or obtainable(grad._cell.version)):
+                param.grad = None
+    for record in cancelled:
+        record.versions = ()
+    tape.start_unit()
+
+
+def _drop_impossible(unit: Unit, possible: set[Version]) -> None:
+    """A schedule frees what only cancelled ops would have kept alive. Forget the ops that needed it."""
+    for record in sorted(unit.recipes + unit.pending, key=lambda record: record.index):
+        ran = record.stage >= 0
+        reads = replay_reads(record) if ran else record.reads
+        known = facts(record.signature.target)
+        if (known.replayable or not ran) and all(v in possible or obtainable(v) for v in reads):
+            count = len(record.makes) - (len(record.written) if ran and known.batch_norm else 0)
+            possible.update(record.makes[:count])
+        else:
+            (unit.recipes if ran else unit.pending).remove(record)
+            record.versions = ()
+
+
+def update_around(recorder: Recorder, time: int) -> tuple[int, bool] | None:
+    """If `time` is inside an optimizer's step: when that began, and whether any of its writes has run."""
+    for start, end in recorder.journal.updates:
+        if start <= time <= end:
+            records = (record for unit in recorder.tape.units for record in unit.records)
+            return start, any(r.stage >= 0 and r.written and start <= r.time <= end for r in records)
+    return None
+
+
+@contextlib.contextmanager
+def signals_deferred() -> Iterator[None]:
+    """Let Ctrl-C, or a handler for SIGTERM, wait until a schedule has ended."""
+    caught: list[tuple[int, Any]] = []
+    handlers: dict[int, Any] = {}
+    if threading.current_thread() is threading.main_thread():
+        for number in (signal.SIGINT, signal.SIGTERM):
+            if callable(signal.getsignal(number)):
+                handlers[number] = signal.signal(number, lambda *delivery: caught.append(delivery))
+    try:
+        yield
+    finally:
+        for restored, handler in handlers.items():
+            signal.signal(restored, handler)
+        for delivered, frame in caught[:1]:
+            handlers[delivered](delivered, frame)

@@ -1,0 +1,115 @@
+"""What a call was predicted to do, and what it was measured to do."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from partitioner.passes.ir import Phase
+from partitioner.passes.pipeline import Compiled
+from partitioner.passes.schedule import Action, Move
+from partitioner.runtime.errors import format_bytes
+from partitioner.runtime.kernels.adam import adam
+from partitioner.runtime.kernels.packing import quantize
+
+
+@dataclass
+class Stats:
+    """Measured, never predicted."""
+
+    peak_bytes: int = 0  # the highest so far
+    host_peak_bytes: int = 0
+    bytes_to_device: int = 0  # in the latest call
+    bytes_to_host: int = 0
+    plans_built: int = 0
+
+
+class Part(NamedTuple):
+    """One schedule of a call, and the memory that others held while it ran."""
+
+    compiled: Compiled
+    other_bytes: int
+    other_host_bytes: int
+
+
+class Plan:
+    """The schedules of one call: one per micro-batch, and one more per sync."""
+
+    def __init__(self, parts: Sequence[Part], budget: int, device: str, hardware: str, notes: Sequence[str]):
+        self._parts = tuple(parts)
+        self._budget, self._device, self._hardware, self._notes = budget, device, hardware, tuple(notes)
+
+    @property
+    def peak_bytes(self) -> int:
+        return max((p.compiled.footprint.peak_bytes + p.other_bytes for p in self._parts), default=0)
+
+    @property
+    def host_peak_bytes(self) -> int:
+        return max((p.compiled.footprint.host_peak_bytes + p.other_host_bytes for p in self._parts), default=0)
+
+    @property
+    def seconds(self) -> float:
+        """Modelled, for the hardware profile. It leaves out the time to record the step's Python."""
+        return sum(part.compiled.seconds for part in self._parts)
+
+    @property
+    def lower_bound_seconds(self) -> float:
+        return sum(part.compiled.lower_bound_seconds for part in self._parts)
+
+    @property
+    def source(self) -> str:
+        """The generated Python. Its text may change in any release."""
+        count = len(self._parts)
+        return "\n\n".join(f"# Schedule {i} of {count}\n{p.compiled.code.source}" for i, p in enumerate(self._parts, 1))
+
+    def _tally(self) -> Counter[str]:
+        tally: Counter[str] = Counter()
+        for compiled, *_ in self._parts:
+            program = compiled.schedule.program
+            tally["solved"] += compiled.solved
+            weights = {name for name, value in program.values.items() if value.weight}
+            for step in program.steps:
+                op = step.op
+                if op.index >= 0:
+                    tally["recomputed" if step.again else "cpu ops" if step.host else "device ops"] += 1
+                if op.target is adam:
+                    tally["cpu updates" if step.host else "device updates"] += op.refs[0].layout.numel
+                if op.target is quantize:
+                    tally["quantized"] += program.values[op.reads[0]].nbytes
+                if op.phase is Phase.FORWARD and step.host and op.facts.name == "_to_copy":
+                    weights.update(op.fresh)
+            fetched: Counter[int] = Counter()
+            for move in compiled.schedule.instructions:
+                if isinstance(move, Move) and move.action in (Action.FETCH, Action.OFFLOAD):
+                    nbytes = program.values[move.value].nbytes
+                    tally[move.action.value] += nbytes
+                    fetched[move.value] += move.action is Action.FETCH
+                    if move.value in weights and move.action is Action.FETCH and fetched[move.value] == 2:
+                        tally["streamed"] += nbytes
+        return tally
+
+    def __str__(self) -> str:
+        tally, count = self._tally(), len(self._parts)
+        planner = "the solver" if tally["solved"] else "the linear-time planner"
+        rows = {
+            "device peak": f"{format_bytes(self.peak_bytes)} of {format_bytes(self._budget)}, predicted",
+            "host peak": f"{format_bytes(self.host_peak_bytes)}, predicted",
+            "time": f"{self.seconds * 1e3:.2f} ms, modelled for {self._hardware} "
+            f"(lower bound {self.lower_bound_seconds * 1e3:.2f} ms)",
+            "ops": f"{tally['device ops']} on the device, {tally['cpu ops']} on the CPU, "
+            f"{tally['recomputed']} recomputed",
+            "link": f"{format_bytes(tally['fetch'])} to the device, {format_bytes(tally['offload'])} to the host",
+        }
+        if tally["cpu updates"] or tally["device updates"]:
+            rows["Adam"] = f"{tally['device updates']:,} parameters on the device, {tally['cpu updates']:,} on the CPU"
+        if tally["streamed"]:
+            rows["streamed"] = f"{format_bytes(tally['streamed'])} of weights, fetched again for backward"
+        if tally["quantized"]:
+            rows["lossy"] = f"{format_bytes(tally['quantized'])} of activations saved in 8 bits"
+        lines = [f"Plan for {self._device}: {count} schedule{'s' * (count != 1)}, from {planner}"]
+        lines += [f"  {name:12} {text}" for name, text in rows.items()]
+        return "\n".join(lines + [f"  note: {note}" for note in self._notes])
+
+    __repr__ = __str__

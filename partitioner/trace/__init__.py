@@ -1,0 +1,1 @@
+"""Record what a step's Python does to tensors, without doing it yet."""

@@ -1,0 +1,221 @@
+"""Decide what happens to each op: recorded, answered from metadata, or run at once."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+
+from partitioner.passes.ops import CAST, Facts, aten, facts
+from partitioner.runtime import private
+from partitioner.runtime.errors import UnsupportedError
+from partitioner.runtime.layout import Layout
+from partitioner.trace import immediate
+from partitioner.trace.origins import user_line
+from partitioner.trace.recorder import Recorder
+from partitioner.trace.shapes import Resized, flatten, map_leaves, meta_tensor
+from partitioner.trace.tensor import Managed, point, read, wrap
+
+_MASKS = (torch.bool, torch.uint8)
+_SAME_VIEW = (aten.detach.default, aten.alias.default, aten.lift_fresh.default)
+
+
+def tensors_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    found = []
+    for arg in (*args, *kwargs.values()) if kwargs else args:
+        if isinstance(arg, torch.Tensor):
+            found.append(arg)
+        elif type(arg) is list or type(arg) is tuple:
+            found += [item for item in arg if isinstance(item, torch.Tensor)]
+    return found
+
+
+def dispatch(recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    known = facts(op)
+    if known.view:
+        return _view(recorder, op, args, kwargs) if type(args[0]) is Managed else op(*args, **kwargs)
+    if known.reshapes_in_place:
+        return _reshape_in_place(recorder, op, args, kwargs)
+    tensors = tensors_in(args, kwargs)
+    keeper = recorder.keeper
+    usual = bool(tensors) and kwargs.get("device") is None
+    for tensor in tensors:
+        if type(tensor) is not Managed or tensor._cell.keeper is not keeper:
+            usual = False
+    if not usual:
+        result = _unusual(recorder, op, known, args, kwargs, tensors)
+        if result is not NotImplemented:
+            return result
+    if known.per_item and len(args[0]) > 1:
+        return _item_by_item(recorder, op, args, kwargs)
+    if known.needs_values:
+        if op is aten.index.Tensor:
+            args = args[0], _without_masks(recorder, args[0], args[1])
+        elif kwargs.get("output_size") is None and not known.written:
+            return immediate.on_cpu(recorder, op, args, kwargs)
+    return _record(recorder, op, known, args, kwargs)
+
+
+def _record(recorder: Recorder, op: Any, known: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    call = recorder.take_apart(known, args, kwargs)
+    try:
+        signature = recorder.signature(op, known, call)
+    except Resized as resized:
+        for i in call.written:
+            _resize(recorder, call.tensors[i], resized.layouts[i])
+        return _record(recorder, op, known, args, kwargs)
+    if signature is None:
+        return immediate.on_device(recorder, op, known, args, kwargs)
+    if not call.cells and not known.random and all(r is None or r.layout.shape == () for r in signature.results):
+        tensors = tensors_in(args, kwargs)
+        if all(type(t) is not Managed for t in tensors) and (tensors or recorder.device.reported.type == "cpu"):
+            return op(*args, **kwargs)  # a scalar from scalars, as in an optimizer's bookkeeping
+    result = recorder.record(signature, known, call, args, kwargs)
+    for i in call.written:
+        loan = call.cells[i].loan
+        if loan is not None and not loan.storage.resizable() and loan.storage.device.type == "cpu":
+            recorder.keeper.finish_all()  # numpy may be watching this memory
+            break
+    return result
+
+
+def _is_ours(recorder: Recorder, device: torch.device) -> bool:
+    ours = recorder.device.reported
+    if device.type != ours.type:
+        return False
+    return (torch.cuda.current_device() if device.index is None and ours.type == "cuda" else device.index or 0) == (
+        ours.index or 0
+    )
+
+
+def _unusual(
+    recorder: Recorder, op: Any, known: Facts, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[torch.Tensor]
+) -> Any:
+    """Ops with plain tensors or a device argument. Returns NotImplemented for those that can be recorded."""
+    target = kwargs.get("device")
+    here = [t for t in tensors if _is_ours(recorder, t.device)]
+    foreign = [t for t in tensors if type(t) is Managed and t._cell.keeper is not recorder.keeper]
+    lands_here = bool(here) if target is None else _is_ours(recorder, target)
+    if not tensors and target is None:
+        lands_here = recorder.device.reported.type == "cpu" and "device" in known.arguments
+    if foreign and (here or lands_here):
+        raise UnsupportedError(
+            f"{user_line()} uses a tensor that is placed on {foreign[0]._cell.keeper.device.name} in a step "
+            f"compiled for {recorder.device.name}. Call partitioner.release on its model first."
+        )
+    if not here and not lands_here:
+        return immediate.as_written(recorder, op, known, args, kwargs)
+    if known.like and not lands_here:
+        return op(meta_tensor(Layout.of(args[0])), *args[1:], **kwargs)
+    if any(t.layout is not torch.strided for t in tensors) or kwargs.get("layout") not in (None, torch.strided):
+        return immediate.on_device(recorder, op, known, args, kwargs)
+    if op is CAST and not lands_here:
+        return op(_values(recorder, args[0]), **{**kwargs, "non_blocking": False})
+    if op is CAST and not here:
+        return recorder.copy_in(op(args[0], **{**kwargs, "device": torch.device("cpu"), "non_blocking": False}))
+    if op is aten.copy_.default and len(here) == 1:
+        if here[0] is args[1]:
+            return op(args[0], _values(recorder, args[1]))
+        dispatch(recorder, op, (args[0], recorder.copy_in(args[1].cpu())), {})
+        return args[0]
+    unwatched = all(type(t) is not Managed and recorder.ownership.lent_cell(t) is None for t in tensors)
+    if unwatched and tensors and not known.random:
+        only_scalars = all(t.dim() == 0 for t in tensors) and (known.written or known.per_item)
+        if only_scalars or op is aten._local_scalar_dense.default:
+            return immediate.as_written(recorder, op, known, args, kwargs)
+    return NotImplemented
+
+
+def _values(recorder: Recorder, tensor: torch.Tensor) -> torch.Tensor:
+    return read(tensor) if type(tensor) is Managed else immediate.settled(recorder, tensor)
+
+
+def _view(recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    base: Managed = args[0]
+    cell = base._cell
+    layouts = base._layout if op in _SAME_VIEW else recorder.shapes.view(op, base._layout, args[1:], kwargs)
+    if op is aten.as_strided.default and cell.loan is None and layouts.end_bytes > cell.version.nbytes:
+        raise RuntimeError(f"as_strided: {layouts} reaches past the end of a storage of {cell.version.nbytes} bytes")
+    if torch.is_inference_mode_enabled() != base.is_inference():  # a view is of its base's kind
+        with torch.inference_mode(base.is_inference()):
+            return map_leaves(lambda layout: wrap(cell, layout), layouts)
+    return wrap(cell, layouts) if type(layouts) is Layout else map_leaves(lambda one: wrap(cell, one), layouts)
+
+
+def _reshape_in_place(recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    tensor = args[0]
+    name = facts(op).name
+    if type(tensor) is not Managed:
+        if name == "set_" and type(args[-1]) is Managed:
+            recorder.keeper.rebind(tensor, args[-1])
+            return tensor
+        if name.startswith("resize"):  # it may move the memory
+            immediate.settled(recorder, tensor)
+        return op(*args, **kwargs)
+    if op is aten.set_.source_Tensor:
+        recorder.keeper.rebind(tensor, args[1])
+    elif name == "set_":
+        raise UnsupportedError(f"{user_line()} calls set_ with a storage. Assign a tensor to .data instead.")
+    else:
+        with private.unrecorded():
+            rest = [meta_tensor(Layout.of(arg)) if isinstance(arg, torch.Tensor) else arg for arg in args[1:]]
+            layout = Layout.of(op(meta_tensor(tensor._layout), *rest, **kwargs))
+        _resize(recorder, tensor, layout)
+    return tensor
+
+
+def _resize(recorder: Recorder, tensor: torch.Tensor, layout: Layout) -> None:
+    """Give a tensor another layout, and a larger storage if that needs one."""
+    if type(tensor) is not Managed:
+        if tuple(tensor.shape) != layout.shape:
+            immediate.settled(recorder, tensor).resize_(layout.shape).as_strided_(layout.shape, layout.stride)
+        return
+    cell = tensor._cell
+    if cell.loan is None and layout.end_bytes > cell.version.nbytes:
+        old = Layout.flat(layout.dtype, cell.version.nbytes)
+        size = [layout.end_bytes // layout.dtype.itemsize]
+        grown = dispatch(recorder, aten.empty.memory_format, (size,), {"dtype": layout.dtype, "device": tensor.device})
+        if old.numel:
+            dispatch(recorder, aten.copy_.default, (wrap(grown._cell, old), wrap(cell, old)), {})
+        cell.version = grown._cell.version  # every view of the storage follows
+        cell.version.cell = weakref.ref(cell)
+    private.set_layout(tensor, layout)
+    point(tensor, cell, layout)
+
+
+def _item_by_item(recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Split an op over lists, which would otherwise need every parameter on the device at once."""
+    count = len(args[0])
+
+    def item(arg: Any, i: int, name: str) -> Any:
+        if type(arg) in (list, tuple) and len(arg) == count:
+            return [arg[i]]
+        return arg[i : i + 1] if name == "scalars" and isinstance(arg, torch.Tensor) else arg
+
+    names = facts(op).arguments
+    results = [
+        dispatch(
+            recorder,
+            op,
+            tuple(item(arg, i, name) for name, arg in zip(names, args, strict=False)),
+            {name: item(arg, i, name) for name, arg in kwargs.items()},
+        )
+        for i in range(count)
+    ]
+    return None if results[0] is None else flatten(results)
+
+
+def _without_masks(recorder: Recorder, tensor: torch.Tensor, indices: list[Any]) -> list[Any]:
+    """Replace each mask by the positions it selects, as the kernel would. Only the mask needs a sync."""
+    result: list[Any] = []
+    for index in indices:
+        if index is None or index.dtype not in _MASKS:
+            result.append(index)
+            continue
+        shape = tensor.shape[len(result) : len(result) + index.dim()]
+        if index.shape != shape:
+            raise IndexError(f"The shape of the mask {list(index.shape)} does not match the indexed {list(shape)}")
+        positions = dispatch(recorder, aten.nonzero.default, (index,), {})
+        result += dispatch(recorder, aten.unbind.int, (positions, 1), {})
+    return result

@@ -1,0 +1,251 @@
+"""Everything that is switched on while a step's Python runs: two modes, some hooks and some patches.
+
+The hooks and patches are process-wide, so each does nothing on any thread but the recording one.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.overrides import TorchFunctionMode
+
+from partitioner.passes.ir import Phase
+from partitioner.passes.ops import facts
+from partitioner.runtime import private
+from partitioner.runtime.errors import UnsupportedError
+from partitioner.trace.dispatch import dispatch, tensors_in
+from partitioner.trace.immediate import settled
+from partitioner.trace.origins import user_line
+from partitioner.trace.recorder import Recorder
+from partitioner.trace.tensor import Managed, read
+from partitioner.trace.updates import record_adam
+
+STILL_OPEN = 1 << 62  # the end of an optimizer step that has not returned
+# These read a plain tensor's memory without an op.
+_READERS = (
+    "numpy", "tolist", "__repr__", "__deepcopy__", "__reduce_ex__", "__dlpack__", "data_ptr", "untyped_storage",
+    "apply_", "map_",
+)  # fmt: skip
+_SET_DATA, _SET_GRAD = (getattr(torch.Tensor, name).__set__ for name in ("data", "grad"))
+_FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor)
+# The fused kernels take pointers above the dispatcher, or return a workspace of unknown size.
+_RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+_MISSING = object()
+
+
+class _Ops(private.TorchDispatchMode):
+    def __init__(self, recorder: Recorder, lock: threading.RLock) -> None:
+        super().__init__()
+        self.recorder, self.lock = recorder, lock
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # the default wraps every op in a guard against torch.compile, which imports it
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if facts(op).composite:
+            with self:
+                return private.decompose(op, args, kwargs or {})
+        with self.lock, private.no_function_modes():
+            return dispatch(self.recorder, op, args, kwargs or {})
+
+
+class _Functions(TorchFunctionMode):
+    """Sees a weight before autograd does, which is the last moment at which it can be taken over."""
+
+    def __init__(self, gates: Gates) -> None:
+        super().__init__()
+        self.gates, self.recorder = gates, gates.recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        for tensor in tensors_in(args, kwargs):
+            if id(tensor) not in self.recorder.parameters and _is_parameter(tensor):
+                self.gates.see_parameter(tensor)
+        if func == _SET_GRAD:
+            self.recorder.journal.save_gradient(args[0])
+        elif func == _SET_DATA:
+            return self.recorder.keeper.rebind(*args)
+        elif func in _FROM_DATA:
+            args = tuple(self._with_values(arg) if isinstance(arg, list | tuple) else arg for arg in args)
+        elif func in _RECURRENT:
+            flags = private.Flags(*private.current_flags())
+            private.set_flags(flags._replace(mkldnn=False, cudnn=False))
+            try:
+                return func(*args, **kwargs)
+            finally:
+                private.set_flags(flags)
+        return func(*args, **kwargs)
+
+    def _with_values(self, data: Any) -> Any:
+        """A list that a tensor is made from. PyTorch reads the tensors in it with every mode off."""
+        if isinstance(data, list | tuple):
+            return [self._with_values(item) for item in data]
+        if isinstance(data, torch.Tensor):
+            return read(data) if type(data) is Managed else settled(self.recorder, data)
+        return data
+
+
+def _is_parameter(tensor: torch.Tensor) -> bool:
+    return type(tensor) is torch.nn.Parameter or "_is_param" in tensor.__dict__
+
+
+class _SettledGenerator:
+    """Stands in for the default CPU generator inside `torch.random`, however its functions were imported."""
+
+    def __init__(self, settle: Callable[[], None]) -> None:
+        self._settle = settle
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("get_state", "initial_seed"):
+            self._settle()
+        return getattr(torch.default_generator, name)
+
+
+class Gates:
+    def __init__(self, recorder: Recorder, lock: threading.RLock) -> None:
+        self.recorder, self.lock = recorder, lock
+        self._thread = threading.get_ident()
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for register, hook in (
+                (register_module_forward_pre_hook, self._enter_module),
+                (functools.partial(register_module_forward_hook, always_call=True), self._leave_module),
+                (register_optimizer_step_pre_hook, self._enter_optimizer),
+                (register_optimizer_step_post_hook, self._leave_optimizer),
+            ):
+                stack.enter_context(register(self._ours_only(hook)))
+            for owner, name, replacement in self._patches():
+                stack.callback(_restore, owner, name, vars(owner).get(name, _MISSING))
+                setattr(owner, name, replacement)
+            # A device's backward pass otherwise runs on a thread of its own.
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            stack.enter_context(_Functions(self))
+            stack.enter_context(_Ops(self.recorder, self.lock))
+            yield
+
+    def see_parameter(self, param: torch.Tensor, label: str = "") -> None:
+        with self.lock:
+            self.recorder.parameters[id(param)] = param
+            self.recorder.ownership.adopt(param, label, weight=True)
+
+    def _ours_only(self, hook: Callable[..., None]) -> Callable[..., None]:
+        def guarded(subject: Any, *_: Any) -> None:
+            if threading.get_ident() == self._thread:
+                with self.lock, private.no_function_modes():
+                    hook(subject)
+
+        return guarded
+
+    def _enter_module(self, module: torch.nn.Module) -> None:
+        recorder = self.recorder
+        outermost = not recorder.origins.stack and not private.in_backward()
+        if outermost and recorder.tape.units[-1].phase is not Phase.FORWARD:
+            recorder.tape.start_unit()
+        if recorder.origins.enter(module):
+            if isinstance(module, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
+                raise UnsupportedError(
+                    f"{user_line()} calls a {type(module).__name__}, which manages devices itself. "
+                    "Call the model that it wraps."
+                )
+            for name, param in module.named_parameters(prefix=recorder.origins.stack[-1]):
+                if _is_parameter(param):
+                    self.see_parameter(param, name)
+
+    def _leave_module(self, module: torch.nn.Module) -> None:
+        self.recorder.origins.leave()
+
+    def _enter_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        recorder = self.recorder
+        recorder.optimizers[id(optimizer)] = optimizer
+        if not private.in_backward():
+            recorder.tape.units[-1].phase = Phase.UPDATE
+        recorder.journal.updates.append([recorder.tape.tick(), STILL_OPEN])
+        recorder.journal.save_optimizer(optimizer)
+        recorder.ownership.adopt_state(optimizer)
+
+    def _leave_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        for span in reversed(self.recorder.journal.updates):
+            if span[1] == STILL_OPEN:
+                span[1] = self.recorder.tape.tick()
+                return
+
+    def _patches(self) -> Iterator[tuple[Any, str, Any]]:
+        recorder = self.recorder
+
+        def patch(owner: Any, name: str, gate: Callable[..., Any]) -> tuple[Any, str, Any]:
+            original = getattr(owner, name)
+
+            @functools.wraps(original)
+            def gated(*args: Any, **kwargs: Any) -> Any:
+                if threading.get_ident() != self._thread:
+                    return original(*args, **kwargs)
+                return gate(original, *args, **kwargs)
+
+            return owner, name, gated
+
+        def reader(original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            if type(tensor) is Managed:
+                raise UnsupportedError(f"{user_line()} calls {original.__name__}, which cannot be recorded.")
+            if not private.recording():
+                return original(tensor, *args, **kwargs)
+            with self.lock:
+                settled(recorder, tensor)
+            with private.no_modes():
+                return original(tensor, *args, **kwargs)
+
+        def generator_reader(original: Any, *args: Any, **kwargs: Any) -> Any:
+            self._settle_generator()
+            with private.no_modes():
+                return original(*args, **kwargs)
+
+        def generator_writer(original: Any, state: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            state = read(state) if type(state) is Managed else state
+            with private.no_modes():
+                return original(state, *args, **kwargs)
+
+        def scheduler_step(original: Any, scheduler: LRScheduler, *args: Any, **kwargs: Any) -> Any:
+            recorder.journal.save_scheduler(scheduler)
+            return original(scheduler, *args, **kwargs)
+
+        def adam(original: Any, *args: Any, **kwargs: Any) -> None:
+            with self.lock:
+                record_adam(recorder, original, *args, **kwargs)
+
+        def inline_checkpoint(original: Any, *args: Any, **kwargs: Any) -> Iterator[None]:
+            yield  # the solver decides what to recompute
+
+        yield from (patch(torch.Tensor, name, reader) for name in _READERS)
+        yield torch.random, "default_generator", _SettledGenerator(self._settle_generator)
+        for module in (torch.cuda, torch.cuda.random):
+            yield from (patch(module, name, generator_reader) for name in ("get_rng_state", "initial_seed"))
+        yield from (patch(m, "set_rng_state", generator_writer) for m in (torch, torch.cuda, torch.cuda.random))
+        yield from (patch(kind, "step", scheduler_step) for kind in _family(LRScheduler) if "step" in vars(kind))
+        yield patch(importlib.import_module("torch.optim.adam"), "adam", adam)
+        yield patch(*private.checkpoint_generator(), inline_checkpoint)
+
+    def _settle_generator(self) -> None:
+        if self.recorder.stream.pending:
+            self.recorder.keeper.finish_draws()
+
+
+def _family(kind: type) -> set[type]:
+    return {kind}.union(*map(_family, kind.__subclasses__()))
+
+
+def _restore(owner: Any, name: str, original: Any) -> None:
+    if original is _MISSING:
+        delattr(owner, name)
+    else:
+        setattr(owner, name, original)

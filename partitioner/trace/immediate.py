@@ -1,0 +1,120 @@
+"""Ops that cannot wait on the tape."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from partitioner.passes.ir import Value
+from partitioner.passes.ops import Facts
+from partitioner.runtime import private
+from partitioner.runtime.layout import Layout, rounded
+from partitioner.runtime.machine import Machine
+from partitioner.trace.recorder import Recorder
+from partitioner.trace.shapes import flatten, map_leaves
+from partitioner.trace.storage import Cell
+from partitioner.trace.tensor import Managed, read, wrap
+
+
+def settled(recorder: Recorder, tensor: torch.Tensor) -> torch.Tensor:
+    """A plain tensor, once no op on the tape is still to read or write it."""
+    cell = recorder.ownership.lent_cell(tensor)
+    if cell is not None:
+        recorder.keeper.finish_all()
+        recorder.ownership.forget(cell)
+    return tensor
+
+
+def written_tensors(facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    named = {**dict(zip(facts.arguments, args, strict=False)), **kwargs}
+    return [t for t in flatten([named.get(name) for name in facts.written]) if t is not None]
+
+
+def as_written(recorder: Recorder, op: Any, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """An op that is none of the device's business, or one on scalars such as an optimizer's step count."""
+    if facts.random and recorder.stream.pending and recorder.stream.generator.device.type == "cpu":
+        recorder.keeper.finish_draws()
+    if facts.written:
+        recorder.journal.save_scalars([t for t in written_tensors(facts, args, kwargs) if t.dim() == 0])
+    return op(*args, **kwargs)
+
+
+def on_cpu(recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], plain: bool = False) -> Any:
+    """An op whose result, or its size, depends on data. No budget could be promised for it on the device."""
+    cells = [
+        t._cell if type(t) is Managed else recorder.ownership.lent_cell(t)
+        for t in private.tree_tensors((args, kwargs))
+    ]
+    recorder.keeper.sync([cell.version for cell in cells if cell is not None])
+
+    def values(leaf: Any) -> Any:
+        if type(leaf) is Managed:
+            return read(leaf)
+        return recorder.ownership.native(leaf).cpu() if isinstance(leaf, torch.Tensor) else leaf
+
+    def returned(leaf: Any) -> Any:
+        if plain or not isinstance(leaf, torch.Tensor):
+            return leaf
+        recorder.tape.units[-1].shaped_by_data = True
+        return recorder.copy_in(leaf)
+
+    with private.unrecorded():
+        result = op(*map_leaves(values, args), **{k: map_leaves(values, v) for k, v in kwargs.items()})
+    return map_leaves(returned, result)
+
+
+def on_device(recorder: Recorder, op: Any, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """An op with sparse operands, without a shape function, or that is about to raise."""
+    keeper, device = recorder.keeper, recorder.device
+    written = written_tensors(facts, args, kwargs)
+    if written or facts.random:
+        keeper.finish_all()
+    cells: dict[int, tuple[Cell, Layout]] = {}
+    for tensor in private.tree_tensors((args, kwargs)):
+        if type(tensor) is Managed:
+            cells[id(tensor)] = tensor._cell, tensor._layout
+        elif recorder.ownership.lent_cell(tensor):
+            cells[id(tensor)] = recorder.ownership.borrow(tensor)
+        elif tensor.layout is torch.sparse_coo:
+            for part in private.sparse_parts(tensor):
+                settled(recorder, part)
+    versions = [cell.version for cell, _ in cells.values()]
+    guess = 0 if written else max((version.value.size for version in versions), default=0)
+    keeper.sync(versions, on_device=True, spare_bytes=guess)
+
+    def operand(leaf: Any) -> Any:
+        if id(leaf) in cells:
+            cell, layout = cells[id(leaf)]
+            return cell.version[layout]
+        if isinstance(leaf, torch.device) and leaf.type == device.reported.type:
+            return device.native
+        return recorder.ownership.native(leaf) if isinstance(leaf, torch.Tensor) else leaf
+
+    with private.unrecorded():
+        slots = [cells[id(tensor)][0].version for tensor in written if id(tensor) in cells]
+        real_kwargs = {name: map_leaves(operand, arg) for name, arg in kwargs.items()}
+        result = Machine(device).call(op, tuple(map_leaves(operand, list(args))), real_kwargs, slots)
+        named = {**dict(zip(facts.arguments, args, strict=False)), **kwargs}
+        if len(facts.returned) == 1 and facts.returned[0]:
+            return named[facts.returned[0]]
+        if any(facts.returned):
+            pairs = zip(facts.returned, result, strict=True)
+            return tuple(named[name] if name else _take(recorder, leaf) for name, leaf in pairs)
+        return map_leaves(lambda leaf: _take(recorder, leaf), tuple(result) if isinstance(result, tuple) else result)
+
+
+def _take(recorder: Recorder, result: Any) -> Any:
+    if not isinstance(result, torch.Tensor):
+        return result
+    if result.layout is not torch.strided or result.is_quantized:
+        return result.clone()  # it stays the user's, so it must not share memory with an operand
+    if private.aliases(result) or result.storage_offset():
+        result = result.clone()
+    storage = private.storage(result)
+    recorder.keeper.sync((), spare_bytes=rounded(storage.nbytes()))
+    cell = Cell(recorder.keeper, Value(storage.nbytes(), result.dtype))
+    cell.version.device = recorder.device.take(storage, storage.nbytes())
+    recorder.keeper.note_resident(cell.version)
+    recorder.cells.append(cell.version.cell)
+    return wrap(cell, Layout.of(result))

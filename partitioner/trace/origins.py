@@ -1,0 +1,70 @@
+"""Which module, and which of the user's lines, an op comes from."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from collections import Counter
+from types import FrameType
+
+import torch
+
+from partitioner.runtime import private
+
+Origin = tuple[str, str]  # (module, "file.py:12")
+
+_HERE = os.path.dirname(os.path.dirname(__file__))
+_OURS = tuple(os.path.join(_HERE, part) for part in ("trace", "driver", "runtime", "api.py"))
+_LIBRARY = (os.path.dirname(torch.__file__) + os.sep, *_OURS)
+
+
+@functools.cache
+def _users_file(path: str) -> str | None:
+    return None if path.startswith(_LIBRARY) or path.endswith("contextlib.py") else os.path.basename(path)
+
+
+def user_line() -> str:
+    """The innermost line on the stack that is neither PyTorch's nor ours."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        name = _users_file(frame.f_code.co_filename)
+        if name is not None:
+            return f"{name}:{frame.f_lineno}"
+        frame = frame.f_back
+    return ""
+
+
+class Origins:
+    """Follows the module calls of one step. An op of backward has the origin of its forward op."""
+
+    def __init__(self) -> None:
+        self.stack: list[str] = []
+        self._names: dict[torch.nn.Module, str] = {}
+        self._roots: Counter[str] = Counter()
+        self._forward: dict[int, Origin] = {}
+
+    def enter(self, module: torch.nn.Module) -> bool:
+        """Returns whether the module is new to this call, and so not inside one seen before."""
+        new = module not in self._names
+        if new:
+            kind = type(module).__name__
+            self._roots[kind] += 1
+            root = kind if self._roots[kind] == 1 else f"{kind}#{self._roots[kind]}"
+            for name, inner in module.named_modules(prefix=root):
+                self._names.setdefault(inner, name)
+        self.stack.append(self._names[module])
+        return new
+
+    def leave(self) -> None:
+        if self.stack:
+            self.stack.pop()
+
+    def current(self, backward: bool) -> Origin:
+        number = private.autograd_number()
+        if backward and number in self._forward:
+            return self._forward[number]
+        origin = self.stack[-1] if self.stack else "", user_line()
+        if not backward:
+            self._forward.setdefault(number, origin)
+        return origin

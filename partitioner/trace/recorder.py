@@ -1,0 +1,200 @@
+"""Turn each aten op into a record on the tape, and tensors that have no values yet."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+
+from partitioner.passes.ir import Input, Phase, Ref
+from partitioner.passes.ops import RUNNING_STATISTICS, TRAINING, Facts
+from partitioner.runtime import private
+from partitioner.runtime.draws import Draw
+from partitioner.runtime.kernels.adam import AdamStep
+from partitioner.runtime.layout import Layout
+from partitioner.runtime.machine import HERE, ShapeOf
+from partitioner.trace.generators import Stream
+from partitioner.trace.journal import Journal
+from partitioner.trace.origins import Origins
+from partitioner.trace.ownership import Ownership
+from partitioner.trace.shapes import Result, Same, Shapes, Signature, map_leaves
+from partitioner.trace.storage import Cell, Keeper, Version
+from partitioner.trace.tape import Record, Tape, Unit
+from partitioner.trace.tensor import Managed, on_host, wrap
+
+# Past either limit the tape runs, so that a step that never syncs cannot fill host memory with it.
+MAX_UNIT_OPS = 100_000
+MAX_COPIED_BYTES = 1 << 30
+_NUMBERS = (int, float, bool, complex, AdamStep)
+
+
+class Call:
+    """An op's arguments, taken apart into what keys a plan and what is data."""
+
+    __slots__ = ("args", "cells", "inputs", "key", "kwargs", "tensors", "written")
+
+    def __init__(self) -> None:
+        self.key: list[Any] = []
+        self.cells: list[Cell] = []  # by operand
+        self.tensors: list[torch.Tensor] = []  # by operand
+        self.written: list[int] = []
+        self.inputs: list[Any] = []
+        self.args: tuple[Any, ...] = ()
+        self.kwargs: dict[str, Any] = {}
+
+
+class Recorder:
+    def __init__(self, keeper: Keeper) -> None:
+        self.keeper, self.device = keeper, keeper.device
+        self.tape = Tape()
+        self.journal = Journal(self.tape)
+        self.shapes = Shapes(self.device.native)
+        self.ownership = Ownership(keeper)
+        self.stream = Stream(self.device.generator())
+        self.origins = Origins()
+        self.cells: list[weakref.ref[Cell]] = []  # made in this call
+        self.parameters: dict[int, torch.Tensor] = {}  # seen in this call
+        self.optimizers: dict[int, torch.optim.Optimizer] = {}  # stepped in this call
+        self.copied_bytes = 0
+
+    def end_call(self) -> None:
+        self.tape.units[:] = [Unit()]
+        self.journal.forget_before(self.tape.tick())
+        self.journal.updates.clear()
+        self.journal.release_gradients()
+        self.ownership.end_call()
+        self.origins = Origins()
+        self.cells, self.parameters, self.optimizers = [], {}, {}
+
+    def take_apart(self, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        call = Call()
+        written = facts.written
+        if facts.batch_norm and args[TRAINING]:
+            written = frozenset(facts.arguments[i] for i in RUNNING_STATISTICS)
+        scalars, take = facts.scalars, self._take
+        if facts.like:  # only its shape matters, so nothing need be computed or fetched
+            shape = ShapeOf(Layout.of(args[0])._replace(offset=0, conj=False, neg=False))
+            args, kwargs = (shape, *args[1:]), {**kwargs, "device": HERE}
+        elif "device" in kwargs:
+            kwargs = {**kwargs, "device": HERE}
+        call.args = tuple(
+            [take(call, arg, name in written, name in scalars) for name, arg in zip(facts.arguments, args, strict=False)]
+        )
+        for name, arg in kwargs.items():
+            call.key.append(name)
+            call.kwargs[name] = take(call, arg, name in written, name in scalars)
+        return call
+
+    def _take(self, call: Call, arg: Any, written: bool, free: bool) -> Any:
+        kind = type(arg)
+        if kind is Managed:
+            cell, layout = arg._cell, arg._layout
+        elif kind is list or kind is tuple:
+            call.key.append((list, len(arg)))
+            return [self._take(call, item, written, free) for item in arg]
+        elif isinstance(arg, torch.Tensor):
+            ownership = self.ownership
+            native = ownership.native(arg)
+            if not written and ownership.lent_cell(arg) is None:
+                if arg.dim() == 0 or arg.device != self.device.reported:
+                    return self._input(call, native.detach().clone(), (Layout.of(arg)[:3], arg.device))
+                if native.is_cpu and not private.storage(native).resizable():
+                    # numpy, or another process, could overwrite this memory before the op runs.
+                    return self._take(call, self.copy_in(native), written, free)
+            cell, layout = ownership.borrow(arg)
+        elif (free and kind in _NUMBERS) or kind is torch.Generator:
+            return self._input(call, arg, kind)
+        else:
+            call.key.append((kind, repr(arg) if kind is float else arg))
+            return arg
+        if written:
+            call.written.append(len(call.cells))
+        call.key.append(layout)
+        call.cells.append(cell)
+        call.tensors.append(arg)
+        return Ref(len(call.cells) - 1, layout)
+
+    @staticmethod
+    def _input(call: Call, value: Any, key: Any) -> Input:
+        call.key.append(key)
+        call.inputs.append(value)
+        return Input(len(call.inputs) - 1)
+
+    def copy_in(self, values: torch.Tensor) -> Managed:
+        """A device tensor with the values that a CPU tensor has now."""
+        with private.unrecorded():
+            tensor = on_host(self.keeper, values)
+        self.copied_bytes += tensor._cell.version.nbytes
+        self.cells.append(tensor._cell.version.cell)
+        return tensor
+
+    def signature(self, target: Any, facts: Facts, call: Call) -> Signature | None:
+        flags = private.current_flags()
+        key = target, flags, *call.key
+        known = self.shapes.known.get(key)
+        return known or self.shapes.learn(key, target, call.args, call.kwargs, flags, call.inputs, facts.returned)
+
+    def record(
+        self, signature: Signature, facts: Facts, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        backward = private.in_backward()
+        unit = self._unit(call, backward)
+        operands = [cell.version for cell in call.cells]
+        made: list[Version] = []
+
+        def build(leaf: Any) -> Any:
+            if type(leaf) is Result:
+                cell = Cell(self.keeper, leaf.value)
+                made.append(cell.version)
+                self.cells.append(cell.version.cell)
+                return wrap(cell, leaf.layout)
+            if type(leaf) is Same:
+                return kwargs[leaf.argument] if leaf.argument in kwargs else args[facts.arguments.index(leaf.argument)]
+            return leaf
+
+        returns = map_leaves(build, signature.returns)
+        generator = next((item for item in call.inputs if type(item) is torch.Generator), None) if facts.random else None
+        draw = self._draw(facts, args, kwargs, generator) if facts.random else None
+        written = tuple({call.cells[i]: i for i in call.written}.values()) if call.written else ()
+        for i in written:
+            cell = call.cells[i]
+            cell.version = Version(cell, cell.version.value)
+            made.append(cell.version)
+        origin = self.origins.current(backward)
+        record = Record(unit, self.tape.tick(), signature, operands, made, written, origin, draw is not None)
+        unit.append(record, call.inputs, draw)
+        if draw is not None and draw.generator is not self.stream.generator:
+            # Nothing tells us when its owner reads or reseeds it, so it cannot be left behind.
+            self.keeper.finish_draws()
+            assert draw.after is not None
+            draw.generator.set_state(draw.after)
+        if record.index >= MAX_UNIT_OPS or self.copied_bytes > MAX_COPIED_BYTES:
+            self.copied_bytes = 0
+            self.tape.start_unit(unit.phase)
+            self.keeper.finish_all()
+            self.cells = [cell for cell in self.cells if cell() is not None]
+        return returns
+
+    def _draw(
+        self, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any], generator: torch.Generator | None
+    ) -> Draw | None:
+        if facts.dropout is not None:
+            rate = args[facts.dropout] if facts.dropout < len(args) else kwargs.get("dropout_p", 0.0)
+            if rate == 0:
+                return None
+        if generator is None or private.same_generator(generator, self.stream.generator):
+            return self.stream.draw()
+        return Draw(generator, None)
+
+    def _unit(self, call: Call, backward: bool) -> Unit:
+        """The micro-batch that an op belongs to. A weight's use with gradients on starts the next one."""
+        unit = self.tape.units[-1]
+        if backward:
+            if not torch.is_grad_enabled():  # otherwise it is part of a loss, as a gradient penalty is
+                unit.phase = Phase.BACKWARD
+        elif unit.phase is not Phase.FORWARD:
+            unit.phase = Phase.UPDATE
+            if torch.is_grad_enabled() and any(t.requires_grad and t.is_leaf for t in call.tensors):
+                self.tape.start_unit()
+        return self.tape.units[-1]

@@ -1,0 +1,74 @@
+"""The record that all views of one storage share, and its versions."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+
+from partitioner.passes.ir import Value
+from partitioner.runtime.buffers import DeviceBuffer, Slot
+from partitioner.runtime.device import Device
+from partitioner.runtime.layout import Layout
+
+
+class Version(Slot):
+    """A storage between two writes. Its memory goes when neither its cell nor the tape refers to it."""
+
+    __slots__ = ("cell", "name", "unit", "value")
+
+    def __init__(self, cell: Cell, value: Value) -> None:
+        super().__init__(value.nbytes)
+        self.cell = weakref.ref(cell)
+        self.value = value
+        self.unit = -1  # the last micro-batch that used it
+        self.name = -1  # its number there
+
+    @property
+    def alive(self) -> bool:
+        """Whether some tensor stands for it."""
+        cell = self.cell()
+        return cell is not None and cell.version is self
+
+
+class Cell:
+    """A storage. It lives exactly as long as some tensor views it."""
+
+    __slots__ = ("__weakref__", "home", "keeper", "lasting", "loan", "version", "wrappers")
+
+    def __init__(self, keeper: Keeper, value: Value) -> None:
+        self.keeper = keeper
+        self.version = Version(self, value)
+        self.wrappers: list[weakref.ref[Any]] = []
+        self.lasting = False  # a weight, gradient or optimizer state: it stays ours between calls
+        self.loan: DeviceBuffer | None = None  # the user's memory, if that is what it views
+        self.home: torch.device | None = None  # where `release` puts it
+
+
+class Keeper(Protocol):
+    """What the tracer needs from the driver."""
+
+    device: Device
+
+    def sync(self, versions: Sequence[Version], *, on_device: bool = False, spare_bytes: int = 0) -> None:
+        """Run what `versions` depend on, so that each is present."""
+
+    def finish_all(self) -> None:
+        """Run everything recorded so far, and leave no value dropped."""
+
+    def finish_draws(self) -> None:
+        """Run every random op recorded so far."""
+
+    def note_resident(self, version: Version) -> None:
+        """Learn of a value that came onto the device without a schedule."""
+
+    def read(self, cell: Cell, layout: Layout) -> torch.Tensor:
+        """The values of a view, as a new CPU tensor."""
+
+    def run_outside(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run an op that no recording saw."""
+
+    def rebind(self, tensor: torch.Tensor, source: torch.Tensor) -> None:
+        """`tensor.data = source`."""

@@ -1,0 +1,146 @@
+"""The tape: ops that Python has called and the device has not run, in micro-batches."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from partitioner.passes.ir import Phase, Value
+from partitioner.runtime.draws import Draw
+from partitioner.trace.origins import Origin
+from partitioner.trace.shapes import Signature
+from partitioner.trace.storage import Version
+
+_UNIT_NUMBERS = itertools.count()
+
+
+class Record:
+    """One op. `names` and `versions` list its operands, then its results, then what its writes made."""
+
+    __slots__ = (
+        "index", "key", "names", "operands", "origin", "phase", "random", "signature", "stage", "time",
+        "versions", "written",
+    )  # fmt: skip
+
+    def __init__(
+        self,
+        unit: Unit,
+        time: int,
+        signature: Signature,
+        operands: list[Version],
+        made: list[Version],
+        written: tuple[int, ...],
+        origin: Origin,
+        random: bool,
+    ) -> None:
+        self.index = len(unit.records)
+        self.time = time
+        self.signature = signature
+        self.versions = (*operands, *made)  # emptied once it has run, unless it is a recipe
+        self.names = tuple([unit.name(version) for version in self.versions])
+        self.operands = len(operands)
+        self.written = written  # positions among the operands
+        self.phase = unit.phase
+        self.origin = origin
+        self.random = random
+        self.stage = -1  # which run of its unit ran it
+        self.key = self.index, signature, self.names, self.phase
+
+    @property
+    def reads(self) -> tuple[Version, ...]:
+        return self.versions[: self.operands]
+
+    @property
+    def makes(self) -> tuple[Version, ...]:
+        return self.versions[self.operands :]
+
+    @property
+    def writes(self) -> list[tuple[Version, Version]]:
+        after = self.versions[len(self.versions) - len(self.written) :]
+        return [(self.versions[i], new) for i, new in zip(self.written, after, strict=True)]
+
+
+class Unit:
+    """One micro-batch: forward, backward, and the update if one follows. Each is planned on its own."""
+
+    def __init__(self, phase: Phase = Phase.FORWARD) -> None:
+        self.number = next(_UNIT_NUMBERS)
+        self.phase = phase
+        self.records: list[Record] = []
+        self.inputs: list[Sequence[Any]] = []  # by record
+        self.draws: list[Draw | None] = []  # by record
+        self.trail: list[int] = []  # by record: a hash of it that leaves sizes out
+        self.values: list[Value] = []  # by name
+        self.versions: list[weakref.ref[Version]] = []  # by name
+        self.pending: list[Record] = []
+        self.recipes: list[Record] = []  # they have run, and a value that they made was dropped
+        self.packed: list[weakref.ref[Version]] = []  # values that a sync left quantized
+        self.stages = 0
+        self.shaped_by_data = False
+        self.broken = False  # an error cut it short
+
+    def name(self, version: Version) -> int:
+        if version.unit != self.number:
+            version.unit, version.name = self.number, len(self.values)
+            self.values.append(version.value)
+            self.versions.append(weakref.ref(version))
+        return version.name
+
+    def append(self, record: Record, inputs: Sequence[Any], draw: Draw | None) -> None:
+        self.records.append(record)
+        self.pending.append(record)
+        self.inputs.append(inputs)
+        self.draws.append(draw)
+        self.trail.append(hash((record.signature.structure, record.names, record.phase)))
+
+
+class Tape:
+    def __init__(self) -> None:
+        self.units = [Unit()]
+        self.time = 0  # orders records, and changes to Python state, among each other
+
+    def tick(self) -> int:
+        self.time += 1
+        return self.time
+
+    def start_unit(self, phase: Phase = Phase.FORWARD) -> None:
+        if self.units[-1].records:
+            self.units.append(Unit(phase))
+        self.units[-1].phase = phase
+
+    def pending(self) -> Iterator[Record]:
+        return (record for unit in self.units for record in unit.pending)
+
+    def select(self, wanted: Iterable[Version], draws: bool) -> list[tuple[Unit, list[Record]]]:
+        """What must run for `wanted` to exist and, if `draws`, for every random op to have drawn.
+
+        That is what they depend on, every earlier random op, and every earlier reader of what those
+        overwrite. Before a write to an input or to state, it is all that came earlier, because an
+        error there must find the state untouched. Units before the last one selected run to their end.
+        """
+        needed = {version for version in wanted if not version.present}
+        clobbered: set[Version] = set()
+        selection: list[tuple[Unit, list[Record]]] = []
+        for unit in reversed(self.units):
+            everything = bool(selection)
+            made_here = {version for record in unit.pending for version in record.makes}
+            chosen = []
+            for record in reversed(unit.pending):
+                reads = record.reads
+                if (
+                    everything
+                    or (draws and record.random)
+                    or not needed.isdisjoint(record.makes)
+                    or not clobbered.isdisjoint(reads)
+                ):
+                    chosen.append(record)
+                    needed.update(reads)
+                    draws = True
+                    for old, _ in record.writes:
+                        clobbered.add(old)
+                        everything |= old not in made_here
+            if chosen or selection or any(not needed.isdisjoint(recipe.makes) for recipe in unit.recipes):
+                selection.append((unit, chosen[::-1]))
+        return selection[::-1]
