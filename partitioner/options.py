@@ -6,6 +6,7 @@ import difflib
 import fnmatch
 import math
 import numbers
+import operator
 import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
@@ -62,7 +63,7 @@ def parse_budget(budget: Any) -> Budget:
         raise TypeError(f"budget cannot be a {type(budget).__name__}. {_EXAMPLES}")
     if not math.isfinite(budget) or budget < 1 or budget != math.floor(budget):
         raise ValueError(f"budget={budget!r} is not a positive whole number of bytes. {_EXAMPLES}")
-    return Budget(math.floor(budget))
+    return Budget(operator.index(math.floor(budget)))
 
 
 def _parse_size(text: str) -> Budget:

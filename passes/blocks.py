@@ -12,6 +12,7 @@ from partitioner.passes.ir import Graph, Op
 # A block's input is always saved, so a block must make several times that for a choice to matter.
 MIN_GAIN = 3
 MAX_BLOCK_OPS = 400
+NEARBY_OPS = 12
 _REPEATED = re.compile(r"(.*?(?:^|\.)\d+)(?:\.|$)")  # a path up to its first list index: "layers.3"
 
 
@@ -42,10 +43,13 @@ def _widths(graph: Graph, forward: Sequence[Op]) -> np.ndarray:
 
 
 def _narrow_places(width: np.ndarray, start: int, end: int) -> list[int]:
-    if end - start < 2:
-        return []
-    threshold = np.quantile(width[start + 1 : end], 0.2)
-    return [i for i in range(start + 1, end) if width[i] <= threshold]
+    """Where nothing just ahead, or nothing just behind, is narrower. Skip connections add a slope."""
+    return [
+        i
+        for i in range(start + 1, end - 1)
+        if (i + NEARBY_OPS < end and width[i] <= width[i : i + NEARBY_OPS].min())
+        or (i - NEARBY_OPS > start and width[i] <= width[i - NEARBY_OPS : i].min())
+    ]
 
 
 def _spaced(candidates: list[int], start: int, end: int, made: np.ndarray, width: np.ndarray) -> list[int]:

@@ -55,8 +55,8 @@ def _groups(menu: Sequence[Entry]) -> list[list[int]]:
     at_most = (table[:, None] <= table[None]).all(axis=2)
     beaten = (at_most & (~at_most.T | np.tri(len(menu), k=-1, dtype=bool).T)).any(axis=0)
     groups: dict[int, list[int]] = {}
-    for i in np.flatnonzero(~beaten):
-        groups.setdefault(menu[i].in_transit, []).append(int(i))
+    for i in np.flatnonzero(~beaten).tolist():
+        groups.setdefault(menu[i].in_transit, []).append(i)
     return list(groups.values())
 
 

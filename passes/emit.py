@@ -113,7 +113,9 @@ class _Writer:
 
     def _target(self, target: Any) -> str:
         if isinstance(target, private.OpOverload):
-            return str(target) if target.namespace == "aten" and _is_dotted(str(target)) else self._constant("op", target)
+            return (
+                str(target) if target.namespace == "aten" and _is_dotted(str(target)) else self._constant("op", target)
+            )
         self.constants[target.__name__] = target
         return str(target.__name__)
 

@@ -100,8 +100,7 @@ def facts(target: Any) -> Facts:
         written=frozenset(written),
         scalars=frozenset(a.name for a in schema.arguments if free and str(a.type) in numeric),
         returned=tuple(
-            next((n for n, names in written.items() if info and names == info.before_set), None)
-            for info in aliasing
+            next((n for n, names in written.items() if info and names == info.before_set), None) for info in aliasing
         ),
         view=any(info and not info.is_write for info in aliasing) or name in _UNDECLARED_VIEWS,
         reshapes_in_place=torch.Tag.inplace_view in tags or name == "set_",

@@ -65,7 +65,7 @@ class _Sequencer:
 
     def run(self) -> Program:
         graph = self.graph
-        for self.now, op in enumerate(graph.ops):  # noqa: B020
+        for self.now, op in enumerate(graph.ops):
             if not op.done:
                 self._ensure(op.reads)
                 self._emit(op, again=False)
@@ -182,7 +182,8 @@ class _Sequencer:
 
     def _protect(self, old: int) -> None:
         """Compute whatever could not be recomputed once `old` is overwritten."""
-        dependents, todo = set(), [old]
+        dependents: set[int] = set()
+        todo = [old]
         while todo:
             for reader in self.graph.readers.get(todo.pop(), ()):
                 if reader.replay and reader in self.ran:

@@ -48,7 +48,9 @@ class _Checker:
         self.program, self.room = schedule.program, room
         self.copies = {name: place.copy for name, place in schedule.places.items()}
         # Earlier kernels may still be writing what is on the device.
-        self.device = {name: _Buffer(write=(Queue.COMPUTE, 1)) for name, place in schedule.places.items() if place.device}
+        self.device = {
+            name: _Buffer(write=(Queue.COMPUTE, 1)) for name, place in schedule.places.items() if place.device
+        }
         self.host = {name: _Buffer() for name, place in schedule.places.items() if place.host}
         self.used = self.peak = sum(self.program.values[name].size for name in self.device)
         self.host_used = self.host_peak = sum(self.program.values[name].nbytes for name in self.host)

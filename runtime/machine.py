@@ -52,6 +52,7 @@ class Machine:
         device.runs += 1
         self._run = device.runs
         self.current: int | None = None  # the op being launched
+        self.blocking = False  # it is a CPU op, and we are waiting for it
         self.finished: list[int] = []
         self.unfilled: set[Slot] = set()  # allocated on the device, and not fetched yet
         self.strides: list[tuple[int, int, Layout]] = []  # (op, output, its real layout) where we were wrong
@@ -88,7 +89,10 @@ class Machine:
         """Copy to the device. If a CPU update is writing the value, each tile goes as soon as it is done."""
         source, target = _on_host(slot), _on_device(slot)
         written = source.written
-        tiles = written.event.tiles if written and written.run != self._run else ()
+        running = (
+            written and written.run != self._run and written.event.tiles and not self.device.is_done(written.event)
+        )
+        tiles = written.event.tiles if written and running else ()
         if written and tiles:
             self.device.wait_tiles(Queue.COPY_IN, written.event)
         else:
@@ -195,7 +199,9 @@ class Machine:
         future = self.device.workers.submit(job)
         self._note(self.record(Queue.CPU), reads, written)
         if block:
+            self.blocking = True
             future.result()
+            self.blocking = False
         for operand, buffer in zip(out, made, strict=True):
             if operand is not None:
                 operand.slot.host = buffer

@@ -37,17 +37,6 @@ def set_view_bits(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
     return tensor
 
 
-def set_layout(wrapper: torch.Tensor, layout: Layout) -> None:
-    """Change a wrapper's sizes and strides in place."""
-    with _C._DisableTorchDispatch(), _C._IncludeDispatchKeyGuard(_C.DispatchKey.Meta):
-        storage = _C._construct_storage_from_data_pointer(0, wrapper.device, layout.end_bytes)
-        with _C._AutoDispatchBelowADInplaceOrView():
-            torch.ops.aten.set_.source_Storage_storage_offset(
-                wrapper, storage, layout.offset, layout.shape, layout.stride
-            )
-    _C._set_throw_on_mutable_data_ptr(wrapper)
-
-
 def set_data(tensor: torch.Tensor, source: torch.Tensor) -> None:
     """`tensor.data = source`, past any override of the property."""
     _C.TensorBase.data.__set__(tensor, source)
@@ -71,7 +60,7 @@ def mark_parameter(tensor: torch.Tensor) -> None:
 
 def holders(tensor: torch.Tensor) -> int:
     """References to a tensor from C++: autograd's graph, views of it, a `.grad` slot."""
-    return int(tensor._use_count()) - 1
+    return int(_C.TensorBase._use_count(tensor)) - 1
 
 
 def has_hooks(tensor: torch.Tensor) -> bool:
@@ -238,10 +227,15 @@ def _set_cuda_matmul(value: str) -> None:
     _C._set_fp32_precision_setter("cuda", "matmul", value)
 
 
-def same_generator(one: torch.Generator, other: torch.Generator) -> bool:
+def same_generator(one: Any, other: Any) -> bool:
     """The dispatcher hands a mode a new Python object for a generator."""
     return bool(one._cdata == other._cdata)
 
 
 def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return tensor._indices(), tensor._values()
+
+
+def cpu_has_bfloat16() -> bool:
+    """Whether the CPU multiplies bfloat16 in hardware. Elsewhere autocast is slower than float32."""
+    return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())

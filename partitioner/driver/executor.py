@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 import warnings
 import weakref
 from collections.abc import Collection, Sequence
@@ -14,8 +15,10 @@ from partitioner.driver.planner import Entry, Planner, Runnable
 from partitioner.driver.segments import Segment, prune_recipes
 from partitioner.passes.cost import Costs
 from partitioner.passes.ir import Graph, Value
+from partitioner.passes.ops import facts
 from partitioner.passes.pipeline import compile_graph
 from partitioner.passes.policy import LINEAR, Place
+from partitioner.passes.recompute import Program
 from partitioner.plan import Part, Stats
 from partitioner.runtime import private
 from partitioner.runtime.buffers import Slot
@@ -91,6 +94,9 @@ class Executor:
         del awaited
         selection = [(u, list(u.pending)) for u in tape.units] if everything else tape.select(needed, draws)
         work = self._segments(account, selection or [(tape.units[0], [])], needed, deliver, everything)
+        for record in (segment.stranded for segment, _, _ in work if segment.stranded):
+            recovery.cancel_from(self.recorder, record.time)
+            raise RuntimeError(f"{record.origin[1]} uses a tensor that {recovery.NO_VALUE}")
         self._check_floor(account, [entry for _, entry, _ in work], spare_bytes)
         self.recorder.journal.release_gradients()
         while work:
@@ -166,13 +172,13 @@ class Executor:
         try:
             runnable.run(machine, slots, segment.unit.inputs, segment.unit.draws)
         except BaseException as error:
-            self._recover(segment, entry, machine, error, may_retry)
+            self._recover(segment, program, machine, error, may_retry)
             raise
         else:
             self._mark_run(segment, segment.records, set(program.recipes))
         finally:
             private.set_flags(flags)
-            self._note_places(segment, program.values)
+            self._note_places(segment)
             for index, position, layout in machine.strides:
                 self.recorder.shapes.correct(segment.unit.records[index].signature, position, layout)
             self._measure(account)
@@ -190,8 +196,8 @@ class Executor:
             else:
                 record.versions = ()
 
-    def _note_places(self, segment: Segment, names: Collection[int]) -> None:
-        for name, version in segment.versions.items():
+    def _note_places(self, segment: Segment) -> None:
+        for version in segment.versions.values():
             if version.device is not None and not version.value.lent:
                 self.note_resident(version)
             if version.packed is not None and version.packed.present:
@@ -210,26 +216,30 @@ class Executor:
         if unit is not self.tape.units[-1]:
             self.tape.units.remove(unit)
 
-    def _recover(self, segment: Segment, entry: Entry, machine: Machine, error: BaseException, may_retry: bool) -> None:
+    def _recover(
+        self, segment: Segment, program: Program, machine: Machine, error: BaseException, may_retry: bool
+    ) -> None:
         worker_error = self.device.drain()
+        traceback.clear_frames(error.__traceback__)  # they hold the failed op's tensors
         unit, finished = segment.unit, set(machine.finished)
-        for version in segment.versions.values():
-            if version in machine.unfilled:
-                version.device = None
-        # An op that a rewrite folded into another has run only if everything has.
-        ran = [record for record in segment.records if record.index in finished]
-        self._mark_run(segment, ran, range(len(unit.records)))
-        if isinstance(error, torch.OutOfMemoryError) and may_retry and not any(r.written for r in ran if r.phase):
+        for slot in machine.unfilled:
+            slot.device = None
+        self._mark_run(segment, [r for r in segment.records if r.index in finished], range(len(unit.records)))
+        recovery.drop_folded(self.recorder, unit, {step.op.index for step in program.steps}, segment.records)
+        if isinstance(error, torch.OutOfMemoryError) and may_retry:
             raise _Retry from error
-        failed = unit.records[machine.current] if machine.current is not None and machine.current >= 0 else None
-        if failed is not None:
-            where = ", ".join(filter(None, failed.origin))
-            error.add_note(f"partitioner: raised by {failed.signature.target}, recorded at {where}")
-        if failed is None or failed.stage >= 0:
-            failed = next((record for record in segment.records if record.stage < 0), None)
-        time = failed.time if failed is not None else self.tape.tick()
+        index = machine.current
+        if index is not None and index >= 0:
+            record = unit.records[index]
+            where = ", ".join(filter(None, record.origin))
+            error.add_note(f"partitioner: raised by {facts(record.signature.target).name}, recorded at {where}")
+        if index is None or index < 0 or index in finished or unit.records[index].stage >= 0:
+            # No op is to blame, so stop at the next one that no rewrite has moved.
+            ops = (step.op for step in program.steps if not step.again and step.op.index >= 0)
+            index = next((op.index for op in ops if op.index not in finished and (op.writes or not op.movable)), None)
+        time = self.tape.tick() if index is None else unit.records[index].time
         start, begun = recovery.update_around(self.recorder, time) or (time, False)
-        if begun or (worker_error is not None and failed is not None and failed.phase):
+        if begun or (worker_error is not None and not machine.blocking):
             error.add_note(_INTERRUPTED)
         recovery.cancel_from(self.recorder, time if begun else start)
 

@@ -31,7 +31,7 @@ from partitioner.trace.gates import Gates
 from partitioner.trace.ownership import become
 from partitioner.trace.recorder import Recorder
 from partitioner.trace.storage import Cell, Version
-from partitioner.trace.tensor import Managed, point, wrap
+from partitioner.trace.tensor import Managed, repoint
 
 OWNERS: dict[str, Owner] = {}
 _CALLS = threading.RLock()  # the gates are process-wide, so one step records at a time
@@ -148,7 +148,7 @@ class Owner:
             if spare_bytes or not all(v.device is not None if on_device else v.present for v in versions):
                 self.executor.run(self._account, versions, deliver=on_device, spare_bytes=spare_bytes)
             if not all(version.present for version in versions):
-                raise RuntimeError("this tensor has no value: an error stopped its step before it was computed")
+                raise RuntimeError(f"this tensor {recovery.NO_VALUE}")
 
     def finish_all(self) -> None:
         with self._lock:
@@ -216,13 +216,7 @@ class Owner:
                 cell, layout = (source._cell, source._layout) if type(source) is Managed else ownership.borrow(source)
                 if self.in_call:
                     before = tensor._cell, tensor._layout
-                    self.recorder.journal.add(lambda: _repoint(tensor, *before))
-                _repoint(tensor, cell, layout)
+                    self.recorder.journal.add(lambda: repoint(tensor, *before))
+                repoint(tensor, cell, layout)
             else:  # it shares the source's memory, as in eager, until a step can take it over again
                 become(tensor, source.detach())
-
-
-def _repoint(tensor: Managed, cell: Cell, layout: Layout) -> None:
-    cell.lasting |= tensor._cell.lasting
-    private.set_data(tensor, wrap(cell, layout._replace(offset=max(layout.offset, 0))))
-    point(tensor, cell, layout)

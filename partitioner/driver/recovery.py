@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from partitioner.driver.segments import obtainable, replay_reads
@@ -15,6 +15,8 @@ from partitioner.trace.recorder import Recorder
 from partitioner.trace.storage import Version
 from partitioner.trace.tape import Record, Unit
 from partitioner.trace.tensor import Managed
+
+NO_VALUE = "has no value: an error stopped its step before it was computed"
 
 
 def cancel_from(recorder: Recorder, time: int) -> None:
@@ -63,6 +65,17 @@ def _drop_impossible(unit: Unit, possible: set[Version]) -> None:
         else:
             (unit.recipes if ran else unit.pending).remove(record)
             record.versions = ()
+
+
+def drop_folded(recorder: Recorder, unit: Unit, scheduled: Collection[int], records: Sequence[Record]) -> None:
+    """Forget the ops that a rewrite folded into an update, if that update has run."""
+    folded = {record for record in records if record.index not in scheduled}
+    read: set[Version] = set()
+    for record in reversed(list(recorder.tape.pending())):
+        if record in folded and read.isdisjoint(record.makes):
+            unit.pending.remove(record)
+            record.versions = ()
+        read.update(record.reads)
 
 
 def update_around(recorder: Recorder, time: int) -> tuple[int, bool] | None:

@@ -74,15 +74,16 @@ class Segment:
         values: dict[int, Value] = {}
         for name, version in slots.items():
             values[name] = version.value
-            if version.value.lent:
-                cell = version.cell()
-                assert cell is not None and cell.loan is not None
+            if version.value.lent and (cell := version.cell()) and cell.loan:
                 version.nbytes = cell.loan.nbytes
                 values[name] = replace(version.value, nbytes=version.nbytes)
             if version.packed is not None and version.packed.present:
                 values[packed(name)] = Value(version.packed.nbytes, torch.uint8)
         wanted = [(name, v) for name, v in slots.items() if v.alive or v in later]
         live = frozenset([name for name, v in wanted if name in made or obtainable(v) or v in earlier])
+        lost = {name for name, v in slots.items() if name not in made and not (obtainable(v) or v in earlier)}
+        # The first record that reads what an earlier error left without a value.
+        self.stranded = next((r for r in records if not lost.isdisjoint(r.names)), None) if lost else None
         asked = frozenset(names[version] for version in needed) & live
         self.recording = Recording(
             everything, len(unit.recipes), values, live, live if closing else asked, asked if deliver else frozenset()
@@ -105,7 +106,9 @@ class Segment:
             slot = self.versions[name] if name >= 0 else self.slot(name, value.nbytes)
             host = slot.host
             if host is not None or slot.device is not None:
-                places[name] = Place(slot.device is not None, host is not None, host and host.copy and host.copy[0])
+                places[name] = Place(
+                    slot.device is not None, host is not None, host.copy[0] if host and host.copy else None
+                )
         return places
 
     def whole_unit(self, later: Collection[Version]) -> Recording:

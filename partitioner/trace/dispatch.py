@@ -15,7 +15,7 @@ from partitioner.trace import immediate
 from partitioner.trace.origins import user_line
 from partitioner.trace.recorder import Recorder
 from partitioner.trace.shapes import Resized, flatten, map_leaves, meta_tensor
-from partitioner.trace.tensor import Managed, point, read, wrap
+from partitioner.trace.tensor import Managed, read, repoint, wrap
 
 _MASKS = (torch.bool, torch.uint8)
 _SAME_VIEW = (aten.detach.default, aten.alias.default, aten.lift_fresh.default)
@@ -90,7 +90,12 @@ def _is_ours(recorder: Recorder, device: torch.device) -> bool:
 
 
 def _unusual(
-    recorder: Recorder, op: Any, known: Facts, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[torch.Tensor]
+    recorder: Recorder,
+    op: Any,
+    known: Facts,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    tensors: list[torch.Tensor],
 ) -> Any:
     """Ops with plain tensors or a device argument. Returns NotImplemented for those that can be recorded."""
     target = kwargs.get("device")
@@ -180,8 +185,7 @@ def _resize(recorder: Recorder, tensor: torch.Tensor, layout: Layout) -> None:
             dispatch(recorder, aten.copy_.default, (wrap(grown._cell, old), wrap(cell, old)), {})
         cell.version = grown._cell.version  # every view of the storage follows
         cell.version.cell = weakref.ref(cell)
-    private.set_layout(tensor, layout)
-    point(tensor, cell, layout)
+    repoint(tensor, cell, layout)
 
 
 def _item_by_item(recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -44,7 +44,7 @@ _MISSING = object()
 
 class _Ops(private.TorchDispatchMode):
     def __init__(self, recorder: Recorder, lock: threading.RLock) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.recorder, self.lock = recorder, lock
 
     @classmethod

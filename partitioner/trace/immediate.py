@@ -43,8 +43,7 @@ def as_written(recorder: Recorder, op: Any, facts: Facts, args: tuple[Any, ...],
 def on_cpu(recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], plain: bool = False) -> Any:
     """An op whose result, or its size, depends on data. No budget could be promised for it on the device."""
     cells = [
-        t._cell if type(t) is Managed else recorder.ownership.lent_cell(t)
-        for t in private.tree_tensors((args, kwargs))
+        t._cell if type(t) is Managed else recorder.ownership.lent_cell(t) for t in private.tree_tensors((args, kwargs))
     ]
     recorder.keeper.sync([cell.version for cell in cells if cell is not None])
 

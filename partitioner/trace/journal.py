@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -41,7 +42,7 @@ class Journal:
 
         def undo(reverted: Reverted) -> None:
             version = reference()
-            while version in reverted:
+            while version is not None and version in reverted:
                 version = reverted[version]
             if version is None:
                 param.grad = None
@@ -69,8 +70,8 @@ class Journal:
             self._save_groups(scheduler.optimizer)
 
     def _save_groups(self, optimizer: torch.optim.Optimizer) -> None:
-        groups = [(group, dict(group)) for group in optimizer.param_groups]
-        self.add(lambda: [_restore(group, saved) for group, saved in groups])
+        for group in optimizer.param_groups:
+            self.add(functools.partial(_restore, group, dict(group)))
 
     def release_gradients(self) -> None:
         """The tape fits the budget, so a replaced gradient is needed only if the tape reads it."""

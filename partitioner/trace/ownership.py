@@ -29,7 +29,8 @@ class Ownership:
         self.notes: dict[int, str] = {}  # why a weight was left where it is
 
     def end_call(self) -> None:
-        self._spans.clear()
+        for cell in list(self._spans):
+            self.forget(cell)
 
     def native(self, tensor: torch.Tensor) -> torch.Tensor:
         native = self._device.native_tensor(tensor)
@@ -75,7 +76,11 @@ class Ownership:
         return cell, layout
 
     def forget(self, cell: Cell) -> None:
+        """Stop counting a plain tensor, unless one of ours views its memory."""
         self._spans.pop(cell, None)
+        if cell.loan is not None and not cell.lasting and not any(type(ref()) is Managed for ref in cell.wrappers):
+            cell.loan.charge(0)
+            self._lent.pop(id(cell.loan.storage), None)
 
     def adopt(self, tensor: torch.Tensor, label: str = "", weight: bool = False) -> bool:
         """Take over a plain tensor on our device, with its gradient. Returns whether the tensor is ours."""
@@ -148,7 +153,7 @@ class Ownership:
             result = self._device.user_tensor(buffer.view(tensor._layout))
             if tensor.requires_grad and not tensor.is_leaf:
                 with torch.enable_grad():
-                    return _Attached.apply(tensor, [result])  # type: ignore[no-any-return]
+                    return _Attached.apply(tensor, [result])  # type: ignore[no-any-return, no-untyped-call]
             return result.requires_grad_(tensor.requires_grad)
 
 

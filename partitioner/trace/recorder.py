@@ -79,7 +79,10 @@ class Recorder:
         elif "device" in kwargs:
             kwargs = {**kwargs, "device": HERE}
         call.args = tuple(
-            [take(call, arg, name in written, name in scalars) for name, arg in zip(facts.arguments, args, strict=False)]
+            [
+                take(call, arg, name in written, name in scalars)
+                for name, arg in zip(facts.arguments, args, strict=False)
+            ]
         )
         for name, arg in kwargs.items():
             call.key.append(name)
@@ -154,7 +157,9 @@ class Recorder:
             return leaf
 
         returns = map_leaves(build, signature.returns)
-        generator = next((item for item in call.inputs if type(item) is torch.Generator), None) if facts.random else None
+        generator = (
+            next((item for item in call.inputs if type(item) is torch.Generator), None) if facts.random else None
+        )
         draw = self._draw(facts, args, kwargs, generator) if facts.random else None
         written = tuple({call.cells[i]: i for i in call.written}.values()) if call.written else ()
         for i in written:
@@ -188,13 +193,18 @@ class Recorder:
         return Draw(generator, None)
 
     def _unit(self, call: Call, backward: bool) -> Unit:
-        """The micro-batch that an op belongs to. A weight's use with gradients on starts the next one."""
+        """The micro-batch that an op belongs to.
+
+        After backward, the next one starts when gradients are on and an op uses a weight, or nothing of
+        this micro-batch, as in making the next batch.
+        """
         unit = self.tape.units[-1]
         if backward:
             if not torch.is_grad_enabled():  # otherwise it is part of a loss, as a gradient penalty is
                 unit.phase = Phase.BACKWARD
         elif unit.phase is not Phase.FORWARD:
             unit.phase = Phase.UPDATE
-            if torch.is_grad_enabled() and any(t.requires_grad and t.is_leaf for t in call.tensors):
+            unrelated = all(cell.version.unit != unit.number for cell in call.cells)
+            if torch.is_grad_enabled() and (unrelated or any(t.requires_grad and t.is_leaf for t in call.tensors)):
                 self.tape.start_unit()
         return self.tape.units[-1]

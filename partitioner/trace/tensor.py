@@ -32,7 +32,7 @@ class Managed(torch.Tensor):
         first = next(t for t in private.tree_tensors((args, kwargs)) if type(t) is Managed)
         return first._cell.keeper.run_outside(op, args, kwargs or {})
 
-    @property  # type: ignore[misc]
+    @property
     def data(self) -> torch.Tensor:
         return super().data
 
@@ -115,6 +115,13 @@ def point(tensor: Any, cell: Cell, layout: Layout) -> None:
         if len(cell.wrappers) % _MAX_DEAD_WRAPPERS == _MAX_DEAD_WRAPPERS - 1:
             cell.wrappers = [ref for ref in cell.wrappers if ref() is not None]
         cell.wrappers.append(weakref.ref(tensor))
+
+
+def repoint(tensor: Managed, cell: Cell, layout: Layout) -> None:
+    """Make an existing tensor another view."""
+    cell.lasting |= tensor._cell.lasting
+    private.set_data(tensor, wrap(cell, layout._replace(offset=max(layout.offset, 0))))
+    point(tensor, cell, layout)
 
 
 def read(tensor: Managed) -> torch.Tensor:

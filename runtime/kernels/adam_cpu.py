@@ -43,10 +43,17 @@ def _element(i: Any, param: Any, grad: Any, mean: Any, square: Any, k: Any) -> A
 
 @numba.njit(nogil=True, cache=True, error_model="numpy", fastmath={"contract"})
 def _tile(param: Any, grad: Any, mean: Any, square: Any, copy: Any, k: Any) -> None:
-    for i in range(len(param)):
-        p = _element(i, param, grad, mean, square, k)
-        if copy is not None:
-            copy[i] = narrow(p, copy)
+    # The hardware's prefetcher stops at each page's edge, so with four streams it pays to ask ahead.
+    for start in range(0, len(param), _STRIP):
+        for ahead in range(start + _AHEAD, start + _AHEAD + _STRIP, _LINE):
+            prefetch(param, ahead)
+            prefetch(grad, ahead)
+            prefetch(mean, ahead)
+            prefetch(square, ahead)
+        for i in range(np.uint64(start), np.uint64(min(start + _STRIP, len(param)))):
+            p = _element(i, param, grad, mean, square, k)
+            if copy is not None:
+                copy[i] = narrow(p, copy)
 
 
 def tiles(

@@ -1,0 +1,32 @@
+PYTHON ?= python3
+VENV ?= .venv
+CONSTRAINTS ?= constraints.txt
+BIN := $(VENV)/bin
+
+.PHONY: demo test test-gpu lint bench
+
+demo: $(VENV)/installed
+	$(BIN)/partitioner demo $(ARGS)
+
+test: $(VENV)/installed
+	$(BIN)/pytest -q -n auto --maxprocesses 4 $(ARGS)
+
+# One process, because these tests read the CUDA allocator's peak.
+test-gpu: $(VENV)/installed
+	@$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'PyTorch sees no CUDA device')"
+	$(BIN)/pytest -q -m gpu $(ARGS)
+
+lint: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy partitioner
+	$(BIN)/lint-imports
+
+bench: $(VENV)/installed
+	$(BIN)/python tests/benchmarks/cpu_adam.py
+	$(BIN)/python tests/benchmarks/recording.py
+
+$(VENV)/installed: pyproject.toml $(CONSTRAINTS)
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q -c $(CONSTRAINTS) -e ".[test,lint]"
+	touch $@

@@ -1,0 +1,3 @@
+from partitioner.cli import app
+
+app(prog_name="partitioner")

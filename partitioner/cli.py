@@ -1,0 +1,40 @@
+"""The `partitioner` command."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+from partitioner.demo.report import MEASURED_STEPS, run_demo
+from partitioner.runtime.errors import BudgetError, UnsupportedError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+
+@app.callback()
+def main() -> None:
+    """Train PyTorch models inside a GPU memory budget."""
+
+
+@app.command()
+def demo(
+    text: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Text to train on.", show_default="Shakespeare")
+    ] = None,
+    budget: Annotated[
+        str | None, typer.Option(help='Such as "30MiB".', show_default="at most a fifth of eager's peak")
+    ] = None,
+    device: Annotated[
+        str | None, typer.Option(help='"cuda", "cuda:1" or "virtual".', show_default="the GPU if there is one")
+    ] = None,
+    steps: Annotated[int, typer.Option(min=MEASURED_STEPS + 1, help="Training steps.")] = 50,
+) -> None:
+    """Train a small GPT eagerly and then inside a budget, and compare memory and losses."""
+    try:
+        run_demo(Console(markup=False, highlight=False, emoji=False, soft_wrap=True), text, budget, device, steps)
+    except (ValueError, BudgetError, UnsupportedError) as error:
+        typer.echo(f"error: {error}", err=True)
+        raise typer.Exit(2) from None

@@ -1,0 +1,1 @@
+"""`partitioner demo`: a small GPT, trained eagerly and then inside a budget."""

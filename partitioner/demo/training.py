@@ -1,0 +1,96 @@
+"""The demo's training run, and the measure of what eager needs."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from partitioner import api
+from partitioner.demo.gpt import GPT, Shape
+from partitioner.runtime import private
+from partitioner.runtime.virtual import Ledger
+
+# On a GPU the model is larger, so that the libraries' workspaces are a small part of the budget.
+SHAPES = {"virtual": Shape(6, 256, 4, 8, 96), "cuda": Shape(12, 768, 12, 16, 256)}
+LEARNING_RATE = {"virtual": 1e-3, "cuda": 3e-4}
+STATE_COPIES = 4  # weights, gradients and Adam's two moments
+
+
+def quick_at_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    return private.cpu_has_bfloat16()
+
+
+class Training:
+    """Two of these with the same arguments see the same weights, batches and dropout masks."""
+
+    def __init__(self, tokens: torch.Tensor, vocabulary: int, device: str, steps: int, budget: int | str | None):
+        """Without a budget it trains eagerly."""
+        kind = device.partition(":")[0]
+        self.shape, self.tokens = SHAPES[kind], tokens
+        self.device = torch.device("cpu" if kind == "virtual" else device)
+        self.autocast = quick_at_bfloat16(self.device)
+        self._batches = torch.Generator().manual_seed(0)
+        torch.manual_seed(0)
+        model = GPT(self.shape, vocabulary)
+        self.model = model.to(self.device) if budget is None else api.place(model, device)
+        self.optimizer = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE[kind], weight_decay=0.1)
+        self.scheduler = torch.optim.lr_scheduler.LambdaLR(
+            self.optimizer, lambda i: min((i + 1) / 5, 0.55 + 0.45 * math.cos(math.pi * i / steps))
+        )
+        self.step: Any = self._step if budget is None else api.compile(self._step, budget=budget, device=device)
+
+    @property
+    def state_bytes(self) -> int:
+        return STATE_COPIES * sum(p.numel() * p.element_size() for p in self.model.parameters())
+
+    def _step(self, batch: torch.Tensor) -> torch.Tensor:
+        batch = batch.to(self.device)
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.autocast):
+            loss = functional.cross_entropy(self.model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
+        self.optimizer.step()
+        self.scheduler.step()
+        self.optimizer.zero_grad()
+        return loss.detach()
+
+    def advance(self) -> float:
+        size = self.shape.length + 1
+        starts = torch.randint(len(self.tokens) - size + 1, (self.shape.batch, 1), generator=self._batches)
+        return float(self.step(self.tokens[starts + torch.arange(size)]))
+
+
+class _LiveStorages(private.TorchDispatchMode):
+    """Eager's peak on the CPU, by the ledger that measures the virtual device."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.ledger = Ledger()
+        self.peak = 0
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        for tensor in private.tree_tensors(result):
+            self.ledger.add(tensor.untyped_storage())
+        self.peak = max(self.peak, self.ledger.nbytes)
+        return result
+
+
+@contextlib.contextmanager
+def eager_peak(model: torch.nn.Module, device: torch.device) -> Iterator[Callable[[], int]]:
+    """Measures the steps that run inside it, which must include the optimizer's first."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        yield lambda: torch.cuda.max_memory_allocated(device)
+        return
+    with _LiveStorages() as live:
+        for param in model.parameters():
+            live.ledger.add(param.untyped_storage())
+        yield lambda: live.peak

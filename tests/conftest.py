@@ -1,0 +1,44 @@
+import gc
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+from support import Target
+
+from partitioner.driver.owner import OWNERS, Owner
+from partitioner.runtime.virtual import VirtualDevice
+
+# Registering a device changes autograd for the whole process, so test_other_device.py starts a new one.
+ON_OTHER_DEVICE = bool(os.environ.get("TEST_OTHER_DEVICE"))
+if ON_OTHER_DEVICE:
+    import other_device
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+torch.set_num_threads(1)  # the tensors are small, and the tests run side by side
+
+
+def pytest_collection_modifyitems(config, items):
+    if ON_OTHER_DEVICE:
+        items[:] = [item for item in items if "target" in item.fixturenames]
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(autouse=True)
+def virtual():
+    """A fresh virtual device for every test."""
+    OWNERS["virtual"] = Owner(other_device.OtherDevice() if ON_OTHER_DEVICE else VirtualDevice())
+    torch.manual_seed(0)
+    return OWNERS["virtual"]
+
+
+@pytest.fixture(params=["other"] if ON_OTHER_DEVICE else ["virtual", pytest.param("cuda", marks=pytest.mark.gpu)])
+def target(request, virtual):
+    """Tests that take this run on each back end."""
+    if request.param == "cuda":
+        gc.collect()
+        return Target("cuda", torch.device("cuda", 0))
+    return Target("virtual", virtual.device.reported)

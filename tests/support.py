@@ -1,0 +1,138 @@
+"""Shared by the tests: a back end to run on, small models, and ways to compare with eager."""
+
+import gc
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+import partitioner
+from partitioner.driver.owner import owner_of
+from partitioner.passes.recompute import Step
+
+AMPLE = 1 << 30
+
+
+@dataclass
+class Target:
+    name: str  # for `device=`
+    device: torch.device  # what tensors report
+
+    def compile(self, step, budget=AMPLE, **options):
+        return partitioner.compile(step, budget=budget, device=self.name, **options)
+
+    def model(self, model):
+        """`model.to(device)`."""
+        if self.device.type != "other":
+            return model.to(self.device)
+        moved = {}
+        for module in model.modules():
+            for table in (module._parameters, module._buffers):
+                for name, tensor in table.items():
+                    if tensor is not None and id(tensor) not in moved:
+                        copy = tensor.detach().to(self.device)
+                        is_parameter = table is module._parameters
+                        moved[id(tensor)] = tensor, nn.Parameter(copy, tensor.requires_grad) if is_parameter else copy
+                    table[name] = None if tensor is None else moved[id(tensor)][1]
+        return model
+
+    def batch(self, rows=64, width=64, classes=10):
+        return torch.randn(rows, width).to(self.device), torch.randint(classes, (rows,)).to(self.device)
+
+    def owner(self):
+        return owner_of(self.name)
+
+    def generator(self):
+        return self.owner().device.generator()
+
+    def fixed_bytes(self):
+        """What the device holds before a test starts: on CUDA, the libraries' workspaces."""
+        gc.collect()
+        return self.owner().device.outside_bytes()
+
+    def check_peak(self, step, budget):
+        """The measured peak is inside the budget. On CUDA, kernels' own scratch gets an allowance."""
+        if self.name == "cuda":
+            assert 0 < torch.cuda.max_memory_allocated() <= budget + (16 << 20)
+        else:
+            assert 0 < step.stats.peak_bytes <= budget
+
+
+def mlp(depth=4, width=64, classes=10, dropout=0.0):
+    blocks = (
+        nn.Sequential(nn.Linear(width, width), nn.LayerNorm(width), nn.GELU(), nn.Dropout(dropout))
+        for _ in range(depth)
+    )
+    return nn.Sequential(*blocks, nn.Linear(width, classes))
+
+
+def plain_step(model, optimizer, scheduler=None, clip=None):
+    def step(x, y):
+        loss = nn.functional.cross_entropy(model(x), y)
+        loss.backward()
+        if clip:
+            nn.utils.clip_grad_norm_(model.parameters(), clip)
+        optimizer.step()
+        if scheduler:
+            scheduler.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return step
+
+
+def on_cpu(tree):
+    return torch.utils._pytree.tree_map_only(torch.Tensor, lambda t: torch.tensor(t.tolist(), dtype=t.dtype), tree)
+
+
+def assert_same(got, want, exact=True):
+    tolerance = {"rtol": 0, "atol": 0} if exact else {"rtol": 2e-3, "atol": 2e-4}
+    torch.testing.assert_close(on_cpu(got), on_cpu(want), equal_nan=True, **tolerance)
+
+
+def steps_of(plan):
+    schedules = (part.compiled.schedule for part in plan._parts)
+    return [i for schedule in schedules for i in schedule.instructions if isinstance(i, Step)]
+
+
+def smallest_budget(attempt):
+    """Follow BudgetError upwards. Returns the budget that worked, and `attempt`'s result under it."""
+    budget = 1
+    for _ in range(100):
+        gc.collect()
+        try:
+            return budget, attempt(budget)
+        except partitioner.BudgetError as error:
+            assert error.minimum_bytes > budget
+            budget = error.minimum_bytes
+    raise AssertionError("the smallest budget keeps rising")
+
+
+def check_like_eager(target, run, exact=False):
+    """`run(wrap)` gives eager's results with an ample budget, the smallest, and one between."""
+
+    def attempt(budget):
+        compiled = []
+
+        def wrap(step):
+            compiled.append(target.compile(step, budget))
+            return compiled[-1]
+
+        torch.manual_seed(0)
+        assert_same(run(wrap), want, exact)
+        for step in compiled:
+            target.check_peak(step, budget)
+        return max(step.stats.peak_bytes for step in compiled)
+
+    torch.manual_seed(0)
+    want = on_cpu(run(lambda step: step))
+    ample = attempt(AMPLE)
+    smallest, _ = smallest_budget(attempt)
+    gc.collect()
+    attempt(max(smallest, (ample + smallest) // 2))
+
+
+def latest_graph(step):
+    """The IR of the last segment that a compiled step ran."""
+    last, entries = step.plan._parts[-1].compiled, step._opened[1].planner._entries.values()
+    return next(entry.graph for entry in entries if any(v.compiled is last for v in entry.variants.values()))

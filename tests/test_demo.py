@@ -1,0 +1,68 @@
+import re
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from partitioner.cli import app
+from partitioner.demo import text
+
+UNITS = {"KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
+SAMPLE = "Café “au lait”,\nplease.\n"
+
+
+def demo(*args):
+    return CliRunner().invoke(app, ["demo", *map(str, args)])
+
+
+@pytest.mark.parametrize("device", ["virtual", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_demo_trains_in_a_quarter_of_eagers_memory(device):
+    result = demo("--steps", 4, "--device", device)
+    assert result.exit_code == 0, result.output
+
+    def size(label):
+        number, unit = re.search(rf"{label}\s+([\d.]+) (\w+)", result.output).groups()
+        return float(number) * UNITS[unit]
+
+    ours = size("our peak, measured")
+    assert ours <= size("eager's peak, measured") / 4
+    assert ours < size("weights, gradients and optimizer state")
+    assert f"Device: {device}" in result.output
+    assert "from the solver" in result.output
+    assert re.search(r"Adam .*, [1-9][\d,]+ on the CPU", result.output)
+    gap = float(re.search(r"Largest difference in loss over 4 steps: (\S+)\.", result.output)[1])
+    assert gap < (1e-4 if "float32" in result.output else 2e-2)
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [(["--budget", "lots"], "is not a size"), (["--text", "missing.txt"], "cannot read missing.txt"),
+     (["--text", "."], "cannot read ."), (["--device", "tpu"], "is unknown"),
+     (["--budget", "1KiB", "--steps", "3"], "a budget of at least")],
+)  # fmt: skip
+def test_bad_arguments_get_one_clear_line(args, message):
+    result = demo(*args)
+    assert result.exit_code == 2
+    assert message in result.output.splitlines()[-1]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_text_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
+    path = tmp_path / "sample.txt"
+    path.write_bytes(SAMPLE.replace("\n", newline).encode(encoding))
+    assert text.read_text(path) == SAMPLE
+
+
+def test_a_long_text_is_cut_between_characters(tmp_path, monkeypatch):
+    monkeypatch.setattr(text, "MAX_BYTES", 4)
+    (tmp_path / "long.txt").write_text(SAMPLE, encoding="utf-8")
+    assert text.read_text(tmp_path / "long.txt") == "Caf"
+
+
+def test_short_and_binary_files_are_refused(tmp_path):
+    with pytest.raises(text.TextError, match="has 3 bytes"):
+        text.tokenize("abc", at_least=10)
+    torch.save(torch.zeros(9), tmp_path / "weights.pt")
+    with pytest.raises(text.TextError, match="not plain text"):
+        text.read_text(tmp_path / "weights.pt")

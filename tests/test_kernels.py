@@ -1,0 +1,125 @@
+"""The CPU kernels against their twins, and the twins against PyTorch."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from int8_cases import CASES, check_against_twins
+
+from partitioner.runtime.kernels import adam_cpu, int8, int8_cpu
+from partitioner.runtime.kernels.adam import AdamStep, adam
+from partitioner.runtime.workers import Workers
+
+
+def hyper(step, decoupled=True, foreach=False):
+    return AdamStep(1e-2, 0.9, 0.99, 1e-6, 0.1, decoupled, float(step), foreach)
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_device_update_is_eagers_bit_for_bit(target, dtype, kind, foreach):
+    device = "cuda" if target.name == "cuda" else "cpu"
+    want = torch.nn.Parameter(torch.randn(1000, device=device).to(dtype))
+    optimizer = kind([want], lr=1e-2, betas=(0.9, 0.99), eps=1e-6, weight_decay=0.1, foreach=foreach)
+    got, mean, square = want.detach().clone(), torch.zeros_like(want), torch.zeros_like(want)
+    for step in range(1, 6):
+        want.grad = torch.randn_like(want)
+        optimizer.step()
+        adam(got, want.grad, mean, square, None, hyper(step, kind is torch.optim.AdamW, foreach))
+    assert torch.equal(got, want)
+
+
+def on_cpu(workers, *args, copy=None):
+    tiles = adam_cpu.tiles(*args, copy, workers.threads)
+    workers.submit_tiles([job for _, job in tiles])
+    assert workers.drain() is None
+    return tiles
+
+
+@pytest.mark.parametrize("decoupled", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "grad_dtype", "copy_dtype"),
+    [(torch.float32, torch.float32, None), (torch.float32, torch.bfloat16, torch.bfloat16),
+     (torch.float32, torch.float16, torch.float16), (torch.bfloat16, torch.bfloat16, None)],
+)  # fmt: skip
+def test_the_cpu_update_matches_its_twin(dtype, grad_dtype, copy_dtype, decoupled):
+    count, workers = 2 * adam_cpu.MIN_TILE + 77, Workers(3)
+    got = [torch.randn(count).to(dtype), torch.zeros(count, dtype=dtype), torch.zeros(count, dtype=dtype)]
+    copy = copy_dtype and torch.empty(count, dtype=copy_dtype)
+    for step in range(1, 4):
+        grad, scale = torch.randn(count).to(grad_dtype), torch.tensor(0.3, dtype=dtype)
+        want = [t.clone() for t in got]
+        adam(want[0], grad, *want[1:], scale, hyper(step, decoupled))
+        assert len(on_cpu(workers, got[0], grad, *got[1:], scale, hyper(step, decoupled), copy=copy)) == 3
+        eps = torch.finfo(dtype).eps  # each result is a few roundings away from values of order one
+        torch.testing.assert_close(got, want, rtol=4 * eps, atol=4 * eps)
+        if dtype is torch.bfloat16 and decoupled:  # it rounds where eager does, so nearly every element is the same
+            assert all((a == b).float().mean() > 0.99 for a, b in zip(got, want, strict=True))
+        if copy is not None:
+            assert torch.equal(copy, got[0].to(copy_dtype))
+
+
+@pytest.mark.parametrize("shape", [(), (0, 3), (5, 7)])
+@pytest.mark.parametrize("transposed_grad", [False, True])
+def test_the_cpu_update_takes_any_layout_and_passes_nan_on(shape, transposed_grad):
+    got = [torch.randn(shape), torch.zeros(shape), torch.zeros(shape)]
+    grad = torch.randn(shape[::-1]).t() if transposed_grad else torch.randn(shape)
+    if shape == (5, 7):
+        grad[0, 0], grad[1, 1] = torch.nan, torch.inf
+    want, copy = [t.clone() for t in got], torch.empty(shape, dtype=torch.bfloat16)
+    adam(want[0], grad, *want[1:], None, hyper(1))
+    on_cpu(Workers(2), got[0], grad, *got[1:], None, hyper(1), copy=copy)
+    torch.testing.assert_close([*got, copy], [*want, got[0].bfloat16()], equal_nan=True)
+
+
+def test_quantization_errs_by_at_most_half_a_step():
+    values = torch.randn(3 * int8.BLOCK + 1) * torch.logspace(-3, 3, 3 * int8.BLOCK + 1)
+    packed = int8.quantize_twin(values)
+    assert len(packed) == int8.packed_bytes(len(values))
+    half_step = int8.split(packed, len(values))[0].repeat_interleave(int8.BLOCK)[: len(values)] / 2
+    error = (int8.dequantize_twin(packed, len(values), torch.float32) - values).abs()
+    assert (error <= half_step + 2 * torch.finfo(torch.float32).eps * values.abs()).all()
+
+
+@pytest.mark.parametrize("special", [torch.nan, torch.inf, -torch.inf])
+def test_quantization_never_hides_an_overflow(special):
+    values = torch.ones(2 * int8.BLOCK)
+    values[3] = special
+    restored = int8.dequantize_twin(int8.quantize_twin(values), len(values), torch.float32)
+    assert restored[: int8.BLOCK].isnan().all()
+    assert torch.equal(restored[int8.BLOCK :], values[int8.BLOCK :])
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_cpu_quantization_equals_its_twin(case):
+    check_against_twins(int8_cpu, *case)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", CASES)
+def test_triton_quantization_equals_its_twin_on_a_gpu(case):
+    from partitioner.runtime.kernels import int8_triton
+
+    check_against_twins(int8_triton, *case, device="cuda")
+
+
+@pytest.mark.parametrize(("check", "interpret"), [("interpret", "1"), ("compile", "0")])
+def test_triton_kernels_without_a_gpu(check, interpret, tmp_path):
+    """Triton takes its mode when it is imported, so each check has a process of its own."""
+    pytest.importorskip("triton")
+    tests = Path(__file__).parent
+    environment = {
+        **os.environ,
+        "TRITON_INTERPRET": interpret,
+        "TRITON_CACHE_DIR": str(tmp_path),
+        "PYTHONPATH": str(tests.parent),
+    }
+    done = subprocess.run(
+        [sys.executable, tests / "triton_checks.py", check], env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.split()[-2:] == [str(len(CASES) if check == "interpret" else 12), "checked"]

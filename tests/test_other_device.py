@@ -1,0 +1,15 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+
+def test_everything_that_takes_a_target_also_passes_on_a_device_other_than_cpu():
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short"],
+        cwd=Path(__file__).parents[1],
+        env={**os.environ, "TEST_OTHER_DEVICE": "1", "TEST_SEEDS": "100:112"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout[-5000:] + done.stderr[-2000:]

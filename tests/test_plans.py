@@ -1,0 +1,205 @@
+"""What the solver makes of a budget."""
+
+import dataclasses
+
+import pytest
+import torch
+from support import AMPLE, assert_same, latest_graph, mlp, plain_step, steps_of
+from torch import nn
+
+import partitioner
+from partitioner.driver import expectations
+from partitioner.passes import hardware
+from partitioner.passes.cost import Costs
+from partitioner.passes.ir import Phase
+from partitioner.passes.placement import Placement
+from partitioner.runtime.kernels.adam import adam
+from partitioner.runtime.kernels.packing import quantize
+
+# An A100 with no fixed costs: on it a small model has a large one's trade-offs.
+SCALED = dataclasses.replace(
+    hardware.DEFAULT, flops32=500e12, link_latency_seconds=0, kernel_seconds=0, issue_seconds=0, cpu_job_seconds=0
+)
+
+
+def train(budget, rows=256, width=128, depth=6, calls=3, **options):
+    torch.manual_seed(0)
+    model = mlp(depth, width, dropout=0.1)
+    step = plain_step(model, torch.optim.AdamW(model.parameters(), eps=1e-4), clip=1.0)
+    if budget:
+        step = partitioner.compile(step, budget=budget, device="virtual", **options)
+    return step, [step(torch.randn(rows, width), torch.randint(10, (rows,))) for _ in range(calls)]
+
+
+def techniques(step):
+    tally = step.plan._tally()
+    return {name for name in ("recomputed", "cpu updates", "streamed") if tally[name]}
+
+
+def test_plans_escalate_as_the_budget_falls():
+    _, want = train(None)
+    ample, _ = train(AMPLE, hardware=SCALED)
+    assert techniques(ample) == set()
+    assert ample.stats.bytes_to_device == ample.stats.bytes_to_host == 0
+    first_seen, seconds = {}, [ample.plan.seconds]
+    for share in (0.9, 0.7, 0.55, 0.45, 0.35, 0.25, 0.2, 0.15):
+        budget = int(share * ample.stats.peak_bytes)
+        step, losses = train(budget, hardware=SCALED)
+        assert_same(losses, want, exact=False)
+        assert step.stats.peak_bytes <= budget
+        assert step.plan.lower_bound_seconds <= step.plan.seconds
+        seconds.append(step.plan.seconds)
+        for name in techniques(step):
+            first_seen.setdefault(name, share)
+    assert first_seen["recomputed"] > first_seen["cpu updates"] >= first_seen["streamed"]
+    assert seconds[0] < seconds[2] < seconds[-1]
+
+
+def test_the_placement_cut_finds_zero_offload(monkeypatch):
+    """On a V100 with PCIe 3, and a CPU that updates a billion parameters in 0.22 s."""
+    paper = dataclasses.replace(hardware.PROFILES["v100"], cpu_bytes_per_second=28e9 / 0.22)
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(1024, 1024, bias=False), nn.Tanh()) for _ in range(3)))
+    parameters = sum(p.numel() for p in model.parameters())
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def step(x):
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = model(x * model[0][0].weight.new_ones((), requires_grad=True)).float().square().mean()
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    def measure(compiled):
+        for _ in range(4):
+            compiled(torch.randn(1, 1024))
+        updates = [s.host for s in steps_of(compiled.plan) if s.op.target is adam]
+        traffic = compiled.stats.bytes_to_device, compiled.stats.bytes_to_host
+        return sorted(set(updates)), *(round(nbytes / parameters, 1) for nbytes in traffic)
+
+    def at_price(price):
+        def cut_alone(graph, *_):
+            placement = Placement(graph, Costs(paper))
+            return placement.policy(placement.network.cut(price).sink_side)
+
+        monkeypatch.setattr(expectations, "solve", cut_alone)
+        return measure(partitioner.compile(step, device="virtual"))
+
+    regimes = [at_price(picoseconds * 1e-12) for picoseconds in (1, 70, 300)]
+    assert regimes == [([False], 0, 0), ([True], 2, 2), ([True], 4, 2)]  # resident, ZeRO-Offload, streamed
+
+
+def test_a_steady_step_stops_planning():
+    model = mlp()
+    optimizer = torch.optim.AdamW(model.parameters())
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    inner = plain_step(model, optimizer, scheduler, clip=1.0)
+    step = partitioner.compile(lambda x, y, n: inner(x / n, y), budget=200_000, device="virtual")
+    data, labels = torch.randn(12, 64, 64), torch.randint(10, (12, 64))
+    built = []
+    for i in range(12):  # the learning rate, the divisor and the inputs' offsets change on every call
+        step(data[i], labels[i], i + 1)
+        built.append(step.stats.plans_built)
+    assert built[4] == built[-1]
+
+
+def test_one_policy_serves_shorter_micro_batches():
+    model = mlp(6)
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    @partitioner.compile(budget=700_000, device="virtual")
+    def step(lengths):
+        for rows in lengths:
+            model(torch.randn(rows, 64)).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    for _ in range(4):
+        step([256] * 4)
+    planner = step._opened[1].planner
+    solves = planner.solves
+    for lengths in ([200, 256, 230, 210], [230, 200, 200, 256], [210, 230, 256, 200]):
+        step(lengths)
+        assert [part.compiled.solved for part in step.plan._parts if part.compiled.schedule.program.steps] == [True] * 4
+    assert planner.solves == solves
+    built = step.stats.plans_built
+    step([200, 200, 230, 256])  # a new tape, made of micro-batches that have been seen
+    assert step.stats.plans_built == built
+    assert step.stats.peak_bytes <= 700_000
+
+
+def test_recomputation_is_planned_across_a_sync():
+    def run(wrap):
+        torch.manual_seed(0)
+        model = mlp(6, dropout=0.1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+        @wrap
+        def step(x):
+            loss = model(x).square().mean()
+            value = loss.item()
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            return value
+
+        return step, [step(torch.randn(512, 64)) for _ in range(4)]
+
+    step, losses = run(partitioner.compile(budget=2_000_000, device="virtual", hardware=SCALED))
+    assert losses == run(lambda step: step)[1]
+    forward, backward = (part.compiled.schedule.program for part in step.plan._parts)
+    assert all(s.op.phase is Phase.FORWARD for s in forward.steps)
+    assert forward.recipes
+    assert any(s.again for s in backward.steps)
+
+
+def test_a_sync_runs_only_what_it_needs():
+    @partitioner.compile(device="virtual")
+    def step(x, mask):
+        y = (x @ x).relu()
+        return y * 2 if mask.all() else y
+
+    step(torch.randn(8, 8), torch.ones(8, dtype=torch.bool))
+    names = [[s.op.facts.name for s in part.compiled.schedule.program.steps] for part in step.plan._parts]
+    assert names == [["all"], ["mm", "relu", "mul"]]
+
+
+@pytest.mark.parametrize(
+    ("allow", "expected"), [((), None), ({"activations8"}, "012345"), ({"activations8": ["1.*"]}, "1")]
+)
+def test_activations_are_quantized_only_where_allowed(allow, expected):
+    slow_to_recompute = dataclasses.replace(SCALED, flops32=1e12, link_bytes_per_second=1e8)
+    _, want = train(None)
+    ample, _ = train(AMPLE, allow=allow)
+    assert not any(s.op.target is quantize for s in steps_of(ample.plan))
+    step, losses = train(int(ample.stats.peak_bytes * 0.55), hardware=slow_to_recompute, allow=allow)
+    graph = latest_graph(step)
+    blocks = {
+        graph.producer[s.op.reads[0]].module.split(".")[1] for s in steps_of(step.plan) if s.op.target is quantize
+    }
+    assert bool(blocks) == bool(expected) == ("lossy" in str(step.plan))
+    assert blocks <= set(expected or "")
+    torch.testing.assert_close(losses, want, rtol=5e-3, atol=0)
+
+
+def test_generated_code_is_python_and_names_stay_comments():
+    hostile = "x\nraise SystemExit  # \r\x00"
+    model = nn.Sequential()
+    model.add_module(hostile, nn.Linear(64, 64))
+    step = partitioner.compile(lambda x: model(x).sum(), device="virtual")
+    step(torch.randn(4, 64))
+    compile(step.plan.source, "plan", "exec")
+    lines = [line for line in step.plan.source.splitlines() if "SystemExit" in line]
+    assert lines
+    assert all("SystemExit" not in line.partition("#")[0] for line in lines)
+    assert "aten.addmm.default" in step.plan.source
+    assert "test_plans.py:" in step.plan.source
+
+
+@pytest.mark.parametrize(
+    ("card", "profile"),
+    [("NVIDIA H100 80GB HBM3", "h100"), ("NVIDIA A100-SXM4-40GB", "a100-40"), ("NVIDIA GeForce RTX 4090", "rtx4090"),
+     ("Tesla T4", "t4"), ("NVIDIA L40S", "a100-80")],
+)  # fmt: skip
+def test_cards_find_their_profiles(card, profile):
+    assert hardware.for_card(card).name == profile

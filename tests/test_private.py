@@ -1,0 +1,184 @@
+"""What we assume of PyTorch's private interfaces: one test for each function in `runtime/private.py`."""
+
+import inspect
+import sys
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+
+from partitioner.runtime import private
+from partitioner.runtime.layout import Layout
+
+aten = torch.ops.aten
+LAYOUT = Layout(torch.complex64, (2, 3), (1, 2), 4, conj=True)
+
+
+class Wrapper(torch.Tensor):
+    __torch_function__ = private.NO_TORCH_FUNCTION
+
+    @classmethod
+    def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+        raise NotImplementedError
+
+
+class Ops(private.TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.seen.append((op, args, kwargs))
+        return op(*args, **kwargs)
+
+
+class NoFunctions(TorchFunctionMode):
+    def __torch_function__(self, *_):
+        raise AssertionError
+
+
+def test_every_function_is_tested():
+    tests = inspect.getsource(sys.modules[__name__])
+    names = [name for name, f in vars(private).items() if inspect.isfunction(f) and f.__module__ == private.__name__]
+    assert [name for name in names if not name.startswith("_") and f"private.{name}(" not in tests] == []
+
+
+def test_make_wrapper():
+    wrapper = private.make_wrapper(Wrapper, LAYOUT, torch.device("cpu"))
+    assert Layout.of(wrapper) == LAYOUT
+    with pytest.raises(RuntimeError, match="data pointer"):
+        wrapper.data_ptr()
+
+
+def test_set_view_bits():
+    assert private.set_view_bits(torch.tensor([1j]), LAYOUT._replace(neg=True)).item() == 1j
+
+
+def test_set_data():
+    wrapper, other = (
+        private.make_wrapper(Wrapper, layout, torch.device("cpu")) for layout in (LAYOUT, LAYOUT._replace(shape=(1, 3)))
+    )
+    private.set_data(wrapper, other)
+    assert wrapper.shape == (1, 3)
+
+
+def test_swap():
+    param, calls = torch.nn.Parameter(torch.ones(1)), []
+    param.register_hook(lambda grad: grad * 3)
+    param.register_post_accumulate_grad_hook(calls.append)
+    assert private.has_hooks(param)
+    private.swap(param, torch.zeros(2, requires_grad=True))
+    param.sum().backward()
+    assert (type(param), param.grad.tolist(), len(calls)) == (torch.Tensor, [3, 3], 1)
+
+
+def test_mark_parameter():
+    wrapper = private.make_wrapper(Wrapper, LAYOUT, torch.device("cpu"))
+    private.mark_parameter(wrapper)
+    assert isinstance(wrapper, torch.nn.Parameter)
+
+
+def test_holders_and_aliases():
+    tensor = torch.ones(2)
+    assert (private.holders(tensor), private.aliases(tensor), private.has_hooks(tensor)) == (0, 0, False)
+    view, detached = tensor[0], tensor.data
+    assert private.view_base(view) is tensor
+    assert (private.holders(tensor), private.aliases(tensor)) == (1, 2)
+    assert private.storage(detached) is private.storage(tensor)
+
+
+def test_foreach():
+    from torch.utils._foreach_utils import _has_foreach_support
+
+    wrapper = private.make_wrapper(Wrapper, LAYOUT, torch.device("cpu"))
+    assert not _has_foreach_support([wrapper], wrapper.device)
+    private.register_foreach_type(Wrapper)
+    assert _has_foreach_support([wrapper], wrapper.device)
+    assert not private.defaults_to_foreach([torch.ones(1)])
+    assert private.foreach("neg")([torch.ones(1)])[0].item() == -1
+
+
+def test_switching_modes_off():
+    weight = torch.ones(2, 2, requires_grad=True)
+    with Ops() as ops, torch.autocast("cpu"), torch.inference_mode(), NoFunctions():
+        assert private.recording()
+        with private.unrecorded():
+            result = weight @ weight
+        with private.no_modes():
+            assert not private.recording()
+        assert not ops.seen
+        with private.no_function_modes():
+            torch.ones(1)
+    assert len(ops.seen) == 1
+    assert (result.dtype, result.requires_grad, result.is_inference()) == (torch.float32, False, False)
+
+
+def test_ops():
+    assert private.schema(aten.add_.Tensor).arguments[0].alias_info.is_write
+    assert private.is_composite(aten.linear.default)
+    assert not private.is_composite(aten.mm.default)
+    x = torch.ones(2, 2)
+    with Ops() as ops:
+        private.decompose(aten.linear.default, (x, x), {})
+    assert [op for op, *_ in ops.seen] == [aten.t.default, aten.mm.default]
+
+
+def test_fake_tensors():
+    mode = private.fake_mode()
+    fake = private.fake_tensor(mode, torch.empty(2, 3, device="meta"), torch.device("cpu"))
+    with mode:
+        assert ((fake @ fake.t()).shape, fake.device.type) == ((2, 2), "cpu")
+
+
+def test_autograd_state():
+    seen = []
+    y = torch.ones(1, requires_grad=True) * 2
+    number = private.autograd_number()
+    y.grad_fn.register_prehook(lambda _: seen.append((private.in_backward(), private.autograd_number())))
+    (y + 1).backward()
+    assert seen == [(True, number)]
+    assert not private.in_backward()
+
+
+def test_trees():
+    x = torch.ones(1)
+    assert private.tree_leaves({"a": [1, (2,)]}) == [1, 2]
+    assert private.tree_tensors({"a": [1, (x,)]}) == [x]
+    assert private.tree_map_tensors(len, {"a": [5, (x,)]}) == {"a": [5, (1,)]}
+
+
+def test_checkpoint_generator(monkeypatch):
+    calls = []
+    monkeypatch.setattr(*private.checkpoint_generator(), lambda *args, **kwargs: iter([calls.append(1)]))
+    assert torch.utils.checkpoint.checkpoint(torch.neg, torch.ones(1), use_reentrant=False).item() == -1
+    assert calls == [1]
+
+
+def test_flags():
+    before = private.Flags(*private.current_flags())
+    changed = private.Flags(torch.float64, False, False, True, True, (True, True), "tf32", "ieee", "bf16")
+    try:
+        private.set_flags(changed)
+        assert private.current_flags() == changed
+        assert torch.backends.cuda.matmul.allow_tf32
+        assert torch.are_deterministic_algorithms_enabled()
+    finally:
+        private.set_flags(before)
+    assert private.current_flags() == before
+
+
+def test_same_generator():
+    own = torch.Generator()
+    with Ops() as ops:
+        torch.rand(1, generator=own)
+    assert private.same_generator(ops.seen[0][2]["generator"], own)
+    assert not private.same_generator(own, torch.default_generator)
+
+
+def test_sparse_parts():
+    indices, values = private.sparse_parts(torch.sparse_coo_tensor([[0, 0]], [1.0, 2.0], check_invariants=True))
+    assert (indices.tolist(), values.tolist()) == ([[0, 0]], [1, 2])
+
+
+def test_cpu_has_bfloat16():
+    assert not private.cpu_has_bfloat16() or torch.backends.cpu.get_cpu_capability() == "AVX512"

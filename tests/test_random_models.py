@@ -1,0 +1,41 @@
+"""The three promises, on random scripts under random budgets."""
+
+import gc
+import os
+import random
+
+import pytest
+from random_models import script
+from support import AMPLE, assert_same, on_cpu, smallest_budget, steps_of
+
+SEEDS = range(*map(int, os.environ.get("TEST_SEEDS", "0:24").split(":")))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_same_training_inside_the_budget(target, seed):
+    want = on_cpu(script(seed, target, lambda step: step))
+
+    def attempt(budget):
+        predicted, used_cpu, steps = [], [], []
+
+        def after_call(step):
+            steps[:] = [step]
+            predicted.append(step.plan.peak_bytes)
+            used_cpu.append(
+                any(s.host and (s.op.target.__name__ == "adam" or target.name == "cuda") for s in steps_of(step.plan))
+            )
+            target.check_peak(step, budget)
+            if target.name != "cuda":
+                assert max(predicted) == pytest.approx(step.stats.peak_bytes, rel=0.02)
+
+        got = script(seed, target, lambda step: target.compile(step, budget), after_call)
+        assert_same(got, want, exact=not any(used_cpu))
+        return max(predicted), any(used_cpu)
+
+    ample, used_cpu = attempt(AMPLE)
+    assert not used_cpu
+    smallest, _ = smallest_budget(attempt)
+    rng = random.Random(seed)
+    for _ in range(2):
+        gc.collect()
+        attempt(round(smallest * (max(ample, smallest) / smallest) ** rng.random()))
