@@ -10,14 +10,13 @@ import numpy as np
 import torch
 
 from partitioner.runtime.kernels.adam import AdamStep, adam
-from partitioner.runtime.kernels.floats import as_array, narrow, prefetch, widen
+from partitioner.runtime.kernels.floats import as_array, narrow, widen
 from partitioner.runtime.layout import Layout
 from partitioner.runtime.workers import Job
 
 # A smaller tile spends more time in Python than in the kernel. A larger one delays its transfer.
 MIN_TILE, MAX_TILE = 1 << 17, 1 << 21
 PARAM_DTYPES = (torch.float32, torch.bfloat16)
-_STRIP, _AHEAD, _LINE = 64, 512, 16  # elements: per prefetch round, of lead, per float32 cache line
 
 
 @numba.njit(inline="always")
@@ -28,14 +27,14 @@ def _stored(value: Any, array: Any) -> Any:
 
 @numba.njit(inline="always")
 def _element(i: Any, param: Any, grad: Any, mean: Any, square: Any, k: Any) -> Any:
-    scale, penalty, decay, weight1, beta2, weight2, root_correction, eps, step_size = k
+    scale, penalty, decay, weight1, beta2, weight2, correction, eps, step_size = k
     p = widen(param[i])
     g = _stored(_stored(widen(grad[i]), param) * scale, param)
     g = _stored(g + penalty * p, param) if penalty != 0 else g
     m = widen(mean[i])
     m = _stored(m + weight1 * (g - m), param)
     v = _stored(_stored(widen(square[i]) * beta2, param) + weight2 * g * g, param)
-    denominator = _stored(_stored(_stored(np.sqrt(v), param) / root_correction, param) + eps, param)
+    denominator = _stored(_stored(_stored(np.sqrt(v), param) * correction, param) + eps, param)
     p = _stored(p * decay, param) - step_size * m / denominator
     param[i], mean[i], square[i] = narrow(p, param), narrow(m, param), narrow(v, param)
     return p
@@ -43,17 +42,10 @@ def _element(i: Any, param: Any, grad: Any, mean: Any, square: Any, k: Any) -> A
 
 @numba.njit(nogil=True, cache=True, error_model="numpy", fastmath={"contract"})
 def _tile(param: Any, grad: Any, mean: Any, square: Any, copy: Any, k: Any) -> None:
-    # The hardware's prefetcher stops at each page's edge, so with four streams it pays to ask ahead.
-    for start in range(0, len(param), _STRIP):
-        for ahead in range(start + _AHEAD, start + _AHEAD + _STRIP, _LINE):
-            prefetch(param, ahead)
-            prefetch(grad, ahead)
-            prefetch(mean, ahead)
-            prefetch(square, ahead)
-        for i in range(np.uint64(start), np.uint64(min(start + _STRIP, len(param)))):
-            p = _element(i, param, grad, mean, square, k)
-            if copy is not None:
-                copy[i] = narrow(p, copy)
+    for i in range(len(param)):
+        p = _element(i, param, grad, mean, square, k)
+        if copy is not None:
+            copy[i] = narrow(p, copy)
 
 
 def tiles(
@@ -85,7 +77,7 @@ def tiles(
     arrays = [as_array(t) for t in (param, grad, mean, square)]
     copy_array = None if copy is None else as_array(copy)
     penalty, decay = (0.0, 1 - h.lr * h.weight_decay) if h.decoupled else (h.weight_decay, 1.0)
-    constants = (penalty, decay, 1 - h.beta1, h.beta2, 1 - h.beta2, h.root_correction, h.eps, h.step_size)
+    constants = (penalty, decay, 1 - h.beta1, h.beta2, 1 - h.beta2, 1 / h.root_correction, h.eps, h.step_size)
 
     def run(part: slice) -> None:
         k = tuple(map(np.float32, (1.0 if scale is None else scale.item(), *constants)))

@@ -15,7 +15,6 @@ from numba.extending import intrinsic
 
 _BITS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
 _I16, _I32 = ir.IntType(16), ir.IntType(32)
-FLOAT_DTYPES = (torch.float32, *_BITS)
 
 
 def as_array(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
@@ -57,17 +56,3 @@ def narrow(typing_context: Any, value: Any, array: Any) -> Any:
         return wide
 
     return array.dtype(types.float32, array), generate
-
-
-@intrinsic
-def prefetch(typing_context: Any, array: Any, index: Any) -> Any:
-    """Ask for the cache line of `array[index]`. The index may be out of range."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        data = context.make_array(array)(context, builder, args[0]).data
-        address = builder.bitcast(builder.gep(data, [args[1]]), ir.IntType(8).as_pointer())
-        kind = ir.FunctionType(ir.VoidType(), [address.type, _I32, _I32, _I32])
-        hint = builder.module.declare_intrinsic("llvm.prefetch", [address.type], kind)
-        builder.call(hint, [address, _I32(0), _I32(3), _I32(1)])  # read, keep in every cache, data
-
-    return types.void(array, index), generate
