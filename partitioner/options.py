@@ -43,15 +43,20 @@ class Options:
     device: str | None
     hardware: Hardware | None
     allow: Mapping[str, tuple[str, ...]]  # lossy option -> patterns for module names
+    verify: bool
 
     def allows(self, option: str, module: str) -> bool:
         names = module, module.partition(".")[2]  # with and without the root's class name
         return any(fnmatch.fnmatchcase(n, pattern) for pattern in self.allow.get(option, ()) for n in names)
 
 
-def parse_options(budget: Any = None, device: Any = None, hardware: Any = None, allow: Any = ()) -> Options:
+def parse_options(
+    budget: Any = None, device: Any = None, hardware: Any = None, allow: Any = (), verify: Any = False
+) -> Options:
+    if not isinstance(verify, bool):
+        raise TypeError(f"verify must be True or False, not {verify!r}.")
     device = None if device is None else parse_device(device)
-    return Options(parse_budget(budget), device, _parse_hardware(hardware), _parse_allow(allow))
+    return Options(parse_budget(budget), device, _parse_hardware(hardware), _parse_allow(allow), verify)
 
 
 def parse_budget(budget: Any) -> Budget:

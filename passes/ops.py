@@ -10,11 +10,13 @@ import torch
 
 from partitioner.runtime import private
 from partitioner.runtime.kernels.adam import adam
+from partitioner.runtime.kernels.raw import raw_kernel
 
 aten: Any = torch.ops.aten
 CAST = aten._to_copy.default
 LOOKUP = aten.embedding.default
 ACCUMULATE = aten.add_.Tensor
+NORMS = ("_foreach_norm", "linalg_vector_norm")
 SCALINGS = (aten.mul_.Tensor, aten._foreach_mul_.Tensor)
 
 
@@ -42,7 +44,7 @@ _FREE_SCALARS = _names(
 # In training mode (argument 5) these write their running statistics, though their schemas say not.
 _BATCH_NORMS = _names("native_batch_norm cudnn_batch_norm miopen_batch_norm")
 RUNNING_STATISTICS, TRAINING = (3, 4), 5
-_NORMS = _names("native_layer_norm native_group_norm native_batch_norm")
+_NORMALIZERS = _names("native_layer_norm native_group_norm native_batch_norm")
 _UNDECLARED_VIEWS = _names("_unsafe_view unsafe_split unsafe_split_with_sizes")
 _LIST_PREFIXES = ("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad", "_amp_foreach_")
 # Backward exponentiates or divides by these results, which magnifies a quantization error.
@@ -69,21 +71,28 @@ class Facts:
     normalizes: bool = False
     fragile: bool = False
     composite: bool = False
+    collective: bool = False
 
 
-_ADAM = Facts(
-    "adam",
-    arguments=("param", "grad", "mean", "square", "scale", "h"),
-    written=frozenset({"param", "mean", "square"}),
-    scalars=frozenset({"h"}),
-    streaming=True,
-)
+_OWN_OPS: dict[Any, Facts] = {
+    adam: Facts(
+        "adam",
+        arguments=("param", "grad", "mean", "square", "scale", "h"),
+        written=frozenset({"param", "mean", "square"}),
+        scalars=frozenset({"h"}),
+        streaming=True,
+    ),
+    # Nothing says what a raw kernel writes, so it may write any of its tensors.
+    raw_kernel: Facts(
+        "raw_kernel", arguments=("launch", "tensors"), written=frozenset({"tensors"}), scalars=frozenset({"launch"})
+    ),
+}
 
 
 @functools.cache
 def facts(target: Any) -> Facts:
     if not isinstance(target, private.OpOverload):
-        return _ADAM if target is adam else Facts(target.__name__)
+        return _OWN_OPS.get(target) or Facts(target.__name__)
     schema, tags, name = private.schema(target), set(target.tags), target.overloadpacket.__name__
     builtin = target.namespace == "aten"
     name = name if builtin else f"{target.namespace}.{name}"
@@ -107,12 +116,15 @@ def facts(target: Any) -> Facts:
         like=name in _LIKE and not written,
         streaming=pointwise or name in _STREAMING or name in _LIKE or name in _FACTORIES,
         per_item=per_item,
-        random=torch.Tag.nondeterministic_seeded in tags,
+        # Someone else's op may draw without saying so.
+        random=torch.Tag.nondeterministic_seeded in tags
+        or target.namespace not in ("aten", "prim", "prims", "profiler"),
         dropout=arguments.index("dropout_p") if "dropout_p" in arguments else None,
         needs_values=bool(tags & {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}),
         replayable=builtin and torch.Tag.nondeterministic_bitwise not in tags,
         batch_norm=name in _BATCH_NORMS,
-        normalizes=name in _NORMS,
+        normalizes=name in _NORMALIZERS,
         fragile=name in _FRAGILE,
+        collective="c10d" in target.namespace,
         composite=private.is_composite(target),
     )

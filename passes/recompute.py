@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 
 from partitioner.passes.ir import Graph, Op, Phase, Ref, Value, packed
-from partitioner.passes.ops import LOOKUP
+from partitioner.passes.ops import LOOKUP, NORMS
 from partitioner.passes.placement import copy_dtype
 from partitioner.passes.policy import Leave, Places, Policy
 from partitioner.runtime.kernels.adam import adam
@@ -107,8 +107,10 @@ class _Sequencer:
             return False
         if op.index in self.policy.host_ops or self.graph.working_set(op) > self.room:
             return True
-        # Without a solver, an update goes to its state rather than the reverse.
+        # Without a solver, an update or a norm goes to its data rather than the reverse.
         state = [old for old, _ in op.writes[op.target is adam :]]
+        if not state and op.phase is Phase.UPDATE and op.facts.name in NORMS:
+            state = list(op.reads)
         return not self.policy.solved and bool(state) and self.on_host.issuperset(state)
 
     def _leave(self, op: Op) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -20,6 +21,9 @@ from partitioner.runtime.layout import Layout
 __all__ = ["OpOverload", "TorchDispatchMode"]
 
 _C: Any = torch._C
+NO_POINTER = "Cannot access data pointer"  # how PyTorch's own refusal begins
+# Only CUDA builds have this, which refuses read-only pointers too.
+_forbid_pointers = getattr(_C, "_set_storage_data_ptr_access_error_msg", None)
 NO_TORCH_FUNCTION = _C._disabled_torch_function_impl
 
 
@@ -28,6 +32,8 @@ def make_wrapper(cls: type, layout: Layout, device: torch.device) -> Any:
     make: Any = torch.Tensor._make_wrapper_subclass
     wrapper = make(cls, layout.shape, layout.stride, layout.offset, None, layout.dtype, torch.strided, device)
     _C._set_throw_on_mutable_data_ptr(wrapper)
+    if _forbid_pointers is not None:
+        _forbid_pointers(_C._storage_address(wrapper), NO_POINTER)
     return set_view_bits(wrapper, layout) if layout.conj or layout.neg else wrapper
 
 
@@ -239,3 +245,46 @@ def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 def cpu_has_bfloat16() -> bool:
     """Whether the CPU multiplies bfloat16 in hardware. Elsewhere autocast is slower than float32."""
     return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+
+
+def backward_entry() -> tuple[Any, str]:
+    """The one function that `backward` and `autograd.grad` both look up and call."""
+    return torch.autograd, "_engine_run_backward"
+
+
+def state_dict_entry() -> tuple[Any, str]:
+    """The method that puts a module's own tensors into a state dict."""
+    return torch.nn.Module, "_save_to_state_dict"
+
+
+def compiler_entry() -> tuple[Any, str] | None:
+    """What each call of a `torch.compile`d function asks for its compiler, if that is loaded."""
+    module = sys.modules.get("torch._dynamo.eval_frame")
+    return module and (module, "_callback_from_stance")  # type: ignore[return-value]
+
+
+def wrap_optimizer_steps(kind: type, wrap: Callable[[Any], Any]) -> None:
+    """Replace the body of an optimizer class's `step`, inside the wrapper that runs its hooks.
+
+    That reaches callers who hold the old `step`, as schedulers do, and even a call whose pre-hooks are running.
+    """
+    for owner in kind.__mro__:
+        step = vars(owner).get("step")
+        if getattr(step, "hooked", False) and step is not None and "func" in step.__code__.co_freevars:
+            body = step.__closure__[step.__code__.co_freevars.index("func")]
+            body.cell_contents = wrap(body.cell_contents)
+
+
+CALL_OVERRIDE = "_compiled_call_impl"  # a module calls this attribute if it is set, and never pickles it
+
+
+def call_module(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Run a module's hooks and forward, past `CALL_OVERRIDE`."""
+    return module._call_impl(*args, **kwargs)
+
+
+def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
+    return torch.utils._pytree.tree_map(function, tree)
+
+
+FLEX_ATTENTION_CHECK = "_validate_sdpa_input"  # the first thing that `flex_attention` looks up and calls

@@ -134,5 +134,5 @@ def check_like_eager(target, run, exact=False):
 
 def latest_graph(step):
     """The IR of the last segment that a compiled step ran."""
-    last, entries = step.plan._parts[-1].compiled, step._opened[1].planner._entries.values()
+    last, entries = step.plan._parts[-1].compiled, step._runner.account.planner._entries.values()
     return next(entry.graph for entry in entries if any(v.compiled is last for v in entry.variants.values()))

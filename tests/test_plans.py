@@ -116,7 +116,7 @@ def test_one_policy_serves_shorter_micro_batches():
 
     for _ in range(4):
         step([256] * 4)
-    planner = step._opened[1].planner
+    planner = step._runner.account.planner
     solves = planner.solves
     for lengths in ([200, 256, 230, 210], [230, 200, 200, 256], [210, 230, 256, 200]):
         step(lengths)

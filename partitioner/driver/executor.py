@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import traceback
 import warnings
 import weakref
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
 
 import torch
 
 from partitioner.driver import recovery
-from partitioner.driver.planner import Entry, Planner, Runnable
-from partitioner.driver.segments import Segment, prune_recipes
+from partitioner.driver.account import Account, Request, check_floor, split
+from partitioner.driver.planner import Entry, Runnable
+from partitioner.driver.reference import Reference
+from partitioner.driver.segments import Segment
 from partitioner.passes.cost import Costs
 from partitioner.passes.ir import Graph, Value
 from partitioner.passes.ops import facts
@@ -28,20 +30,7 @@ from partitioner.trace.recorder import Recorder
 from partitioner.trace.storage import Version
 from partitioner.trace.tape import Record, Unit
 
-MIN_SHARE = 4  # values that a micro-batch does not use may crowd it down to this fraction of the room
 OUT_OF_MEMORY_RETRIES = 3
-Selection = list[tuple[Unit, list[Record]]]
-
-
-@dataclass(eq=False)
-class Account:
-    """One compiled function's dealings with a device."""
-
-    planner: Planner
-    budget: int
-    stats: Stats
-    learned_reserve: int = 0
-    parts: list[Part] = field(default_factory=list)  # of the call in progress
 
 
 class Executor:
@@ -62,42 +51,43 @@ class Executor:
         *,
         deliver: bool = False,
         everything: bool = False,
+        keep_open: bool = False,
         draws: bool = False,
         spare_bytes: int = 0,
     ) -> None:
+        """Run what `needed` depends on, or `everything`, which ends the last unit unless `keep_open`."""
+        request = Request(needed, deliver, everything, everything and not keep_open, draws, spare_bytes)
         with recovery.signals_deferred(), private.unrecorded():
             self._check_workers()
             self.device.begin(account.budget)
             for retries_left in reversed(range(OUT_OF_MEMORY_RETRIES + 1)):
                 try:
-                    self._run(account, needed, deliver, everything, draws, spare_bytes, retries_left > 0)
+                    self._run(account, request, may_retry=retries_left > 0)
                     return
                 except _Retry:
                     account.learned_reserve += max(account.budget // 16, account.learned_reserve)
                 finally:
                     self.recorder.stream.settle()
 
-    def _run(
-        self,
-        account: Account,
-        needed: Sequence[Version],
-        deliver: bool,
-        everything: bool,
-        draws: bool,
-        spare_bytes: int,
-        may_retry: bool,
-    ) -> None:
-        tape = self.tape
-        awaited = {version for record in tape.pending() for version in record.reads}
-        for unit in tape.units:
-            prune_recipes(unit, awaited)
-        del awaited
-        selection = [(u, list(u.pending)) for u in tape.units] if everything else tape.select(needed, draws)
-        work = self._segments(account, selection or [(tape.units[0], [])], needed, deliver, everything)
+    def make_room(self, account: Account, nbytes: int) -> None:
+        """Leave up to `nbytes` of the budget free, for the user's own code."""
+        outside = self.device.outside_bytes()
+        excess = self.device.own.nbytes + outside + nbytes - account.budget
+        if excess > 0 and self.device.own.nbytes:
+            with recovery.signals_deferred(), private.unrecorded():
+                self._evict(account, excess, (), outside)
+
+    def _run(self, account: Account, request: Request, may_retry: bool) -> None:
+        tape, spare_bytes = self.tape, request.spare_bytes
+        work = split(tape, request, account.planner)
         for record in (segment.stranded for segment, _, _ in work if segment.stranded):
             recovery.cancel_from(self.recorder, record.time)
             raise RuntimeError(f"{record.origin[1]} uses a tensor that {recovery.NO_VALUE}")
-        self._check_floor(account, [entry for _, entry, _ in work], spare_bytes)
+        try:
+            check_floor(account, work, self.device.outside_bytes(), spare_bytes, self.recorder.ownership.notes.values())
+        except BudgetError:
+            recovery.cancel_from(self.recorder, self.last_sync)
+            raise
         self.recorder.journal.release_gradients()
         while work:
             segment, entry, later = work.pop(0)
@@ -106,42 +96,10 @@ class Executor:
                 self._close(account, segment, later)
             finally:
                 del segment, later  # a traceback must not keep their memory
-        if everything:
+        if request.close:
             tape.units[:] = [Unit(tape.units[-1].phase)]
         self.last_sync = tape.tick()
         self.recorder.journal.forget_before(min((r.time for r in tape.pending()), default=self.last_sync))
-
-    def _segments(
-        self, account: Account, selection: Selection, needed: Sequence[Version], deliver: bool, everything: bool
-    ) -> list[tuple[Segment, Entry, Collection[Version]]]:
-        chosen = {record for _, records in selection for record in records}
-        later = {v for record in self.tape.pending() if record not in chosen for v in record.reads}
-        later.update(needed)
-        work: list[tuple[Segment, Entry, Collection[Version]]] = []
-        earlier = {v for unit, records in selection[:-1] for r in unit.recipes + records for v in r.makes}
-        for unit, records in reversed(selection):
-            last = not work
-            asked = needed if last else ()
-            segment = Segment(unit, records, later, earlier, asked, deliver, closing=everything or not last)
-            work.append((segment, account.planner.entry(segment), later))
-            later = later | {version for record in records for version in record.reads}
-        return work[::-1]
-
-    def _check_floor(self, account: Account, entries: list[Entry], spare_bytes: int) -> None:
-        outside = self.device.outside_bytes()
-        tightest = max(entries, key=lambda entry: entry.floor_bytes)
-        minimum = tightest.floor_bytes + outside + spare_bytes
-        if minimum > account.budget:
-            notes = "".join(f" Also, {note}" for note in list(self.recorder.ownership.notes.values())[:1])
-            error = BudgetError(
-                f"no plan fits a budget of {format_bytes(account.budget)}: {tightest.floor_cause} needs "
-                f"{format_bytes(tightest.floor_bytes + spare_bytes)} at once, beside {format_bytes(outside)} of "
-                f"inputs and other memory that cannot be moved. Use a smaller batch, or a budget of at least "
-                f"{minimum:,} bytes.{notes}",
-                minimum,
-            )
-            recovery.cancel_from(self.recorder, self.last_sync)
-            raise error
 
     def _run_segment(self, account: Account, segment: Segment, entry: Entry, spare: int, may_retry: bool) -> None:
         device, planner = self.device, account.planner
@@ -149,14 +107,11 @@ class Executor:
         self._start_measuring(account, outside)
         reserve = device.reserve_bytes(account.budget) + account.learned_reserve
         room = max(entry.floor_bytes, account.budget - outside - spare - reserve)
-        places = segment.places()
         values = entry.graph.values
-        places = {name: place for name, place in places.items() if name in values}
+        places = {name: place for name, place in segment.places().items() if name in values}
         idle = device.own.nbytes - sum(values[name].size for name, place in places.items() if place.device)
 
-        def share(others: int) -> int:
-            return max(room - others, entry.floor_bytes, room // MIN_SHARE)
-
+        share = functools.partial(entry.share, room)
         runnable = planner.runnable(entry, places, planner.policy(segment, entry, share, idle), share(idle))
         compiled = runnable.compiled
         program = compiled.schedule.program
@@ -166,7 +121,9 @@ class Executor:
             used = {segment.slot(name, 0) for name in places}
             idle -= self._evict(account, excess, used, outside)
         held = sum(values[name].nbytes for name, place in places.items() if place.host)
-        account.parts.append(Part(compiled, idle + outside, max(0, device.pool.in_use() - held)))
+        if len(compiled.schedule.instructions) > 1 or not account.parts:
+            account.parts.append(Part(compiled, idle + outside, max(0, device.pool.in_use() - held)))
+        check = Reference(segment, device) if planner.options.verify and not runnable.verified else None
         machine = Machine(device)
         flags = private.Flags(*private.current_flags())
         try:
@@ -182,6 +139,9 @@ class Executor:
             for index, position, layout in machine.strides:
                 self.recorder.shapes.correct(segment.unit.records[index].signature, position, layout)
             self._measure(account)
+        if check is not None:
+            runnable.verified = True
+            check.compare(program, functools.partial(self.make_room, account), account.budget - outside)
 
     def _mark_run(self, segment: Segment, ran: list[Record], recipes: Collection[int]) -> None:
         unit = segment.unit
@@ -270,6 +230,8 @@ class Executor:
 
     def _start_measuring(self, account: Account, outside: int) -> None:
         """Shed what is over the budget already, as on a first call. The peak counts from there."""
+        if self._measuring is account.stats:
+            self._measure(account)  # what happened since the last schedule counts too
         excess = self.device.own.nbytes + outside - account.budget
         if excess > 0:
             self._evict(account, excess, (), outside)

@@ -20,7 +20,7 @@ from partitioner.trace.fx import Recording, to_fx
 from partitioner.trace.tape import Unit
 
 MAX_EXPECTATIONS = 32
-SERVES_DOWN_TO = 0.5  # a policy serves smaller batches, down to this share of its own bytes
+SIZE_TOLERANCE = 0.3, 1.15  # a policy serves batches whose bytes are within these multiples of its own
 ROOM_TOLERANCE = 0.97, 1.1  # and rooms within these multiples of its own
 
 
@@ -52,9 +52,10 @@ class Expectation:
         return policy, True
 
     def covers(self, sizes: np.ndarray) -> bool:
-        """Whether these are the sizes of its first values, or somewhat smaller."""
+        """Whether these are near enough to the sizes of its first values."""
         own = self.sizes[: len(sizes)]
-        return len(own) == len(sizes) and bool((sizes <= own).all() and sizes.sum() >= SERVES_DOWN_TO * own.sum())
+        low, high = SIZE_TOLERANCE
+        return len(own) == len(sizes) and bool(low * own.sum() <= sizes.sum() <= high * own.sum())
 
 
 class Expectations:

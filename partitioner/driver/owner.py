@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import threading
+import traceback
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +14,10 @@ from typing import Any
 import torch
 
 from partitioner.driver import recovery, results
-from partitioner.driver.executor import Account, Executor
+from partitioner.driver.account import Account
+from partitioner.driver.dry_run import DryRun
+from partitioner.driver.executor import Executor
+from partitioner.driver.mirrors import Mirrors
 from partitioner.driver.planner import Planner
 from partitioner.options import Options, parse_options
 from partitioner.passes import hardware
@@ -22,28 +27,36 @@ from partitioner.plan import Plan, Stats
 from partitioner.runtime import private
 from partitioner.runtime.cuda import CudaDevice
 from partitioner.runtime.device import Device
-from partitioner.runtime.errors import BudgetError
+from partitioner.runtime.errors import BudgetError, UnsupportedError
 from partitioner.runtime.layout import Layout
 from partitioner.runtime.virtual import VirtualDevice
 from partitioner.trace import immediate
-from partitioner.trace.dispatch import dispatch
+from partitioner.trace.dispatch import dispatch, tensors_in
 from partitioner.trace.gates import Gates
+from partitioner.trace.origins import user_line, users_file
 from partitioner.trace.ownership import become
 from partitioner.trace.recorder import Recorder
 from partitioner.trace.storage import Cell, Version
 from partitioner.trace.tensor import Managed, repoint
 
+# A loss computed outside the step holds about this many tensors the size of the model's output.
+LOSS_COPIES = 3
+MAX_PARTS = 10_000  # schedules that a plan remembers
 OWNERS: dict[str, Owner] = {}
 _CALLS = threading.RLock()  # the gates are process-wide, so one step records at a time
+
+
+def any_in_call() -> bool:
+    """Whether this thread is inside a compiled call."""
+    return any(owner.caller == threading.get_ident() for owner in list(OWNERS.values()))
 
 
 def owner_of(name: str) -> Owner:
     if name == "cuda":
         name = f"cuda:{torch.cuda.current_device()}"
-    with _CALLS:
-        if name not in OWNERS:
-            OWNERS[name] = Owner(VirtualDevice() if name == "virtual" else CudaDevice(int(name.split(":")[1])))
-        return OWNERS[name]
+    if name not in OWNERS:
+        OWNERS.setdefault(name, Owner(VirtualDevice() if name == "virtual" else CudaDevice(int(name.split(":")[1]))))
+    return OWNERS[name]
 
 
 class Owner:
@@ -52,41 +65,85 @@ class Owner:
         self.recorder = Recorder(self)
         self.executor = Executor(self.recorder)
         self.optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
-        self.in_call = False
+        self.caller: int | None = None  # the thread whose call is in progress
         self._lock = threading.RLock()
-        self._outside = self.open_account(parse_options(), Stats())  # for ops between calls
-        self._account = self._outside
+        self._mirrors = Mirrors(device)
+        self._stray = self.open_account(parse_options(), Stats(), lambda plan: None)  # for ops between steps
+        self._account = self._last = self._stray
+        # A step may span calls: a model's forward, then backward, then the optimizer. Its unit stays open meanwhile.
+        self._open = False
+        self._dry: DryRun | None = None
 
-    def open_account(self, options: Options, stats: Stats) -> Account:
+    def open_account(self, options: Options, stats: Stats, publish: Callable[[Plan], None]) -> Account:
         device = self.device
         card = torch.cuda.get_device_name(device.native) if device.native.type == "cuda" else ""
         budget = options.budget.resolve(device.total_bytes()) or device.available_bytes()
-        return Account(Planner(options, options.hardware or hardware.for_card(card), stats), budget, stats)
+        return Account(Planner(options, options.hardware or hardware.for_card(card), stats), budget, stats, publish)
+
+    def use(self, account: Account) -> None:
+        """Make this the last budget, which covers whatever happens to our tensors outside a call."""
+        self._last, self._stray.budget, self._stray.stats = account, account.budget, account.stats
 
     # A compiled call
 
-    def call(self, account: Account, step: Callable[[], Any], publish: Callable[[Plan], None]) -> Any:
+    def call(self, account: Account, step: Callable[[], Any], keep_open: bool = False, resumed: bool = False) -> Any:
+        """With `keep_open`, an update that comes after the call is planned as part of the same step."""
+        if any_in_call():
+            return step()  # it is part of the outer step, and of that one's plan
         with _CALLS:
-            if any(owner.in_call for owner in OWNERS.values()):
-                return step()  # it is part of the outer step, and of that one's plan
-            self._begin(account)
+            self._begin(account, resumed)
             try:
                 try:
-                    with Gates(self.recorder, self._lock).recording():
-                        result = step()
+                    result = self._record(step)
                 except BaseException as error:
                     self._after_error(error)
                     raise
-                return self._finish(result, escaped=True)
+                return self._finish(result, escaped=True, keep_open=keep_open)
             finally:
-                self._end(account, publish)
+                self._end(account)
 
-    def _begin(self, account: Account) -> None:
-        device = self.device
+    def resume(self, step: Callable[[], Any], keep_open: bool) -> Any:
+        """Run the next part of a step, such as its backward pass, under the last budget."""
+        return self.call(self._last, step, keep_open, resumed=True)
+
+    def dry_run(self, account: Account, step: Callable[[], Any], arguments: Any) -> Plan:
+        if any_in_call():
+            raise UnsupportedError("dry_run cannot be called inside a compiled step. Call it between steps.")
+        with _CALLS:
+            self.finish_all()
+            self.caller, self._dry = threading.get_ident(), DryRun(self.recorder)
+            try:
+                return self._dry.plan(account, functools.partial(self._record, step), arguments)
+            finally:
+                self.recorder.end_call()
+                self.caller, self._dry, self._open, self._account = None, None, False, self._stray
+
+    def _record(self, step: Callable[[], Any]) -> Any:
+        try:
+            with Gates(self.recorder, self._lock).recording():
+                return step()
+        except RuntimeError as error:
+            if not str(error).startswith(private.NO_POINTER):
+                raise
+            frames = traceback.extract_tb(error.__traceback__)
+            caller = next(frame for frame in reversed(frames) if users_file(frame.filename))
+            raise UnsupportedError(
+                f"{users_file(caller.filename)}:{caller.lineno} ({caller.line}) hands a tensor to an extension that "
+                "takes its pointer, and a recorded tensor has none. Wrap the call in torch.library.custom_op."
+            ) from error
+
+    def _begin(self, account: Account, resumed: bool) -> None:
+        device, recorder = self.device, self.recorder
         with self._lock:
-            self.in_call, self._account, account.parts = True, account, []
-            device.bytes_to_device = device.bytes_to_host = 0
-            self.executor.last_sync = self.recorder.tape.tick()
+            self._take_edits()
+            in_forward = recorder.tape.units[-1].phase is Phase.FORWARD and bool(recorder.ownership.attached)
+            if not (self._open and (resumed or in_forward)):
+                recorder.tape.start_unit()
+                recorder.forget_modules()
+                account.parts = []
+                device.bytes_to_device = device.bytes_to_host = 0
+            self.caller, self._account, self._open = threading.get_ident(), account, False
+            self.executor.last_sync = recorder.tape.tick()
             if not account.stats.plans_built and device.outside_bytes() > account.budget // 2:
                 self._adopt_everything()
 
@@ -109,16 +166,37 @@ class Owner:
             with contextlib.suppress(BudgetError) if isinstance(error, BudgetError) else contextlib.nullcontext():
                 self._finish(None, escaped=False)
 
-    def _finish(self, result: Any, escaped: bool) -> Any:
+    def _finish(self, result: Any, escaped: bool, keep_open: bool = False) -> Any:
+        recorder = self.recorder
         with self._lock, private.no_modes():
-            results.mark_lasting(self.recorder)
-            cells = results.cells_to_return(self.recorder, result, escaped)
+            results.mark_lasting(recorder)
+            cells = results.cells_to_return(recorder, result, escaped)
+            in_forward = recorder.tape.units[-1].phase is Phase.FORWARD
+            if in_forward:  # backward is still to come
+                keep_open = any(tensor.grad_fn for tensor in results.returned_tensors(result))
             try:
-                self.executor.run(self._account, [cell.version for cell in cells], deliver=True, everything=True)
+                self._run_all(cells, keep_open)
             except Exception:
                 self._run_what_is_left()
                 raise
-            return results.hand_over(self.recorder, cells, result)
+            result = results.hand_over(recorder, cells, result)
+            self._keep_open(keep_open)
+            if keep_open and in_forward:
+                self.executor.make_room(self._account, LOSS_COPIES * sum(cell.version.nbytes for cell in cells))
+            return result
+
+    def _run_all(self, cells: list[Cell], keep_open: bool) -> None:
+        versions = [cell.version for cell in cells]
+        self.executor.run(self._account, versions, deliver=True, everything=True, keep_open=keep_open)
+
+    def _keep_open(self, wanted: bool) -> None:
+        """The user may now write to plain tensors unseen, so no recipe may go on reading one."""
+        recipes = self.recorder.tape.units[-1].recipes if wanted else []
+        with private.unrecorded():
+            lent = {version for record in recipes for version in record.versions if version.value.lent}
+            self._open = wanted and all(map(self.recorder.ownership.detach_from_user, lent))
+        if wanted and not self._open:
+            self.finish_all()
 
     def _run_what_is_left(self) -> None:
         """Ops recorded before the one that failed. If one of them fails too, give up on them all."""
@@ -129,21 +207,45 @@ class Owner:
             except Exception:
                 recovery.cancel_from(self.recorder, min((r.time for r in tape.pending()), default=tape.tick()))
 
-    def _end(self, account: Account, publish: Callable[[Plan], None]) -> None:
+    def _end(self, account: Account) -> None:
         with self._lock:
             recorder, stats = self.recorder, account.stats
             stats.bytes_to_device, stats.bytes_to_host = self.device.bytes_to_device, self.device.bytes_to_host
             notes = [note for key, note in recorder.ownership.notes.items() if key in recorder.parameters]
+            del account.parts[:-MAX_PARTS]
             if account.parts:
-                publish(Plan(account.parts, account.budget, self.device.name, account.planner.hardware.name, notes))
+                account.publish(
+                    Plan(account.parts, account.budget, self.device.name, account.planner.hardware.name, notes)
+                )
             self.optimizers.update(recorder.optimizers.values())
-            recorder.end_call()
-            self._outside.budget, self._outside.stats = account.budget, stats
-            self.in_call, self._account = False, self._outside
+            recorder.end_call(self._open)
+            self.use(account)
+            self.caller, self._account = None, account if self._open else self._stray
+            self._mirrors.refresh()
+
+    # State dicts
+
+    def mirror(self, tensor: Managed) -> torch.Tensor:
+        with self._lock:
+            self.sync([tensor._cell.version])
+            return self._mirrors.plain(tensor)
+
+    def _take_edits(self, cells: list[Cell] | None = None) -> None:
+        for cell, data in self._mirrors.edited(cells) if self._mirrors else ():
+            cell.version = Version(cell, cell.version.value)
+            with private.unrecorded():
+                cell.version.host = self.device.stage(Layout.of(data), data)
 
     # What the tracer asks for
 
     def sync(self, versions: Sequence[Version], *, on_device: bool = False, spare_bytes: int = 0) -> None:
+        if self._dry is not None:
+            if on_device:
+                raise UnsupportedError(
+                    f"{user_line()} has an op that only running it can describe: it is sparse, has no fake kernel, "
+                    "or is about to raise. dry_run cannot plan it; call the step, and read its plan."
+                )
+            return
         with self._lock:
             if spare_bytes or not all(v.device is not None if on_device else v.present for v in versions):
                 self.executor.run(self._account, versions, deliver=on_device, spare_bytes=spare_bytes)
@@ -152,18 +254,23 @@ class Owner:
 
     def finish_all(self) -> None:
         with self._lock:
-            if any(unit.records for unit in self.recorder.tape.units):
+            if self._dry is None and any(unit.records for unit in self.recorder.tape.units):
                 self.executor.run(self._account, everything=True)
 
     def finish_draws(self) -> None:
         with self._lock:
-            self.executor.run(self._account, draws=True)
+            if self._dry is None:
+                self.executor.run(self._account, draws=True)
 
     def note_resident(self, version: Version) -> None:
         self.executor.note_resident(version)
 
     def read(self, cell: Cell, layout: Layout) -> torch.Tensor:
         with self._lock:
+            if self._dry is not None:
+                return self._dry.read(cell.version, layout)
+            if self.caller is None:
+                self._take_edits([cell])
             self.sync([cell.version])
             with private.unrecorded():
                 return self.device.download(cell.version, layout)
@@ -176,27 +283,38 @@ class Owner:
         with self._lock, private.no_function_modes():
             if known.view:
                 return dispatch(recorder, op, args, kwargs)
-            if self.in_call:
-                return self._run_now(op, args, kwargs)
-            recorder.tape.units[-1].phase = Phase.UPDATE
-            self._outside.parts.clear()
+            if self.caller is not None:
+                return self._run_now(op, args, kwargs, keep_open=True)
+            cells = [tensor._cell for tensor in tensors_in(args, kwargs) if type(tensor) is Managed]
+            self._take_edits(cells)
+            if not self._open:
+                recorder.tape.units[-1].phase = Phase.UPDATE
+                self._stray.parts.clear()
             self.executor.last_sync = recorder.tape.tick()
+            was_open, self._open = self._open, False
             try:
-                return self._run_now(op, args, kwargs)
-            except BudgetError:
-                if self.device.reported.type != "cpu" or known.written or known.random:
+                result = self._run_now(op, args, kwargs, was_open)
+                self._keep_open(was_open)
+                return result
+            except Exception as error:
+                self._run_what_is_left()
+                too_big = isinstance(error, BudgetError) and not (known.written or known.random)
+                if not too_big or self.device.reported.type != "cpu":
                     raise
                 # On a GPU the user would say `.cpu()` first, which on the virtual device does nothing.
                 return immediate.on_cpu(recorder, op, args, kwargs, plain=True)
             finally:
-                recorder.end_call()
+                del self._account.parts[:-MAX_PARTS]
+                recorder.end_call(self._open)
+                self._account = self._account if self._open else self._stray
+                self._mirrors.refresh(cells)
 
-    def _run_now(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _run_now(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], keep_open: bool) -> Any:
         first = len(self.recorder.cells)
         result = dispatch(self.recorder, op, args, kwargs)
         cells = [cell for reference in self.recorder.cells[first:] if (cell := reference())]
         if cells or any(self.recorder.tape.pending()):
-            self.executor.run(self._account, [cell.version for cell in cells], deliver=True, everything=True)
+            self._run_all(cells, keep_open)
         return results.hand_over(self.recorder, cells, result)
 
     def rebind(self, tensor: torch.Tensor, source: torch.Tensor) -> None:
@@ -206,15 +324,14 @@ class Owner:
         with self._lock, private.unrecorded():
             if type(tensor) is not Managed:
                 if type(source) is Managed:
-                    self.sync([source._cell.version], on_device=True)
                     self.finish_all()
                     self.sync([source._cell.version], on_device=True)
                     ownership.lend(source._cell)
                     source = ownership.plain(source).detach()
                 private.set_data(tensor, source)
-            elif type(source) is Managed or (self.in_call and source.device == tensor.device):
+            elif type(source) is Managed or (self.caller is not None and source.device == tensor.device):
                 cell, layout = (source._cell, source._layout) if type(source) is Managed else ownership.borrow(source)
-                if self.in_call:
+                if self.caller is not None:
                     before = tensor._cell, tensor._layout
                     self.recorder.journal.add(lambda: repoint(tensor, *before))
                 repoint(tensor, cell, layout)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from partitioner.driver.owner import OWNERS, Owner
+from partitioner.driver.owner import OWNERS, Owner, any_in_call
 from partitioner.passes.ir import Value
 from partitioner.runtime import private
 from partitioner.runtime.buffers import Buffer
@@ -24,7 +24,7 @@ def _tensors(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 def _refuse_in_call(what: str) -> None:
-    if any(owner.in_call for owner in OWNERS.values()):
+    if any_in_call():
         raise UnsupportedError(f"partitioner.{what} cannot be called inside a compiled step. Call it between steps.")
 
 

@@ -8,6 +8,7 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from partitioner.driver.expectations import Expectation, Expectations, build_graph
 from partitioner.driver.segments import Segment
@@ -18,11 +19,13 @@ from partitioner.passes.ir import Graph, Op
 from partitioner.passes.pipeline import Compiled, compile_graph
 from partitioner.passes.policy import LINEAR, Places, Policy
 from partitioner.passes.schedule import floor
+from partitioner.passes.solve import RESIDENT, memory
 from partitioner.plan import Stats
 
 SMALL_OPS = 200  # a smaller graph is not worth solving until it comes again
 MAX_SOLVED_OPS = 50_000
 MAX_CACHED_OPS = 300_000  # over all graphs
+MIN_SHARE = 4  # values that a graph does not use may crowd it down to this fraction of the room
 MAX_VARIANTS = 8  # schedules of one graph
 # Other memory that creeps, such as a list of losses, would otherwise cost a new schedule on every call.
 CREEP_SHARE = 128
@@ -31,6 +34,7 @@ CREEP_SHARE = 128
 class Runnable:
     def __init__(self, compiled: Compiled, room: int) -> None:
         self.compiled, self.room = compiled, room
+        self.verified = False
         source = compiled.code.source
         name = f"<partitioner schedule {hashlib.sha256(source.encode()).hexdigest()[:8]} {id(self):x}>"
         linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name  # for tracebacks
@@ -51,6 +55,14 @@ class Entry:
     floor_cause: str
     expectation: Expectation | None = None  # of a segment that is its whole unit
     variants: OrderedDict[Hashable, Runnable] = field(default_factory=OrderedDict)
+
+    @cached_property
+    def ample_bytes(self) -> int:
+        return int(memory(self.graph, RESIDENT).max())
+
+    def share(self, room: int, idle_bytes: int) -> int:
+        """The room to plan for, beside values that the graph does not use."""
+        return max(room - idle_bytes, self.floor_bytes, room // MIN_SHARE)
 
 
 class Planner:
@@ -75,7 +87,7 @@ class Planner:
     def policy(self, segment: Segment, entry: Entry, share: Callable[[int], int], idle_bytes: int) -> Policy:
         """`share` gives the room that is left beside a number of bytes that the unit does not use."""
         unit = segment.unit
-        if unit.broken or not 1 < len(unit.records) <= MAX_SOLVED_OPS:
+        if unit.broken or not entry.graph.ops or not 1 < len(unit.records) <= MAX_SOLVED_OPS:
             return LINEAR
         expectation: Expectation | None
         if segment.whole:
@@ -91,7 +103,9 @@ class Planner:
             expectation = self.expectations.match(unit)
         if expectation is None or (unit.shaped_by_data and expectation.uses < 2):
             return LINEAR
-        policy, solved = expectation.policy(share(expectation.idle_bytes), Costs(self.hardware), self._may_pack)
+        if segment.whole and entry.ample_bytes <= share(idle_bytes):
+            return RESIDENT  # whatever a larger batch of the same kind needs
+        policy, solved = expectation.policy(share(expectation.idle_bytes), Costs(self.hardware), self.may_pack)
         self.solves += solved
         return policy
 
@@ -108,7 +122,7 @@ class Planner:
             entry.variants.popitem(last=False)
         return known
 
-    def _may_pack(self, op: Op) -> bool:
+    def may_pack(self, op: Op) -> bool:
         return self.options.allows("activations8", op.module)
 
 

@@ -37,6 +37,11 @@ def dispatch(recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs: dict[st
         return _view(recorder, op, args, kwargs) if type(args[0]) is Managed else op(*args, **kwargs)
     if known.reshapes_in_place:
         return _reshape_in_place(recorder, op, args, kwargs)
+    if known.collective:
+        raise UnsupportedError(
+            f"{user_line()} calls the collective {known.name}, which cannot be recorded. "
+            "Call it between steps, on what the step returns."
+        )
     tensors = tensors_in(args, kwargs)
     keeper = recorder.keeper
     usual = bool(tensors) and kwargs.get("device") is None
@@ -71,13 +76,7 @@ def _record(recorder: Recorder, op: Any, known: Facts, args: tuple[Any, ...], kw
         tensors = tensors_in(args, kwargs)
         if all(type(t) is not Managed for t in tensors) and (tensors or recorder.device.reported.type == "cpu"):
             return op(*args, **kwargs)  # a scalar from scalars, as in an optimizer's bookkeeping
-    result = recorder.record(signature, known, call, args, kwargs)
-    for i in call.written:
-        loan = call.cells[i].loan
-        if loan is not None and not loan.storage.resizable() and loan.storage.device.type == "cpu":
-            recorder.keeper.finish_all()  # numpy may be watching this memory
-            break
-    return result
+    return recorder.record(signature, known, call, args, kwargs)
 
 
 def _is_ours(recorder: Recorder, device: torch.device) -> bool:

@@ -8,7 +8,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import os
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -22,6 +24,7 @@ from partitioner.passes.ir import Phase
 from partitioner.passes.ops import facts
 from partitioner.runtime import private
 from partitioner.runtime.errors import UnsupportedError
+from partitioner.trace import foreign
 from partitioner.trace.dispatch import dispatch, tensors_in
 from partitioner.trace.immediate import settled
 from partitioner.trace.origins import user_line
@@ -29,7 +32,6 @@ from partitioner.trace.recorder import Recorder
 from partitioner.trace.tensor import Managed, read
 from partitioner.trace.updates import record_adam
 
-STILL_OPEN = 1 << 62  # the end of an optimizer step that has not returned
 # These read a plain tensor's memory without an op.
 _READERS = (
     "numpy", "tolist", "__repr__", "__deepcopy__", "__reduce_ex__", "__dlpack__", "data_ptr", "untyped_storage",
@@ -40,18 +42,34 @@ _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_ten
 # The fused kernels take pointers above the dispatcher, or return a workspace of unknown size.
 _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 _MISSING = object()
+_OPEN: weakref.WeakSet[Gates] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for gates in _OPEN:
+        gates.forked, gates._thread = True, -1
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 class _Ops(private.TorchDispatchMode):
-    def __init__(self, recorder: Recorder, lock: threading.RLock) -> None:
+    supports_higher_order_operators = True  # so that we can refuse them by name
+
+    def __init__(self, gates: Gates) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.recorder, self.lock = recorder, lock
+        self.gates, self.recorder, self.lock = gates, gates.recorder, gates.lock
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # the default wraps every op in a guard against torch.compile, which imports it
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self.gates.forked:
+            return op(*args, **(kwargs or {}))
+        if not isinstance(op, private.OpOverload):
+            foreign.refuse_higher_order(op.__name__)
         if facts(op).composite:
             with self:
                 return private.decompose(op, args, kwargs or {})
@@ -68,6 +86,8 @@ class _Functions(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if self.gates.forked:
+            return func(*args, **kwargs)
         for tensor in tensors_in(args, kwargs):
             if id(tensor) not in self.recorder.parameters and _is_parameter(tensor):
                 self.gates.see_parameter(tensor)
@@ -115,6 +135,8 @@ class Gates:
     def __init__(self, recorder: Recorder, lock: threading.RLock) -> None:
         self.recorder, self.lock = recorder, lock
         self._thread = threading.get_ident()
+        self.forked = False  # a DataLoader's worker inherits the gates, and must compute as usual
+        _OPEN.add(self)
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -122,8 +144,8 @@ class Gates:
             for register, hook in (
                 (register_module_forward_pre_hook, self._enter_module),
                 (functools.partial(register_module_forward_hook, always_call=True), self._leave_module),
-                (register_optimizer_step_pre_hook, self._enter_optimizer),
-                (register_optimizer_step_post_hook, self._leave_optimizer),
+                (register_optimizer_step_pre_hook, self.recorder.enter_optimizer),
+                (register_optimizer_step_post_hook, self.recorder.leave_optimizer),
             ):
                 stack.enter_context(register(self._ours_only(hook)))
             for owner, name, replacement in self._patches():
@@ -132,12 +154,14 @@ class Gates:
             # A device's backward pass otherwise runs on a thread of its own.
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             stack.enter_context(_Functions(self))
-            stack.enter_context(_Ops(self.recorder, self.lock))
+            stack.enter_context(_Ops(self))
             yield
 
     def see_parameter(self, param: torch.Tensor, label: str = "") -> None:
         with self.lock:
             self.recorder.parameters[id(param)] = param
+            if self.recorder.on_meta is not None:
+                self.recorder.on_meta(param)
             self.recorder.ownership.adopt(param, label, weight=True)
 
     def _ours_only(self, hook: Callable[..., None]) -> Callable[..., None]:
@@ -154,32 +178,15 @@ class Gates:
         if outermost and recorder.tape.units[-1].phase is not Phase.FORWARD:
             recorder.tape.start_unit()
         if recorder.origins.enter(module):
-            if isinstance(module, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
-                raise UnsupportedError(
-                    f"{user_line()} calls a {type(module).__name__}, which manages devices itself. "
-                    "Call the model that it wraps."
-                )
+            foreign.refuse_wrappers(module)
+            if recorder.on_meta is not None:
+                recorder.on_meta(module)
             for name, param in module.named_parameters(prefix=recorder.origins.stack[-1]):
                 if _is_parameter(param):
                     self.see_parameter(param, name)
 
     def _leave_module(self, module: torch.nn.Module) -> None:
         self.recorder.origins.leave()
-
-    def _enter_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
-        recorder = self.recorder
-        recorder.optimizers[id(optimizer)] = optimizer
-        if not private.in_backward():
-            recorder.tape.units[-1].phase = Phase.UPDATE
-        recorder.journal.updates.append([recorder.tape.tick(), STILL_OPEN])
-        recorder.journal.save_optimizer(optimizer)
-        recorder.ownership.adopt_state(optimizer)
-
-    def _leave_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
-        for span in reversed(self.recorder.journal.updates):
-            if span[1] == STILL_OPEN:
-                span[1] = self.recorder.tape.tick()
-                return
 
     def _patches(self) -> Iterator[tuple[Any, str, Any]]:
         recorder = self.recorder
@@ -234,9 +241,10 @@ class Gates:
         yield from (patch(kind, "step", scheduler_step) for kind in _family(LRScheduler) if "step" in vars(kind))
         yield patch(importlib.import_module("torch.optim.adam"), "adam", adam)
         yield patch(*private.checkpoint_generator(), inline_checkpoint)
+        yield from (patch(*gate) for gate in foreign.gates(recorder, self.lock))
 
     def _settle_generator(self) -> None:
-        if self.recorder.stream.pending:
+        if self.recorder.stream.pending and not self.forked:
             self.recorder.keeper.finish_draws()
 
 

@@ -15,12 +15,12 @@ from partitioner.runtime import private
 Origin = tuple[str, str]  # (module, "file.py:12")
 
 _HERE = os.path.dirname(os.path.dirname(__file__))
-_OURS = tuple(os.path.join(_HERE, part) for part in ("trace", "driver", "runtime", "api.py"))
+_OURS = tuple(os.path.join(_HERE, part) for part in ("trace", "driver", "runtime", "api.py", "steps.py", "trainers.py"))
 _LIBRARY = (os.path.dirname(torch.__file__) + os.sep, *_OURS)
 
 
 @functools.cache
-def _users_file(path: str) -> str | None:
+def users_file(path: str) -> str | None:
     return None if path.startswith(_LIBRARY) or path.endswith("contextlib.py") else os.path.basename(path)
 
 
@@ -28,7 +28,7 @@ def user_line() -> str:
     """The innermost line on the stack that is neither PyTorch's nor ours."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        name = _users_file(frame.f_code.co_filename)
+        name = users_file(frame.f_code.co_filename)
         if name is not None:
             return f"{name}:{frame.f_lineno}"
         frame = frame.f_back

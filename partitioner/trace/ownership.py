@@ -17,7 +17,7 @@ from partitioner.runtime import private
 from partitioner.runtime.errors import UnsupportedError
 from partitioner.runtime.layout import Layout
 from partitioner.trace.origins import user_line
-from partitioner.trace.storage import Cell, Keeper
+from partitioner.trace.storage import Cell, Keeper, Version
 from partitioner.trace.tensor import OWN_ATTRIBUTES, Managed, on_host, point, wrap
 
 
@@ -26,6 +26,7 @@ class Ownership:
         self._keeper, self._device = keeper, keeper.device
         self._lent: weakref.WeakValueDictionary[int, Cell] = weakref.WeakValueDictionary()  # by id(storage)
         self._spans: dict[Cell, list[tuple[int, int]]] = {}  # what this call has viewed of each
+        self.attached: weakref.WeakSet[Any] = weakref.WeakSet()  # where results join recorded autograd graphs
         self.notes: dict[int, str] = {}  # why a weight was left where it is
 
     def end_call(self) -> None:
@@ -145,6 +146,20 @@ class Ownership:
         version.value = replace(version.value, lent=True)
         self._lent[id(storage)] = cell
 
+    def detach_from_user(self, version: Version) -> bool:
+        """Give a lent version a copy of its own, so that the user may write to the tensor. False if we cannot."""
+        cell, loan = version.cell(), version.device
+        if cell is not None and loan is not None and any(low < loan.base for low, _ in self._spans.get(cell, ())):
+            return False
+        if cell is not None and cell.version is version:
+            cell.version = Version(cell, version.value)
+            cell.version.device = loan
+        if loan is not None:
+            version.nbytes, version.device = loan.nbytes, None
+            version.host = self._device.stage(Layout.flat(torch.uint8, loan.nbytes), loan.raw())
+        version.value = replace(version.value, nbytes=version.nbytes, lent=False)
+        return True
+
     def plain(self, tensor: Managed) -> torch.Tensor:
         """A plain tensor over the memory of a lent cell, attached to autograd where `tensor` is."""
         buffer = tensor._cell.loan
@@ -153,7 +168,9 @@ class Ownership:
             result = self._device.user_tensor(buffer.view(tensor._layout))
             if tensor.requires_grad and not tensor.is_leaf:
                 with torch.enable_grad():
-                    return _Attached.apply(tensor, [result])  # type: ignore[no-any-return, no-untyped-call]
+                    result = _Attached.apply(tensor, [result])  # type: ignore[no-untyped-call]
+                self.attached.add(result.grad_fn)
+                return result
             return result.requires_grad_(tensor.requires_grad)
 
 

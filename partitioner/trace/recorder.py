@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from partitioner.passes.ir import Input, Phase, Ref
-from partitioner.passes.ops import RUNNING_STATISTICS, TRAINING, Facts
+from partitioner.passes.ops import RUNNING_STATISTICS, TRAINING, Facts, facts
 from partitioner.runtime import private
 from partitioner.runtime.draws import Draw
 from partitioner.runtime.kernels.adam import AdamStep
+from partitioner.runtime.kernels.raw import Launch
 from partitioner.runtime.layout import Layout
 from partitioner.runtime.machine import HERE, ShapeOf
 from partitioner.trace.generators import Stream
@@ -26,7 +28,8 @@ from partitioner.trace.tensor import Managed, on_host, wrap
 # Past either limit the tape runs, so that a step that never syncs cannot fill host memory with it.
 MAX_UNIT_OPS = 100_000
 MAX_COPIED_BYTES = 1 << 30
-_NUMBERS = (int, float, bool, complex, AdamStep)
+STILL_OPEN = 1 << 62  # the end of an optimizer step that has not returned
+_NUMBERS = (int, float, bool, complex, AdamStep, Launch)
 
 
 class Call:
@@ -57,15 +60,43 @@ class Recorder:
         self.parameters: dict[int, torch.Tensor] = {}  # seen in this call
         self.optimizers: dict[int, torch.optim.Optimizer] = {}  # stepped in this call
         self.copied_bytes = 0
+        self.on_meta: Callable[[Any], None] | None = None  # a dry run's way to take a module or tensor off `meta`
 
-    def end_call(self) -> None:
-        self.tape.units[:] = [Unit()]
+    def end_call(self, unit_stays_open: bool = False) -> None:
         self.journal.forget_before(self.tape.tick())
         self.journal.updates.clear()
         self.journal.release_gradients()
         self.ownership.end_call()
-        self.origins = Origins()
-        self.cells, self.parameters, self.optimizers = [], {}, {}
+        self.cells, self.optimizers = [], {}
+        self.origins.stack.clear()
+        if not unit_stays_open:
+            self.tape.units[:] = [Unit()]
+            self.forget_modules()
+
+    def forget_modules(self) -> None:
+        self.origins, self.parameters = Origins(), {}
+
+    def enter_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        self.optimizers[id(optimizer)] = optimizer
+        if not private.in_backward():
+            self.tape.units[-1].phase = Phase.UPDATE
+        self.journal.updates.append([self.tape.tick(), STILL_OPEN])
+        self.journal.save_optimizer(optimizer)
+        self.ownership.adopt_state(optimizer)
+
+    def leave_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        for span in reversed(self.journal.updates):
+            if span[1] == STILL_OPEN:
+                span[1] = self.tape.tick()
+                return
+
+    def record_own(self, target: Any, *args: Any) -> None:
+        """Record one of our own ops, whose results nobody sees."""
+        known = facts(target)
+        call = self.take_apart(known, args, {})
+        signature = self.signature(target, known, call)
+        assert signature is not None
+        self.record(signature, known, call, args, {})
 
     def take_apart(self, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         call = Call()
@@ -172,8 +203,10 @@ class Recorder:
         if draw is not None and draw.generator is not self.stream.generator:
             # Nothing tells us when its owner reads or reseeds it, so it cannot be left behind.
             self.keeper.finish_draws()
-            assert draw.after is not None
-            draw.generator.set_state(draw.after)
+            if draw.after is not None:  # a dry run draws nothing
+                draw.generator.set_state(draw.after)
+        if any(call.cells[i].shared_with_numpy for i in written):
+            self.keeper.finish_all()
         if record.index >= MAX_UNIT_OPS or self.copied_bytes > MAX_COPIED_BYTES:
             self.copied_bytes = 0
             self.tape.start_unit(unit.phase)

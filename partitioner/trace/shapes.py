@@ -12,6 +12,7 @@ import torch
 from partitioner.passes.ir import Input, Ref, Value
 from partitioner.passes.ops import facts
 from partitioner.runtime import private
+from partitioner.runtime.kernels.raw import raw_kernel
 from partitioner.runtime.layout import Layout
 from partitioner.runtime.machine import HERE, ShapeOf
 
@@ -93,6 +94,9 @@ class Shapes:
         """The signature for `key`, or None if only the real op can tell what it returns, or raises."""
         if len(self.known) >= MAX_SIGNATURES:
             self.known.clear()
+        if target is raw_kernel:
+            self.known[key] = Signature(target, args, kwargs, flags, None, (None,), hash(target))
+            return self.known[key]
         operands: list[tuple[torch.Tensor, Layout]] = []
 
         def fake(item: Any) -> Any:

@@ -46,6 +46,11 @@ class Cell:
         self.loan: DeviceBuffer | None = None  # the user's memory, if that is what it views
         self.home: torch.device | None = None  # where `release` puts it
 
+    @property
+    def shared_with_numpy(self) -> bool:
+        """Whether a write must happen at once, because someone may be watching the memory."""
+        return self.loan is not None and not self.loan.storage.resizable() and self.loan.storage.device.type == "cpu"
+
 
 class Keeper(Protocol):
     """What the tracer needs from the driver."""

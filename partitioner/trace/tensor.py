@@ -97,7 +97,7 @@ class Managed(torch.Tensor):
             ".clone() or call partitioner.release(model) first."
         )
 
-    data_ptr = untyped_storage = share_memory_ = __dlpack__ = _refuse_pointer
+    data_ptr = const_data_ptr = untyped_storage = share_memory_ = __dlpack__ = _refuse_pointer
 
 
 private.register_foreach_type(Managed)

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 
-from partitioner.passes.ops import facts
 from partitioner.runtime import private
 from partitioner.runtime.kernels.adam import AdamStep, adam
 from partitioner.runtime.kernels.adam_cpu import PARAM_DTYPES
@@ -38,11 +37,7 @@ def record_adam(recorder: Recorder, original: Callable[..., None], *lists: Any, 
         decoupled = bool(options.get("decoupled_weight_decay"))
         for (*tensors, _), supported in zip(rows, ours, strict=True):
             if supported:
-                args = (*tensors, None, AdamStep._make((*numbers, decoupled, next(counts), foreach)))
-                call = recorder.take_apart(facts(adam), args, {})
-                signature = recorder.signature(adam, facts(adam), call)
-                assert signature is not None
-                recorder.record(signature, facts(adam), call, args, {})
+                recorder.record_own(adam, *tensors, None, AdamStep._make((*numbers, decoupled, next(counts), foreach)))
                 torch.autograd.graph.increment_version([tensors[0], *tensors[2:]])
     rest = [list(column) for column in zip(*(r for r, done in zip(rows, ours, strict=True) if not done), strict=True)]
     if rest:

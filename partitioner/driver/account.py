@@ -1,0 +1,75 @@
+"""A compiled step's dealings with a device, and what it may ask the tape for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from partitioner.driver.planner import Entry, Planner
+from partitioner.driver.segments import Segment, prune_recipes
+from partitioner.plan import Part, Plan, Stats
+from partitioner.runtime.errors import BudgetError, format_bytes
+from partitioner.trace.storage import Version
+from partitioner.trace.tape import Tape
+
+
+@dataclass(eq=False)
+class Account:
+    planner: Planner
+    budget: int
+    stats: Stats
+    publish: Callable[[Plan], None]
+    learned_reserve: int = 0
+    parts: list[Part] = field(default_factory=list)  # of the step in progress
+
+
+class Request(NamedTuple):
+    needed: Sequence[Version] = ()
+    deliver: bool = False  # they must end up on the device
+    everything: bool = False  # run the whole tape
+    close: bool = False  # and end its last unit
+    draws: bool = False  # run every random op
+    spare_bytes: int = 0  # to leave free
+
+
+class Work(NamedTuple):
+    segment: Segment
+    entry: Entry
+    later: Collection[Version]  # what ops after it will read
+
+
+def split(tape: Tape, request: Request, planner: Planner) -> list[Work]:
+    """The segments that a request needs, in order."""
+    awaited = {version for record in tape.pending() for version in record.reads}
+    for unit in tape.units:
+        prune_recipes(unit, awaited)
+    del awaited
+    if request.everything:
+        selection = [(unit, list(unit.pending)) for unit in tape.units]
+    else:
+        selection = tape.select(request.needed, request.draws) or [(tape.units[0], [])]
+    chosen = {record for _, records in selection for record in records}
+    later = {version for record in tape.pending() if record not in chosen for version in record.reads}
+    later.update(request.needed)
+    earlier = {version for unit, records in selection[:-1] for r in unit.recipes + records for version in r.makes}
+    work: list[Work] = []
+    for unit, records in reversed(selection):
+        needed, closing = ((), True) if work else (request.needed, request.close)
+        segment = Segment(unit, records, later, earlier, needed, request.deliver, closing)
+        work.append(Work(segment, planner.entry(segment), later))
+        later = later | {version for record in records for version in record.reads}
+    return work[::-1]
+
+
+def check_floor(account: Account, work: list[Work], outside_bytes: int, spare_bytes: int, notes: Iterable[str]) -> None:
+    tightest = max((entry for _, entry, _ in work), key=lambda entry: entry.floor_bytes)
+    needs = tightest.floor_bytes + spare_bytes
+    if needs + outside_bytes > account.budget:
+        raise BudgetError(
+            f"no plan fits a budget of {format_bytes(account.budget)}: {tightest.floor_cause} needs "
+            f"{format_bytes(needs)} at once, beside {format_bytes(outside_bytes)} of inputs and other memory that "
+            f"cannot be moved. Use a smaller batch, or a budget of at least {needs + outside_bytes:,} bytes."
+            + "".join(f" Also, {note}" for note in list(notes)[:1]),
+            needs + outside_bytes,
+        )

@@ -1,0 +1,136 @@
+"""What happens to our tensors outside any compiled call: backward, optimizer steps, saving and loading.
+
+These hooks are installed once, when the first device is opened. Each leaves other tensors alone.
+"""
+
+from __future__ import annotations
+
+import concurrent.futures
+import functools
+import itertools
+import os
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from partitioner.driver.owner import OWNERS, Owner, any_in_call
+from partitioner.runtime import private
+from partitioner.trace.tensor import Managed
+
+
+@functools.cache
+def install() -> None:
+    _patch(*private.backward_entry(), _backward)
+    _patch(*private.state_dict_entry(), _save_to_state_dict)
+    _patch(torch.optim.Optimizer, "load_state_dict", _load_optimizer)
+    register_optimizer_step_pre_hook(_before_step)
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=_before_fork)
+
+
+def _around(original: Any, gate: Callable[..., Any]) -> Any:
+    @functools.wraps(original)
+    def gated(*args: Any, **kwargs: Any) -> Any:
+        return gate(original, *args, **kwargs)
+
+    return gated
+
+
+def _patch(owner: Any, name: str, gate: Callable[..., Any]) -> None:
+    setattr(owner, name, _around(getattr(owner, name), gate))
+
+
+def _backward(original: Any, roots: Any, *args: Any, **kwargs: Any) -> Any:
+    """A backward pass that leads into a compiled forward pass is compiled too."""
+    run = functools.partial(original, roots, *args, **kwargs)
+    if not any_in_call():
+        for owner in list(OWNERS.values()):
+            attached = owner.recorder.ownership.attached
+            if attached and _reaches(roots, {id(node) for node in attached}):
+                return owner.resume(run, keep_open=True)
+    return run()
+
+
+def _reaches(roots: Any, targets: Collection[int]) -> bool:
+    todo = [root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots]
+    seen = set()
+    while todo:
+        node = todo.pop()
+        if node is not None and node not in seen:
+            if id(node) in targets:
+                return True
+            seen.add(node)
+            todo += [following for following, _ in node.next_functions]
+    return False
+
+
+def _owners(optimizer: torch.optim.Optimizer) -> Iterator[Owner]:
+    for group in optimizer.param_groups:
+        for param in group["params"]:
+            if type(param) is Managed:
+                keeper = param._cell.keeper
+                assert isinstance(keeper, Owner)
+                yield keeper
+
+
+def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    if not any_in_call() and next(_owners(optimizer), None):
+        private.wrap_optimizer_steps(type(optimizer), _compiled_step)
+
+
+def _compiled_step(body: Any) -> Any:
+    if getattr(body, "compiled_by_partitioner", False):
+        return body
+    gated = _around(body, _step)
+    gated.compiled_by_partitioner = True
+    return gated
+
+
+def _step(original: Any, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+    owner = None if any_in_call() else next(_owners(optimizer), None)
+    if owner is None:
+        return original(optimizer, *args, **kwargs)
+    recorder = owner.recorder
+
+    def step() -> Any:
+        with private.no_function_modes():
+            recorder.enter_optimizer(optimizer)
+        result = original(optimizer, *args, **kwargs)
+        recorder.leave_optimizer(optimizer)
+        return result
+
+    return owner.resume(step, keep_open=False)
+
+
+def _load_optimizer(original: Any, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+    """Loading moves all state to the parameters' device. Recorded, that leaves it in host memory."""
+    owner = next(_owners(optimizer), None)
+    if owner is None or owner.device.reported.type == "cpu":
+        return original(optimizer, *args, **kwargs)
+
+    def load() -> Any:
+        owner.recorder.optimizers[id(optimizer)] = optimizer
+        return original(optimizer, *args, **kwargs)
+
+    return owner.resume(load, keep_open=False)
+
+
+def _save_to_state_dict(original: Any, module: torch.nn.Module, destination: Any, prefix: str, keep_vars: bool) -> None:
+    before = len(destination)
+    original(module, destination, prefix, keep_vars)
+    if keep_vars or not OWNERS or (any_in_call() and private.recording()):
+        return
+    for name in list(itertools.islice(reversed(destination), len(destination) - before)):
+        tensor = destination[name]
+        if type(tensor) is Managed:
+            keeper = tensor._cell.keeper
+            assert isinstance(keeper, Owner)
+            destination[name] = keeper.mirror(tensor)
+
+
+def _before_fork() -> None:
+    """A child has no worker threads, so an update that is still running would never end there."""
+    for owner in OWNERS.values():
+        concurrent.futures.wait([owner.device.workers.last])

@@ -1,0 +1,195 @@
+"""Plan a step without running it. Its Python runs, and everything that it did to tensors is then undone."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from partitioner.driver import recovery, results
+from partitioner.driver.account import Account, Request, Work, check_floor, split
+from partitioner.passes.cost import Costs
+from partitioner.passes.ir import Input, Ref, Value
+from partitioner.passes.pipeline import compile_graph
+from partitioner.passes.solve import solve, steady_places
+from partitioner.plan import Part, Plan
+from partitioner.runtime import private
+from partitioner.runtime.buffers import Buffer
+from partitioner.runtime.layout import Layout
+from partitioner.runtime.machine import HERE, ShapeOf
+from partitioner.trace.origins import user_line
+from partitioner.trace.ownership import become
+from partitioner.trace.recorder import Recorder
+from partitioner.trace.shapes import flatten, map_leaves, meta_tensor
+from partitioner.trace.storage import Cell, Version
+from partitioner.trace.tape import Record
+from partitioner.trace.tensor import wrap
+
+MAX_ASSUMED_BYTES = 1 << 20  # a larger value that depends on weights is not worked out from assumed ones
+
+
+class DryRun:
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder, self.device = recorder, recorder.device
+        self.assumptions: dict[str, None] = {}
+        self._from_meta: list[tuple[torch.Tensor, Layout]] = []
+        self._known: dict[Version, tuple[Buffer, bool]] = {}  # its bytes, and whether they were assumed
+        self._makers: dict[Version, tuple[Record, Any]] = {}
+
+    def plan(self, account: Account, record: Callable[[], Any], arguments: Any) -> Plan:
+        with self._undone():
+            for tensor in private.tree_tensors(arguments):
+                self._leave_meta(tensor)
+            result = record()
+            if self.recorder.optimizers:  # the first step makes the optimizer's state, so the second is the steady one
+                del result
+                results.mark_lasting(self.recorder)
+                self.recorder.tape.start_unit()
+                self.recorder.forget_modules()
+                self.assumptions.clear()
+                first = len(self.recorder.tape.units) - 1
+                result = record()
+            else:
+                first = 0
+            results.mark_lasting(self.recorder)
+            returned = [cell.version for cell in results.cells_to_return(self.recorder, result, escaped=True)]
+            request = Request(returned, deliver=True, everything=True, close=True)
+            work = split(self.recorder.tape, request, account.planner)[first:]
+            outside = self.device.outside_bytes()
+            check_floor(account, work, outside, 0, self.recorder.ownership.notes.values())
+            parts = self._parts(account, work, outside)
+        return Plan(parts, account.budget, self.device.name, account.planner.hardware.name, list(self.assumptions))
+
+    def _parts(self, account: Account, work: list[Work], outside: int) -> list[Part]:
+        """The last micro-batch goes first: it has the update, and so decides where state lives."""
+        planner, parts = account.planner, []
+        costs = Costs(planner.hardware)
+        resident: dict[Any, int] = {}
+        for segment, entry, _ in reversed(work):
+            graph = entry.graph
+            cells = {name: segment.versions[name].cell() for name in graph.values if name not in graph.producer}
+            idle = sum(size for cell, size in resident.items() if cell not in cells.values())
+            room = max(entry.floor_bytes, account.budget - outside - self.device.reserve_bytes(account.budget))
+            share = entry.share(room, idle)
+            policy = solve(graph, share, costs, planner.may_pack)
+            places = steady_places(graph, policy)
+            compiled = compile_graph(graph, places, policy, share, costs)
+            resident.update({c: graph.sizes[n] for n, c in cells.items() if c and places[n].device})
+            parts.append(Part(compiled, outside + min(idle, max(0, room - compiled.footprint.peak_bytes)), 0))
+        return parts[::-1]
+
+    @contextlib.contextmanager
+    def _undone(self) -> Iterator[None]:
+        recorder = self.recorder
+        start = recorder.tape.tick()
+        states = [(g, g.get_state()) for g in (torch.default_generator, recorder.stream.generator)]
+        recorder.on_meta = self._leave_meta
+        try:
+            yield
+        finally:
+            recorder.on_meta = None
+            self._known.clear()
+            self._makers.clear()
+            recovery.cancel_from(recorder, start)
+            for generator, state in states:
+                generator.set_state(state)
+            with private.unrecorded():
+                for tensor, layout in self._from_meta:
+                    become(tensor, meta_tensor(layout))
+
+    def _leave_meta(self, item: Any) -> None:
+        with private.unrecorded():
+            for tensor in [item] if isinstance(item, torch.Tensor) else [*item.parameters(), *item.buffers()]:
+                if tensor.is_meta:
+                    layout = Layout.of(tensor)
+                    value = Value(layout.end_bytes, layout.dtype, weight=isinstance(tensor, torch.nn.Parameter))
+                    become(tensor, wrap(Cell(self.recorder.keeper, value), layout))
+                    self._from_meta.append((tensor, layout))
+
+    def read(self, version: Version, layout: Layout) -> torch.Tensor:
+        """A value that the step's Python needs: computed if it depends on inputs alone, and otherwise assumed."""
+        for unit in self.recorder.tape.units:
+            self._makers.update((v, (r, unit.inputs[r.index])) for r in unit.pending for v in r.makes)
+        with private.unrecorded():
+            buffer, assumed = self._evaluate(version)
+            values = buffer.view(layout).clone()
+        if assumed:
+            shown = values.item() if values.numel() == 1 else f"a {layout} of placeholders"
+            self.assumptions[f"assumed {shown} for the value read at {user_line()}"] = None
+        return values
+
+    def _evaluate(self, wanted: Version) -> tuple[Buffer, bool]:
+        tainted: set[Version] = set()  # what depends on weights, random numbers or `meta`
+        for version, (record, _) in self._makers.items():
+            if record.random or any(v in tainted or self._is_unknown(v) for v in record.reads):
+                tainted.add(version)
+        todo = [wanted]
+        while todo:
+            version = todo[-1]
+            record, inputs = self._makers.get(version, (None, ()))
+            if version in self._known:
+                todo.pop()
+            elif record is None:
+                self._known[version] = self._placeholder(version) if self._is_unknown(version) else self._real(version)
+            elif version in tainted and (record.random or _too_much(version, record)):
+                # A flag that a kernel sets in place, as a GradScaler's, is taken to stay as it was.
+                before = next((old for old, new in record.writes if new is version and old.nbytes <= 8), None)
+                if before is None or before in self._known:
+                    self._known[version] = (self._known[before][0], True) if before else self._placeholder(version)
+                else:
+                    todo.append(before)
+            elif missing := [v for v in record.reads if v not in self._known]:
+                todo += missing
+            else:
+                self._compute(record, inputs)
+        return self._known[wanted]
+
+    def _is_unknown(self, version: Version) -> bool:
+        return version not in self._makers and (version.value.weight or not version.present)
+
+    def _real(self, version: Version) -> tuple[Buffer, bool]:
+        loan = version.device if version.value.lent else None
+        if loan is not None:
+            return Buffer(loan.storage.cpu(), loan.nbytes, loan.base), False
+        data = self.device.download(version, Layout.flat(torch.uint8, version.nbytes))
+        return Buffer(data.untyped_storage(), version.nbytes), False
+
+    @staticmethod
+    def _placeholder(version: Version) -> tuple[Buffer, bool]:
+        dtype = version.value.dtype
+        data = torch.full(
+            (version.nbytes // dtype.itemsize,), int(dtype.is_floating_point or dtype is torch.bool), dtype=dtype
+        )
+        return Buffer(data.untyped_storage(), version.nbytes), True
+
+    def _compute(self, record: Record, inputs: Any) -> None:
+        buffers = {version: self._known[version][0] for version in record.reads}
+        assumed = any(self._known[version][1] for version in record.reads)
+        for old, new in record.writes:
+            buffers[old] = Buffer(buffers[old].storage.clone(), buffers[old].nbytes, buffers[old].base)
+            self._known[new] = buffers[old], assumed
+
+        def real(arg: Any) -> Any:
+            if type(arg) is Ref:
+                return buffers[record.reads[arg.value]].view(arg.layout)
+            if type(arg) is Input:
+                item = inputs[arg.position]
+                return item.cpu() if isinstance(item, torch.Tensor) else item
+            return meta_tensor(arg.layout) if type(arg) is ShapeOf else torch.device("cpu") if arg is HERE else arg
+
+        signature = record.signature
+        returned = signature.target(
+            *map_leaves(real, signature.args), **{k: map_leaves(real, v) for k, v in signature.kwargs.items()}
+        )
+        made = [(r, t) for r, t in zip(signature.results, flatten(returned), strict=False) if r is not None]
+        for version, (result, tensor) in zip(record.makes, made, strict=False):
+            buffer = Buffer(torch.zeros(version.nbytes, dtype=torch.uint8).untyped_storage(), version.nbytes)
+            buffer.view(result.layout).copy_(tensor)
+            self._known[version] = buffer, assumed
+
+
+def _too_much(version: Version, record: Record) -> bool:
+    """Whether to assume a value outright. Tests and counts on assumed numbers are worked out, to agree with them."""
+    return version.value.dtype.is_floating_point or any(v.nbytes > MAX_ASSUMED_BYTES for v in record.reads)

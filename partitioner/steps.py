@@ -1,0 +1,184 @@
+"""Compiled functions and compiled models."""
+
+from __future__ import annotations
+
+import functools
+import os
+import types
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Any, Generic, ParamSpec, TypeVar
+
+import torch
+
+from partitioner.driver import ambient, placing
+from partitioner.driver.account import Account
+from partitioner.driver.owner import OWNERS, Owner, any_in_call, owner_of
+from partitioner.options import Options
+from partitioner.plan import Plan, Stats
+from partitioner.runtime import private
+from partitioner.runtime.errors import UnsupportedError
+from partitioner.trace import foreign
+from partitioner.trace.tensor import Managed
+
+P = ParamSpec("P")
+R = TypeVar("R")
+M = TypeVar("M", bound=torch.nn.Module)
+
+
+def disabled() -> bool:
+    return os.environ.get("PARTITIONER_DISABLE", "").strip().lower() not in ("", "0", "false", "no", "off")
+
+
+def open_device(name: str) -> Owner:
+    ambient.install()
+    return owner_of(name)
+
+
+def _infer_device(tensors: list[torch.Tensor], any_gpu: bool) -> str:
+    for tensor in tensors:
+        if type(tensor) is Managed:
+            return tensor._cell.keeper.device.name
+        if tensor.is_cuda:
+            return str(tensor.device)
+    placed = [name for name, owner in OWNERS.items() if owner.device.own.nbytes or owner.device.pool.in_use()]
+    if len(placed) == 1 and not any_gpu:
+        return placed[0]
+    if torch.cuda.is_available() and (any_gpu or torch.cuda.is_initialized()):
+        return "cuda"
+    raise UnsupportedError(
+        "the tensors are on the CPU, and there is no device to keep within a budget. Move the model to a GPU, "
+        'or pass device="virtual" to try a budget without one.'
+    )
+
+
+class Runner:
+    """One set of options, and the device and budget that they come to at the first call."""
+
+    def __init__(self, options: Options) -> None:
+        self.options, self.stats = options, Stats()
+        self.owner: Owner | None = None
+        self.account: Account | None = None
+        self._watchers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+    def show_on(self, target: Any) -> list[str]:
+        """Give `target` a `plan` and `stats`, except where it has its own. Returns the names that we set."""
+        names = [name for name in ("plan", "stats") if not hasattr(target, name)]
+        for name in {"plan", "stats"}.difference(names):
+            warnings.warn(f"{type(target).__name__} has its own `{name}`, so partitioner's is not shown.", stacklevel=2)
+        vars(target).update({name: None if name == "plan" else self.stats for name in names})
+        if "plan" in names:
+            self._watchers[id(target)] = target
+        return names
+
+    def _publish(self, plan: Plan) -> None:
+        for target in self._watchers.values():
+            vars(target)["plan"] = plan
+
+    def find_device(self, tensors: Any, any_gpu: bool = False) -> Owner:
+        if self.owner is None:
+            self.owner = open_device(self.options.device or _infer_device(private.tree_tensors(tensors), any_gpu))
+        return self.owner
+
+    def open(self, tensors: Any = ()) -> tuple[Owner, Account]:
+        owner = self.find_device(tensors)
+        if self.account is None:
+            self.account = owner.open_account(self.options, self.stats, self._publish)
+        return owner, self.account
+
+    def run(self, function: Callable[..., R], args: Any, kwargs: Any, keep_open: bool = False) -> R:
+        if disabled() or any_in_call():
+            return function(*args, **kwargs)
+        owner, account = self.open((args, kwargs) if self.owner is None else ())
+        result: R = owner.call(account, functools.partial(function, *args, **kwargs), keep_open)
+        return result
+
+
+class CompiledStep(Generic[P, R]):
+    """A step that runs inside a budget."""
+
+    plan: Plan | None  # the latest call's
+    stats: Stats
+
+    def __init__(self, function: Callable[P, R], options: Options) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function, self._runner = function, Runner(options)
+        self._runner.show_on(self)
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self._runner.run(self._function, args, kwargs)
+
+    def dry_run(self, *args: P.args, **kwargs: P.kwargs) -> Plan:
+        """The plan for a steady call. The step's Python runs, twice if it has an optimizer, and no op does."""
+        runner = self._runner if self._runner.owner else Runner(self._runner.options)
+        try:
+            runner.find_device((args, kwargs))
+        except UnsupportedError:
+            runner.owner = open_device("virtual")
+        owner, account = runner.open()
+        return owner.dry_run(account, functools.partial(self._function, *args, **kwargs), (args, kwargs))
+
+    def __get__(self, instance: Any, kind: type | None = None) -> Any:
+        return self if instance is None else _BoundStep(self, instance)
+
+
+class _BoundStep:
+    def __init__(self, step: CompiledStep[..., Any], instance: Any) -> None:
+        self.__wrapped__ = types.MethodType(step, instance)
+        self.dry_run = functools.partial(step.dry_run, instance)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.__wrapped__(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+
+def compile_model(model: torch.nn.Module, options: Options | Runner) -> None:
+    """Place a model and compile its calls. Its class stays, and a copy or a pickle of it is a plain model."""
+    foreign.refuse_wrappers(model)
+    runner = options if isinstance(options, Runner) else Runner(options)
+    for name in vars(model).pop("_partitioner_names", ()):
+        vars(model).pop(name, None)
+    if disabled():
+        if runner.options.device not in (None, "virtual") or (
+            runner.options.device is None and torch.cuda.is_available()
+        ):
+            model.to(runner.options.device or "cuda")
+        runner.show_on(model)
+        return
+    placing.place(model, runner.find_device(list(model.parameters()), any_gpu=True), None)
+    reference = weakref.ref(model)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return runner.run(private.call_module, (reference(), *args), kwargs)
+
+    def get_state() -> Any:
+        owner = reference()
+        assert owner is not None
+        return {name: item for name, item in type(owner).__getstate__(owner).items() if name not in ours}
+
+    ours = [*runner.show_on(model), "__getstate__", "_partitioner_names", private.CALL_OVERRIDE]
+    vars(model).update({"__getstate__": get_state, "_partitioner_names": ours, private.CALL_OVERRIDE: call})
+
+
+def compile_class(kind: type[M], options: Options) -> type[M]:
+    """Compile each instance: when it is made or, for a subclass or a copy, when it is first called."""
+    initialise = kind.__init__
+
+    @functools.wraps(initialise)
+    def __init__(self: M, *args: Any, **kwargs: Any) -> None:
+        initialise(self, *args, **kwargs)
+        if type(self) is kind and not any(p.is_meta for p in self.parameters()):
+            compile_model(self, options)
+
+    def first_call(self: M, *args: Any, **kwargs: Any) -> Any:
+        if disabled() or any_in_call():
+            return private.call_module(self, *args, **kwargs)
+        compile_model(self, options)
+        return self(*args, **kwargs)
+
+    kind.__init__ = __init__  # type: ignore[assignment, method-assign]
+    setattr(kind, private.CALL_OVERRIDE, first_call)
+    return kind

@@ -1,0 +1,108 @@
+"""Other people's kernels, compilers and wrappers: each is recorded as an opaque op, or refused by name."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import types
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import torch
+
+from partitioner.runtime import private
+from partitioner.runtime.errors import UnsupportedError
+from partitioner.runtime.kernels.raw import Launch, raw_kernel
+from partitioner.trace.origins import user_line
+from partitioner.trace.recorder import Recorder
+
+_WRAPPERS = frozenset(
+    ["DistributedDataParallel", "DataParallel", "FullyShardedDataParallel", "FSDPModule", "DeepSpeedEngine"]
+)
+
+
+def refuse_wrappers(root: torch.nn.Module) -> None:
+    for kind in {type(module) for module in root.modules()}:
+        for name in _WRAPPERS.intersection(base.__name__ for base in kind.__mro__):
+            raise UnsupportedError(
+                f"{user_line()} uses a {name}, which decides for itself where tensors live. "
+                "Use the plain model, in one process."
+            )
+
+
+def refuse_higher_order(name: str) -> NoReturn:
+    raise UnsupportedError(
+        f"{user_line()} calls {name}, which runs a compiled graph of its own and cannot be recorded. Use plain "
+        "ops instead: scaled_dot_product_attention for attention, and Python for control flow."
+    )
+
+
+def gates(recorder: Recorder, lock: threading.RLock) -> Iterator[tuple[Any, str, Callable[..., Any]]]:
+    """(owner, attribute, gate) for the libraries that are loaded. A gate gets the original as its first argument."""
+
+    def triton_launcher(original: Any, kernel: Any, grid: Any) -> Any:
+        if not private.recording():  # the schedule is launching it
+            return original(kernel, grid)
+
+        def record(*args: Any, **kwargs: Any) -> None:
+            launcher = original(kernel, _frozen(grid))
+            # The launch must not hold the tensors, or their memory would never be freed.
+            tensors: list[torch.Tensor] = []
+            holes = private.tree_map_tensors(lambda t: _Hole.at(tensors, t), (args, kwargs))
+            with lock, private.no_function_modes():
+                recorder.record_own(raw_kernel, Launch(lambda real: _Hole.fill(launcher, holes, real)), tensors)
+            tensors.clear()
+
+        return record
+
+    def compiler(original: Any, callback: Any) -> Any:
+        if callback and private.recording():
+            warnings.warn(
+                "torch.compile has no effect inside a step that partitioner compiles: its code runs op by op.",
+                stacklevel=1,  # one place, so that it is shown once
+            )
+        return None
+
+    if jit := sys.modules.get("triton.runtime.jit"):
+        yield jit.KernelInterface, "__getitem__", triton_launcher
+    if entry := private.compiler_entry():
+        yield *entry, compiler
+    if flex := sys.modules.get("torch.nn.attention.flex_attention"):
+        yield flex, private.FLEX_ATTENTION_CHECK, lambda *args, **kwargs: refuse_higher_order("flex_attention")
+
+
+class _Hole:
+    def __init__(self, position: int) -> None:
+        self.position = position
+
+    @classmethod
+    def at(cls, tensors: list[torch.Tensor], tensor: torch.Tensor) -> _Hole:
+        tensors.append(tensor)
+        return cls(len(tensors) - 1)
+
+    @classmethod
+    def fill(cls, launcher: Any, holes: Any, tensors: list[torch.Tensor]) -> None:
+        args, kwargs = private.tree_map(lambda x: tensors[x.position] if type(x) is cls else x, holes)
+        launcher(*args, **kwargs)
+
+
+def _frozen(grid: Any) -> Any:
+    """A grid function that sees its variables as they are now, though it is called later."""
+    if not isinstance(grid, types.FunctionType):
+        return tuple(grid) if isinstance(grid, list) else grid
+    cells = tuple(types.CellType(_sizes_only(cell.cell_contents)) for cell in grid.__closure__ or ())
+    scope = {
+        **grid.__globals__,
+        **{n: _sizes_only(grid.__globals__[n]) for n in grid.__code__.co_names if n in grid.__globals__},
+    }
+    frozen = types.FunctionType(grid.__code__, scope, grid.__name__, grid.__defaults__, cells)
+    frozen.__kwdefaults__ = grid.__kwdefaults__
+    return frozen
+
+
+def _sizes_only(value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value
+    with private.unrecorded():
+        return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")

@@ -1,0 +1,17 @@
+"""Someone else's kernel, launched with real tensors when its turn comes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Launch:
+    run: Callable[[list[torch.Tensor]], object]
+
+
+def raw_kernel(launch: Launch, tensors: list[torch.Tensor]) -> None:
+    launch.run(tensors)
