@@ -6,6 +6,7 @@ clock per queue finds it anyway. The CPU queue runs on real threads.
 
 from __future__ import annotations
 
+import gc
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -76,6 +77,8 @@ class VirtualDevice(Device):
     def take(self, storage: torch.UntypedStorage, nbytes: int) -> DeviceBuffer:
         buffer = super().take(storage, nbytes)
         self.ledger.add(storage)
+        if self.ledger.nbytes + self.outside_bytes() > self.capacity:
+            gc.collect()  # Triton's interpreter, unlike a GPU, leaves its arguments in reference cycles
         used = self._measure()
         if used > self.capacity:
             raise DeviceFault(

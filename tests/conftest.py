@@ -35,6 +35,12 @@ def virtual():
     return OWNERS["virtual"]
 
 
+@pytest.fixture
+def cpu():
+    """The virtual device, for scripts written for the CPU."""
+    return Target("virtual", torch.device("cpu"))
+
+
 @pytest.fixture(params=["other"] if ON_OTHER_DEVICE else ["virtual", pytest.param("cuda", marks=pytest.mark.gpu)])
 def target(request, virtual):
     """Tests that take this run on each back end."""

@@ -178,8 +178,12 @@ def test_ctrl_c_waits_for_the_update(target, monkeypatch):
         launch(self, op, function, *args, **kwargs)
 
     monkeypatch.setattr(Machine, "launch", interrupted)
-    with pytest.raises(KeyboardInterrupt):
-        target.compile(step)(*target.batch())
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            target.compile(step)(*target.batch())
+    finally:
+        signal.signal(signal.SIGINT, previous)
     assert_same(state(), want)
 
 

@@ -77,15 +77,15 @@ def test_the_placement_cut_finds_zero_offload(monkeypatch):
         traffic = compiled.stats.bytes_to_device, compiled.stats.bytes_to_host
         return sorted(set(updates)), *(round(nbytes / parameters, 1) for nbytes in traffic)
 
-    def at_price(price):
+    def at_price(picoseconds, budget):
         def cut_alone(graph, *_):
             placement = Placement(graph, Costs(paper))
-            return placement.policy(placement.network.cut(price).sink_side)
+            return placement.policy(placement.network.cut(picoseconds * 1e-12).sink_side)
 
         monkeypatch.setattr(expectations, "solve", cut_alone)
-        return measure(partitioner.compile(step, device="virtual"))
+        return measure(partitioner.compile(step, budget=budget, device="virtual"))
 
-    regimes = [at_price(picoseconds * 1e-12) for picoseconds in (1, 70, 300)]
+    regimes = [at_price(1, AMPLE), at_price(70, "32MiB"), at_price(300, "32MiB")]
     assert regimes == [([False], 0, 0), ([True], 2, 2), ([True], 4, 2)]  # resident, ZeRO-Offload, streamed
 
 

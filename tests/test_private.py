@@ -182,3 +182,46 @@ def test_sparse_parts():
 
 def test_cpu_has_bfloat16():
     assert not private.cpu_has_bfloat16() or torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def test_tree_map():
+    assert private.tree_map(str, {"a": (1, [2])}) == {"a": ("1", ["2"])}
+
+
+def test_backward_entry(monkeypatch):
+    x, calls = torch.ones((), requires_grad=True), []
+    monkeypatch.setattr(*private.backward_entry(), lambda roots, *args, **kwargs: calls.append(roots) or (x,))
+    x.backward()
+    torch.autograd.grad(x, x)
+    assert calls == [(x,), (x,)]
+
+
+def test_state_dict_entry(monkeypatch):
+    monkeypatch.setattr(*private.state_dict_entry(), lambda module, into, prefix, keep_vars: into.update({prefix: 1}))
+    assert torch.nn.Sequential(torch.nn.Tanh()).state_dict() == {"": 1, "0.": 1}
+
+
+def test_compiler_entry(monkeypatch):
+    def refuse(graph, inputs):
+        raise AssertionError
+
+    compiled = torch.compile(lambda x: x + 1, backend=refuse)
+    monkeypatch.setattr(*private.compiler_entry(), lambda callback: None)
+    assert compiled(torch.ones(())).item() == 2
+
+
+def test_wrap_optimizer_steps():
+    class Mine(torch.optim.Optimizer):
+        def step(self):
+            return 1
+
+    optimizer = Mine([torch.ones(1)], {"lr": 1})
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    optimizer.register_step_pre_hook(lambda *_: private.wrap_optimizer_steps(Mine, lambda body: lambda o: body(o) + 1))
+    assert optimizer.step() == 2
+
+
+def test_call_module():
+    module = torch.nn.Identity()
+    setattr(module, private.CALL_OVERRIDE, lambda x: private.call_module(module, x) + 1)
+    assert module(1) == 2

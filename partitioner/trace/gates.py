@@ -23,11 +23,9 @@ from torch.overrides import TorchFunctionMode
 from partitioner.passes.ir import Phase
 from partitioner.passes.ops import facts
 from partitioner.runtime import private
-from partitioner.runtime.errors import UnsupportedError
 from partitioner.trace import foreign
 from partitioner.trace.dispatch import dispatch, tensors_in
 from partitioner.trace.immediate import settled
-from partitioner.trace.origins import user_line
 from partitioner.trace.recorder import Recorder
 from partitioner.trace.tensor import Managed, read
 from partitioner.trace.updates import record_adam
@@ -204,7 +202,7 @@ class Gates:
 
         def reader(original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
             if type(tensor) is Managed:
-                raise UnsupportedError(f"{user_line()} calls {original.__name__}, which cannot be recorded.")
+                tensor._refuse_pointer()
             if not private.recording():
                 return original(tensor, *args, **kwargs)
             with self.lock:

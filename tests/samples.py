@@ -1,0 +1,104 @@
+"""PyTorch's own operator and module samples, run eagerly and under the tracer, forward and backward."""
+
+import copy
+import functools
+import itertools
+import warnings
+
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal.common_modules import module_db
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import partitioner
+
+MATCH, REFUSED, CRASHED, WRONG = "match", "refused", "crashed", "wrong"
+UNINITIALISED = ("empty", "new_empty", "resize")  # only these results' shapes mean anything
+
+
+def operator_cases(per_entry):
+    """(name, [(function, arguments)]) for each operator, in float32 or else the first dtype that it takes."""
+    for info in op_db:
+        dtypes = [
+            d for d in (torch.float32, torch.complex64, torch.int64, torch.bool) if d in info.supported_dtypes("cpu")
+        ]
+        if dtypes:
+            yield info.full_name, functools.partial(_operator_samples, info, dtypes[0], per_entry)
+
+
+def _operator_samples(info, dtype, count):
+    grad = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
+    samples = list(info.sample_inputs("cpu", dtype, requires_grad=grad))
+    for sample in samples[:: max(1, len(samples) // count)][:count]:
+        yield None, lambda _, args, kwargs: info(*args, **kwargs), ((sample.input, *sample.args), sample.kwargs)
+
+
+def module_cases(per_entry):
+    for info, training in itertools.product(module_db, (True, False)):
+        if training or info.train_and_eval_differ:
+            name = f"{info.name}.{'train' if training else 'eval'}"
+            yield name, functools.partial(_module_samples, info, training, per_entry)
+
+
+def _module_samples(info, training, count):
+    samples = info.module_inputs_func(info, device="cpu", dtype=torch.float32, requires_grad=True, training=training)
+    samples = [sample for sample in samples if sample.forward_input is not None]
+    for sample in samples[:: max(1, len(samples) // count)][:count]:
+        module = info.module_cls(*sample.constructor_input.args, **sample.constructor_input.kwargs).train(training)
+        arguments = sample.forward_input.args, sample.forward_input.kwargs
+        yield module, lambda module, args, kwargs: module(*args, **kwargs), arguments
+
+
+def _run(wrap, module, function, arguments):
+    module = copy.deepcopy(module)
+
+    def recorded(tensor):
+        """The same strides, made by a recorded op, so that the sample meets tensors without values."""
+        if tensor.layout is not torch.strided or 0 in tensor.stride():
+            return tensor
+        with torch.no_grad():
+            result = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype).copy_(tensor)
+        return result.requires_grad_(tensor.requires_grad)
+
+    def step():
+        args, kwargs = tree_map_only(torch.Tensor, recorded, arguments)
+        outputs = tree_leaves(function(module, args, kwargs))
+        leaves = [t for t in tree_leaves((args, kwargs)) if torch.is_tensor(t) and t.requires_grad]
+        leaves += [] if module is None else [p for p in module.parameters() if p.requires_grad]
+        roots = [t for t in outputs if torch.is_tensor(t) and t.requires_grad and t.layout is torch.strided]
+        grads = []
+        if roots and leaves:
+            seeds = [torch.randn(t.shape, dtype=t.dtype) for t in roots]
+            grads = torch.autograd.grad(roots, leaves, seeds, allow_unused=True)
+        return tree_map_only(torch.Tensor, torch.Tensor.detach, [outputs, list(grads), tree_leaves((args, kwargs))[:1]])
+
+    torch.manual_seed(0)
+    results = wrap(step)()
+    values = [leaf for leaf in tree_leaves(results) if isinstance(leaf, torch.Tensor | int | float | bool | complex)]
+    return values, list(module.state_dict().values()) if module else [], torch.rand(1)
+
+
+def judge(name, samples):
+    """The worst outcome over an entry's samples, and why. None if eager itself runs none of them."""
+    outcomes = {}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.manual_seed(0)
+        for sample in samples():
+            try:
+                want = _run(lambda step: step, *sample)
+            except Exception:
+                continue
+            try:
+                got = _run(partitioner.compile(device="virtual"), *sample)
+            except Exception as error:
+                outcomes[REFUSED if isinstance(error, partitioner.UnsupportedError) else CRASHED] = repr(error)
+                continue
+            if name.startswith(UNINITIALISED):
+                got, want = (tree_map_only(torch.Tensor, torch.zeros_like, tree) for tree in (got, want))
+            try:
+                torch.testing.assert_close(got, want, equal_nan=True, rtol=1e-4, atol=1e-5)
+                outcomes[MATCH] = ""
+            except Exception as error:
+                outcomes[WRONG] = repr(error)
+    return next(((kind, outcomes[kind]) for kind in (WRONG, CRASHED, REFUSED, MATCH) if kind in outcomes), None)

@@ -1,0 +1,144 @@
+"""Other people's kernels and wrappers."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from support import check_like_eager, steps_of
+from torch import nn
+
+import partitioner
+
+
+@torch.library.custom_op("tests::noisy", mutates_args=())
+def noisy(x: torch.Tensor) -> torch.Tensor:
+    return x + torch.rand_like(x) + torch.from_numpy(x.numpy() * 0)
+
+
+noisy.register_fake(torch.empty_like)
+noisy.register_autograd(lambda ctx, grad: grad)
+
+
+@torch.library.custom_op("tests::without_a_fake", mutates_args=())
+def without_a_fake(x: torch.Tensor) -> torch.Tensor:
+    return x[x > 0] + torch.rand(())
+
+
+@torch.library.custom_op("tests::doubled_in_place", mutates_args=["x"])
+def doubled_in_place(x: torch.Tensor) -> None:
+    x.mul_(2)
+
+
+def test_custom_ops_are_opaque_and_keep_their_place_in_the_random_stream(cpu):
+    def run(wrap):
+        layer = nn.Linear(64, 64)
+
+        @wrap
+        def step(x):
+            y = nn.functional.dropout(noisy(layer(x))).tanh()
+            copy = y.detach().clone()
+            doubled_in_place(copy)
+            y.sum().backward()
+            return without_a_fake(copy).sum(), torch.rand(2)
+
+        return [step(torch.randn(64, 64)) for _ in range(3)], layer.weight.grad
+
+    check_like_eager(cpu, run, exact=True)
+    step = cpu.compile(lambda x: noisy(x) + 1)
+    step(torch.ones(2))
+    assert [s.op.facts.name for s in steps_of(step.plan)] == ["tests.noisy", "add"]
+
+
+def run_interpreted(script, *args):
+    pytest.importorskip("triton")
+    tests = Path(__file__).parent
+    environment = {
+        **os.environ,
+        "TRITON_INTERPRET": "1",
+        "PYTHONPATH": os.pathsep.join([str(tests.parent), str(tests)]),
+    }
+    done = subprocess.run([sys.executable, tests / script, *args], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
+    return done.stdout
+
+
+def test_raw_triton_launches_are_opaque_ops():
+    assert "raw_kernel" in run_interpreted("raw_triton.py", "virtual")
+
+
+@pytest.mark.gpu
+def test_raw_triton_launches_on_a_gpu():
+    import raw_triton
+
+    raw_triton.check("cuda")
+
+
+def test_an_extension_that_takes_a_pointer_is_refused_by_name():
+    extension = torch._C.TensorBase.data_ptr
+
+    def step(x):
+        with torch._C.DisableTorchFunction():  # as C++ does it, past every Python gate
+            return extension(x + 1)
+
+    with pytest.raises(partitioner.UnsupportedError, match=r"test_foreign.py:\d+ \(return extension.*custom_op"):
+        partitioner.compile(step, device="virtual")(torch.ones(2))
+
+
+def test_higher_order_ops_are_refused_by_name():
+    from torch.nn.attention.flex_attention import flex_attention
+
+    x = torch.ones(1, 1, 8, 16)
+    with pytest.raises(partitioner.UnsupportedError, match=r"test_foreign.py:\d+ calls flex_attention"):
+        partitioner.compile(lambda: flex_attention(x, x, x), device="virtual")()
+    with pytest.raises(partitioner.UnsupportedError, match="calls cond"):
+        partitioner.compile(
+            lambda: torch.ops.higher_order.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), device="virtual"
+        )()
+
+
+def test_an_inner_torch_compile_runs_op_by_op_with_a_warning():
+    inner = torch.compile(lambda x: x.sin() + 1)
+    with pytest.warns(UserWarning, match="torch.compile has no effect"):
+        assert partitioner.compile(inner, device="virtual")(torch.zeros(2)).tolist() == [1, 1]
+
+
+@pytest.fixture
+def process_group():
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    yield
+    torch.distributed.destroy_process_group()
+
+
+class DeepSpeedEngine(nn.Sequential):
+    """Stands in for DeepSpeed's, which is recognised by its name."""
+
+
+def fully_sharded(model):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    return fully_shard(model, mesh=init_device_mesh("cpu", (1,)))
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "name"),
+    [
+        (nn.parallel.DistributedDataParallel, "DistributedDataParallel"),
+        (fully_sharded, "FSDP"),
+        (DeepSpeedEngine, "DeepSpeed"),
+    ],
+)
+def test_wrappers_are_refused_on_the_first_call(process_group, wrapper, name):
+    model = wrapper(nn.Linear(2, 2))
+    with pytest.raises(partitioner.UnsupportedError, match=name):
+        partitioner.compile(lambda x: model(x), device="virtual")(torch.ones(1, 2))
+    with pytest.raises(partitioner.UnsupportedError, match=name):
+        partitioner.compile(model, device="virtual")
+
+
+def test_collectives_are_refused(process_group):
+    with pytest.raises(partitioner.UnsupportedError, match="allreduce"):
+        partitioner.compile(lambda x: torch.distributed.all_reduce(x + 1), device="virtual")(torch.ones(2))
