@@ -21,7 +21,8 @@ from partitioner.runtime.layout import Layout
 __all__ = ["OpOverload", "TorchDispatchMode"]
 
 _C: Any = torch._C
-NO_POINTER = "Cannot access data pointer"  # how PyTorch's own refusal begins
+# How PyTorch's refusals begin, when C++ asks for the memory of a tensor that has none.
+NO_POINTER = ("Cannot access data pointer", "The tensor has a non-zero number of elements, but its data")
 # Only CUDA builds have this, which refuses read-only pointers too.
 _forbid_pointers = getattr(_C, "_set_storage_data_ptr_access_error_msg", None)
 NO_TORCH_FUNCTION = _C._disabled_torch_function_impl
@@ -33,7 +34,7 @@ def make_wrapper(cls: type, layout: Layout, device: torch.device) -> Any:
     wrapper = make(cls, layout.shape, layout.stride, layout.offset, None, layout.dtype, torch.strided, device)
     _C._set_throw_on_mutable_data_ptr(wrapper)
     if _forbid_pointers is not None:
-        _forbid_pointers(_C._storage_address(wrapper), NO_POINTER)
+        _forbid_pointers(_C._storage_address(wrapper), NO_POINTER[0])
     return set_view_bits(wrapper, layout) if layout.conj or layout.neg else wrapper
 
 
@@ -119,6 +120,10 @@ def unrecorded() -> Iterator[None]:
     """Run real ops as written: no mode, autograd, autocast or inference mode."""
     with no_modes(), torch.inference_mode(False), torch.no_grad(), _C._DisableAutocast():
         yield
+
+
+def below_autograd() -> contextlib.AbstractContextManager[None]:
+    return _C._AutoDispatchBelowADInplaceOrView()  # type: ignore[no-any-return]
 
 
 def no_function_modes() -> contextlib.AbstractContextManager[None]:
@@ -287,4 +292,5 @@ def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
     return torch.utils._pytree.tree_map(function, tree)
 
 
+PACKING = (torch._pack_padded_sequence, torch._pad_packed_sequence)  # behind `torch.nn.utils.rnn`
 FLEX_ATTENTION_CHECK = "_validate_sdpa_input"  # the first thing that `flex_attention` looks up and calls

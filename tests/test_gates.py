@@ -143,6 +143,17 @@ def a_scalar_written_before_and_after_recorded_reads(x):
     return scaled, total * 2, total.item()
 
 
+def sizes_in_tensors(x):
+    lengths = (x > -9).sum(1) - torch.arange(4)
+    packed = nn.utils.rnn.pack_padded_sequence(x[:, :, None] * 2, lengths)
+    return packed.data, nn.utils.rnn.pad_packed_sequence(packed), x.tensor_split(lengths[2:].flip(0))
+
+
+def a_gradient_that_is_zero_everywhere(x):
+    leaf = x.clone().requires_grad_()
+    return torch.autograd.grad(leaf.sgn().sum(), leaf)
+
+
 def inference_mode(x):
     y = x + 1
     with torch.inference_mode():

@@ -113,6 +113,11 @@ def test_switching_modes_off():
     assert (result.dtype, result.requires_grad, result.is_inference()) == (torch.float32, False, False)
 
 
+def test_below_autograd():
+    with private.below_autograd():
+        assert not (torch.ones(1, requires_grad=True) * 2).requires_grad
+
+
 def test_ops():
     assert private.schema(aten.add_.Tensor).arguments[0].alias_info.is_write
     assert private.is_composite(aten.linear.default)

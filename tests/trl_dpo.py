@@ -21,9 +21,7 @@ import partitioner
 for module in (trl.kernels.chunked_logprob, trl.trainer.utils):
     module._use_triton = lambda device: True
 # The interpreter has no libdevice.
-trl.kernels.chunked_logprob.libdevice = types.SimpleNamespace(
-    expm1=lambda x: tl.exp(x) - 1, log1p=lambda x: tl.log(1 + x), exp=lambda x: tl.exp(x), log=lambda x: tl.log(x)
-)
+trl.kernels.chunked_logprob.libdevice = types.SimpleNamespace(expm1=lambda x: tl.exp(x) - 1)
 
 
 def dpo(folder):

@@ -17,6 +17,7 @@ from partitioner.trace.recorder import Recorder
 from partitioner.trace.shapes import Resized, flatten, map_leaves, meta_tensor
 from partitioner.trace.tensor import Managed, read, repoint, wrap
 
+_STAND_INS = {aten._efficientzerotensor.default: aten.zeros.default}  # that one returns no memory
 _MASKS = (torch.bool, torch.uint8)
 _SAME_VIEW = (aten.detach.default, aten.alias.default, aten.lift_fresh.default)
 
@@ -32,6 +33,7 @@ def tensors_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tens
 
 
 def dispatch(recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    op = _STAND_INS.get(op, op)
     known = facts(op)
     if known.view:
         return _view(recorder, op, args, kwargs) if type(args[0]) is Managed else op(*args, **kwargs)

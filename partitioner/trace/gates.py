@@ -39,6 +39,12 @@ _SET_DATA, _SET_GRAD = (getattr(torch.Tensor, name).__set__ for name in ("data",
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor)
 # The fused kernels take pointers above the dispatcher, or return a workspace of unknown size.
 _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+# These read, or write, sizes straight in the memory of an index tensor.
+_READ_SIZES = (
+    torch.tensor_split, torch.Tensor.tensor_split, torch.ctc_loss, torch.nn.functional.ctc_loss,
+    *private.PACKING, *_RECURRENT,
+)  # fmt: skip
+_EMPTY = torch.ops.aten.empty.memory_format
 _MISSING = object()
 _OPEN: weakref.WeakSet[Gates] = weakref.WeakSet()
 
@@ -68,6 +74,8 @@ class _Ops(private.TorchDispatchMode):
             return op(*args, **(kwargs or {}))
         if not isinstance(op, private.OpOverload):
             foreign.refuse_higher_order(op.__name__)
+        if self.gates.real_indices and op is _EMPTY and kwargs["device"].type == "cpu":
+            return op(*args, **kwargs)  # C++ is about to fill it through its pointer
         if facts(op).composite:
             with self:
                 return private.decompose(op, args, kwargs or {})
@@ -95,14 +103,26 @@ class _Functions(TorchFunctionMode):
             return self.recorder.keeper.rebind(*args)
         elif func in _FROM_DATA:
             args = tuple(self._with_values(arg) if isinstance(arg, list | tuple) else arg for arg in args)
-        elif func in _RECURRENT:
-            flags = private.Flags(*private.current_flags())
-            private.set_flags(flags._replace(mkldnn=False, cudnn=False))
-            try:
-                return func(*args, **kwargs)
-            finally:
-                private.set_flags(flags)
+        elif func in _READ_SIZES:
+            return self._with_real_sizes(func, args, kwargs)
         return func(*args, **kwargs)
+
+    def _with_real_sizes(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        args = (*args[:1], *map(self._sizes, args[1:]))
+        kwargs = {name: self._sizes(arg) for name, arg in kwargs.items()}
+        flags = private.Flags(*private.current_flags())
+        if func in _RECURRENT:
+            private.set_flags(flags._replace(mkldnn=False, cudnn=False))
+        self.gates.real_indices = True
+        try:
+            return func(*args, **kwargs)
+        finally:
+            self.gates.real_indices = False
+            private.set_flags(flags)
+
+    def _sizes(self, arg: Any) -> Any:
+        is_index = isinstance(arg, torch.Tensor) and arg.is_cpu and not arg.is_floating_point()
+        return self._with_values(arg) if is_index else arg
 
     def _with_values(self, data: Any) -> Any:
         """A list that a tensor is made from. PyTorch reads the tensors in it with every mode off."""
@@ -134,6 +154,7 @@ class Gates:
         self.recorder, self.lock = recorder, lock
         self._thread = threading.get_ident()
         self.forked = False  # a DataLoader's worker inherits the gates, and must compute as usual
+        self.real_indices = False  # inside one of `_READ_SIZES`
         _OPEN.add(self)
 
     @contextlib.contextmanager

@@ -90,10 +90,20 @@ def on_device(recorder: Recorder, op: Any, facts: Facts, args: tuple[Any, ...], 
             return device.native
         return recorder.ownership.native(leaf) if isinstance(leaf, torch.Tensor) else leaf
 
+    grad_enabled = torch.is_grad_enabled()
+
+    def run(*real_args: Any, **real_kwargs: Any) -> Any:
+        # Some kernels save less for backward when no operand seems to want a gradient.
+        for given, real in zip(flatten(args), flatten(real_args), strict=True):
+            if id(given) in cells and given.requires_grad:
+                real.requires_grad_()
+        with private.below_autograd(), torch.set_grad_enabled(grad_enabled):
+            return op(*real_args, **real_kwargs)
+
     with private.unrecorded():
         slots = [cells[id(tensor)][0].version for tensor in written if id(tensor) in cells]
         real_kwargs = {name: map_leaves(operand, arg) for name, arg in kwargs.items()}
-        result = Machine(device).call(op, tuple(map_leaves(operand, list(args))), real_kwargs, slots)
+        result = Machine(device).call(run, tuple(map_leaves(operand, list(args))), real_kwargs, slots)
         named = {**dict(zip(facts.arguments, args, strict=False)), **kwargs}
         if len(facts.returned) == 1 and facts.returned[0]:
             return named[facts.returned[0]]
@@ -104,7 +114,7 @@ def on_device(recorder: Recorder, op: Any, facts: Facts, args: tuple[Any, ...], 
 
 
 def _take(recorder: Recorder, result: Any) -> Any:
-    if not isinstance(result, torch.Tensor):
+    if not isinstance(result, torch.Tensor) or result.device != recorder.device.native:
         return result
     if result.layout is not torch.strided or result.is_quantized:
         return result.clone()  # it stays the user's, so it must not share memory with an operand
