@@ -44,6 +44,7 @@ _FREE_SCALARS = _names(
 # In training mode (argument 5) these write their running statistics, though their schemas say not.
 _BATCH_NORMS = _names("native_batch_norm cudnn_batch_norm miopen_batch_norm")
 RUNNING_STATISTICS, TRAINING = (3, 4), 5
+_ALWAYS_WRITE_STATISTICS = _names("batch_norm_update_stats batch_norm_gather_stats batch_norm_gather_stats_with_counts")
 _NORMALIZERS = _names("native_layer_norm native_group_norm native_batch_norm")
 _UNDECLARED_VIEWS = _names("_unsafe_view unsafe_split unsafe_split_with_sizes")
 _LIST_PREFIXES = ("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad", "_amp_foreach_")
@@ -106,7 +107,7 @@ def facts(target: Any) -> Facts:
     return Facts(
         name=name,
         arguments=arguments,
-        written=frozenset(written),
+        written=frozenset(["running_mean", "running_var"] if name in _ALWAYS_WRITE_STATISTICS else written),
         scalars=frozenset(a.name for a in schema.arguments if free and str(a.type) in numeric),
         returned=tuple(
             next((n for n, names in written.items() if info and names == info.before_set), None) for info in aliasing

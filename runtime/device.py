@@ -56,7 +56,7 @@ class Device(abc.ABC):
         return tensor if type(tensor) in (torch.Tensor, torch.nn.Parameter) else None
 
     def user_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The reverse of `native_tensor`. The tensor's memory is no longer ours."""
+        """The reverse of `native_tensor`."""
         return tensor
 
     @abc.abstractmethod

@@ -70,6 +70,10 @@ def holders(tensor: torch.Tensor) -> int:
     return int(_C.TensorBase._use_count(tensor)) - 1
 
 
+def version(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
 def has_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks) or tensor.retains_grad
 

@@ -92,9 +92,9 @@ class VirtualDevice(Device):
         self.ledger.add(storage)
         return super().adopt(storage)
 
-    def user_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
-        self.ledger.remove(tensor.untyped_storage())
-        return tensor
+    def borrow(self, storage: torch.UntypedStorage, base: int) -> DeviceBuffer:
+        self.ledger.remove(storage)  # if it was ours, it now counts as the user's
+        return super().borrow(storage, base)
 
     def total_bytes(self) -> int:
         return TOTAL_BYTES

@@ -4,10 +4,10 @@ import os
 import pytest
 import torch
 from hypothesis import settings
-from support import Target
 
 from partitioner.driver.owner import OWNERS, Owner
 from partitioner.runtime.virtual import VirtualDevice
+from support import Target
 
 # Registering a device changes autograd for the whole process, so test_other_device.py starts a new one.
 ON_OTHER_DEVICE = bool(os.environ.get("TEST_OTHER_DEVICE"))

@@ -5,8 +5,9 @@ import sys
 import torch
 import triton
 import triton.language as tl
-from support import Target, check_like_eager, plain_step
 from torch import nn
+
+from support import Target, check_like_eager, plain_step
 
 
 @triton.jit

@@ -4,16 +4,17 @@ import copy
 import os
 import pickle
 import signal
+import sys
 
 import pytest
 import torch
-from support import AMPLE, assert_same, check_like_eager, mlp, on_cpu, plain_step
 from torch import nn
 
 import partitioner
 from partitioner.options import parse_budget
 from partitioner.runtime.kernels import adam_cpu
 from partitioner.runtime.machine import Machine
+from support import AMPLE, assert_same, check_like_eager, mlp, on_cpu, plain_step
 
 
 def trainer(target, kind=torch.optim.AdamW):
@@ -185,6 +186,45 @@ def test_ctrl_c_waits_for_the_update(target, monkeypatch):
     finally:
         signal.signal(signal.SIGINT, previous)
     assert_same(state(), want)
+
+
+def test_ctrl_c_at_any_moment_leaves_a_whole_update_or_none():
+    """The signal arrives at the n-th function call or return of ours, for many n."""
+    model = mlp(1, 16)
+    optimizer = torch.optim.AdamW(model.parameters())
+    step = partitioner.compile(plain_step(model, optimizer, clip=1.0), budget=20_000, device="virtual")
+    batch, countdown = (torch.randn(32, 16), torch.randint(10, (32,))), [0]
+    package = os.path.dirname(partitioner.__file__)
+
+    def profiler(frame, event, arg):
+        if frame.f_code.co_filename.startswith(package):
+            countdown[0] -= 1
+            if countdown[0] == 0:
+                signal.getsignal(signal.SIGINT)(signal.SIGINT, frame)
+
+    def run(calls):
+        countdown[0] = calls
+        sys.setprofile(profiler)
+        try:
+            step(*batch)
+        finally:
+            sys.setprofile(None)
+        return -countdown[0]
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        total = min(run(0) for _ in range(4)) * 98 // 100
+        for calls in range(1, total, total // 150):
+            before = on_cpu(model.state_dict())
+            with pytest.raises(KeyboardInterrupt):
+                run(calls)
+            moved = {not torch.equal(before[name], value) for name, value in on_cpu(model.state_dict()).items()}
+            assert len(moved) == len({float(entry["step"]) for entry in optimizer.state.values()}) == 1
+            assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+            optimizer.zero_grad()
+            assert step(*batch).isfinite()
+    finally:
+        signal.signal(signal.SIGINT, previous)
 
 
 def test_ctrl_c_while_an_update_is_recorded_cancels_all_of_it():

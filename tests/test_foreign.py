@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import check_like_eager, steps_of
 from torch import nn
 
 import partitioner
+from support import check_like_eager, steps_of
 
 
 @torch.library.custom_op("tests::noisy", mutates_args=())

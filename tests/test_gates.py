@@ -5,12 +5,12 @@ import copy
 import numpy as np
 import pytest
 import torch
-from support import assert_same, check_like_eager
 from torch import get_rng_state, manual_seed, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import partitioner
+from support import assert_same, check_like_eager
 
 
 def reads_of_recorded_values(x):
@@ -51,6 +51,23 @@ def a_write_through_numpy_after_a_recorded_read(x):
     y = x + 1
     x.numpy()[:] = 0
     return y, x + 1
+
+
+def an_array_that_shares_a_recorded_tensors_memory(x):
+    y = x + 1
+    before, array = y * 2, y.numpy()
+    array[0] = 5
+    after = y * 2
+    y.neg_()
+    seen = array.tolist()
+    array[1] = 7
+    return before, after, seen, y
+
+
+def statistics_that_an_op_writes_without_saying_so(x):
+    mean, variance = torch.zeros(4), torch.ones(4)
+    torch.batch_norm_update_stats(x, mean, variance, 0.5)
+    return mean.tolist(), variance
 
 
 def metadata_changes_after_a_recorded_read(x):
@@ -231,6 +248,23 @@ def test_checkpointing_with_dropout(reentrant, target):
     if target.device.type == "other":
         pytest.skip("eager cannot save this device's generator")
     check_like_eager(target, run, exact=True)
+
+
+def test_checkpointed_batch_norm_updates_its_statistics_twice_as_in_eager(cpu):
+    def run(wrap):
+        block = nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64), nn.Dropout(), nn.GELU())
+        step = wrap(lambda x: checkpoint(block, x, use_reentrant=False).square().mean().backward())
+        for _ in range(2):
+            step(torch.randn(64, 64))
+        return block.state_dict(), block[0].weight.grad
+
+    check_like_eager(cpu, run, exact=True)
+
+
+def test_another_write_inside_a_checkpoint_is_refused(cpu):
+    counter = torch.zeros(2)
+    with pytest.raises(partitioner.UnsupportedError, match="which eager would do twice"):
+        cpu.compile(lambda x: checkpoint(lambda x: x * counter.add_(1), x, use_reentrant=False))(torch.ones(2))
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])

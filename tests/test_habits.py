@@ -8,12 +8,12 @@ import threading
 
 import pytest
 import torch
-from support import assert_same, check_like_eager, mlp, plain_step
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import parametrizations
 
 import partitioner
+from support import assert_same, check_like_eager, mlp, plain_step
 
 
 class HandWritten(torch.optim.Optimizer):

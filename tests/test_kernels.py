@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from int8_cases import CASES, check_against_twins
 
+from int8_cases import CASES, check_against_twins
 from partitioner.runtime.kernels import adam_cpu, int8, int8_cpu
 from partitioner.runtime.kernels.adam import AdamStep, adam
 from partitioner.runtime.workers import Workers

@@ -3,12 +3,12 @@ import threading
 
 import pytest
 import torch
-from support import plain_step
 from torch import nn
 
 import partitioner
 from partitioner.driver import expectations, planner
 from partitioner.trace import recorder, shapes
+from support import plain_step
 
 
 @pytest.mark.parametrize("whole_step", [True, False], ids=["step", "model"])

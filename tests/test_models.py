@@ -9,12 +9,12 @@ import sys
 
 import pytest
 import torch
-from support import AMPLE, assert_same, check_like_eager, mlp, plain_step, steps_of
 from torch import nn
 from torch.nn import functional as F
 
 import partitioner
 from partitioner.runtime.kernels.adam import adam
+from support import AMPLE, assert_same, check_like_eager, mlp, plain_step, steps_of
 
 
 def loop(model, optimizer, target, calls=4, rows=64):
@@ -107,6 +107,14 @@ def test_habits_between_forward_and_backward(target, habit):
     check_like_eager(target, run)
 
 
+def test_writing_to_an_output_works_or_raises_as_in_eager():
+    linear, saved = (partitioner.compile(m, device="virtual") for m in (nn.Linear(2, 2), nn.Tanh()))
+    linear(torch.ones(1, 2)).mul_(3).sum().backward()
+    assert linear.bias.grad.tolist() == [3, 3]
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        saved(torch.ones(2, requires_grad=True)).mul_(3).sum().backward()
+
+
 def test_a_compiled_part_of_a_larger_model(target):
     def run(wrap):
         model = target.model(nn.Sequential(nn.Linear(64, 64), mlp(2, classes=64), nn.Linear(64, 10)))
@@ -128,7 +136,8 @@ def test_the_model_stays_what_it_was(tmp_path):
         assert {type(p) for p in clone.parameters()} == {nn.Parameter}
         assert torch.equal(clone(x), want)
     torch.save([model, x, want], tmp_path / "whole.pt")
-    without_us = "import sys, torch; sys.modules['partitioner'] = None; m, x, y = torch.load('whole.pt', weights_only=False); assert m(x).equal(y)"
+    without_us = "import sys, torch; sys.modules['partitioner'] = None; "
+    without_us += "m, x, y = torch.load('whole.pt', weights_only=False); assert m(x).equal(y)"
     subprocess.run([sys.executable, "-c", without_us], cwd=tmp_path, check=True)
 
 

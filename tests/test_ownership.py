@@ -8,11 +8,11 @@ import weakref
 
 import pytest
 import torch
-from support import assert_same, check_like_eager, mlp, plain_step
 from torch import nn
 
 import partitioner
 from partitioner.trace.tensor import Managed
+from support import assert_same, check_like_eager, mlp, plain_step
 
 
 def trained(target, budget=150_000):

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from support import latest_graph, mlp
 from torch import nn
 
 import partitioner
@@ -12,6 +11,7 @@ from partitioner.passes.blocks import block_starts
 from partitioner.passes.hardware import DEFAULT
 from partitioner.passes.ir import Phase
 from partitioner.runtime.kernels.adam import adam
+from support import latest_graph, mlp
 
 
 def graph_of(step, *args, calls=1):

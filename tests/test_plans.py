@@ -4,7 +4,6 @@ import dataclasses
 
 import pytest
 import torch
-from support import AMPLE, assert_same, latest_graph, mlp, plain_step, steps_of
 from torch import nn
 
 import partitioner
@@ -15,6 +14,7 @@ from partitioner.passes.ir import Phase
 from partitioner.passes.placement import Placement
 from partitioner.runtime.kernels.adam import adam
 from partitioner.runtime.kernels.packing import quantize
+from support import AMPLE, assert_same, latest_graph, mlp, plain_step, steps_of
 
 # An A100 with no fixed costs: on it a small model has a large one's trade-offs.
 SCALED = dataclasses.replace(

@@ -87,6 +87,10 @@ def test_holders_and_aliases():
     assert private.storage(detached) is private.storage(tensor)
 
 
+def test_version():
+    assert private.version(torch.ones(1).add_(1).detach().mul_(2)) == 2
+
+
 def test_foreach():
     from torch.utils._foreach_utils import _has_foreach_support
 

@@ -5,6 +5,7 @@ import os
 import random
 
 import pytest
+
 from random_models import script
 from support import AMPLE, assert_same, on_cpu, smallest_budget, steps_of
 

@@ -1,9 +1,9 @@
 import pytest
 import torch
-from real_models import MODELS, training
 
 import partitioner
 from partitioner.demo.training import eager_peak
+from real_models import MODELS, training
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -4,7 +4,6 @@ import dataclasses
 
 import pytest
 import torch
-from support import mlp
 
 import partitioner
 from partitioner.driver import planner
@@ -17,6 +16,7 @@ from partitioner.runtime.errors import DeviceFault
 from partitioner.runtime.layout import Layout
 from partitioner.runtime.machine import Machine
 from partitioner.runtime.virtual import VirtualDevice
+from support import mlp
 
 
 @pytest.fixture

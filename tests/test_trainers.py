@@ -6,13 +6,13 @@ import lightning
 import pytest
 import torch
 import transformers as hf
-from real_models import BATCH, MODELS, gpt2, logged, trainer, windows
-from support import assert_same, mlp, steps_of
-from test_foreign import run_interpreted
 from torch.nn import functional as F
 
 import partitioner
 from partitioner.demo.training import eager_peak
+from real_models import BATCH, MODELS, gpt2, logged, trainer, windows
+from support import assert_same, mlp, steps_of
+from test_foreign import run_interpreted
 
 
 def fresh(name, folder, steps, **arguments):

@@ -3,12 +3,12 @@ import itertools
 
 import pytest
 import torch
-from random_models import script
-from support import AMPLE, assert_same, mlp, on_cpu, plain_step
 from torch import nn
 
 import partitioner
 from partitioner.runtime.kernels import adam_cpu
+from random_models import script
+from support import AMPLE, assert_same, mlp, on_cpu, plain_step
 
 
 @pytest.mark.parametrize("seed", range(4))

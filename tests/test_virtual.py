@@ -4,7 +4,6 @@ import threading
 
 import pytest
 import torch
-from support import assert_same, mlp, plain_step
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
@@ -18,6 +17,7 @@ from partitioner.runtime.layout import Layout
 from partitioner.runtime.machine import Machine
 from partitioner.runtime.pool import size_class
 from partitioner.runtime.virtual import VirtualDevice
+from support import assert_same, mlp, plain_step
 
 FLOATS = Layout.flat(torch.float32, 1024)
 aten = torch.ops.aten

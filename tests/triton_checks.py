@@ -7,10 +7,10 @@ import sys
 import tempfile
 
 import triton
-from int8_cases import CASES, check_against_twins
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from int8_cases import CASES, check_against_twins
 from partitioner.runtime.kernels import int8, int8_triton
 
 

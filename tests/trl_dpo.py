@@ -12,11 +12,11 @@ import triton.language as tl
 import trl
 import trl.kernels.chunked_logprob
 import trl.trainer.utils
+
+import partitioner
 from real_models import SMALL, TEXT, logged
 from support import steps_of
 from test_plans import SCALED
-
-import partitioner
 
 for module in (trl.kernels.chunked_logprob, trl.trainer.utils):
     module._use_triton = lambda device: True

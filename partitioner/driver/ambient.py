@@ -125,9 +125,7 @@ def _save_to_state_dict(original: Any, module: torch.nn.Module, destination: Any
     for name in list(itertools.islice(reversed(destination), len(destination) - before)):
         tensor = destination[name]
         if type(tensor) is Managed:
-            keeper = tensor._cell.keeper
-            assert isinstance(keeper, Owner)
-            destination[name] = keeper.mirror(tensor)
+            destination[name] = tensor._cell.keeper.mirror(tensor)
 
 
 def _before_fork() -> None:

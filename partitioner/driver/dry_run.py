@@ -128,12 +128,14 @@ class DryRun:
         todo = [wanted]
         while todo:
             version = todo[-1]
-            record, inputs = self._makers.get(version, (None, ()))
             if version in self._known:
                 todo.pop()
-            elif record is None:
+                continue
+            if version not in self._makers:
                 self._known[version] = self._placeholder(version) if self._is_unknown(version) else self._real(version)
-            elif version in tainted and (record.random or _too_much(version, record)):
+                continue
+            record, inputs = self._makers[version]
+            if version in tainted and (record.random or _too_much(version, record)):
                 # A flag that a kernel sets in place, as a GradScaler's, is taken to stay as it was.
                 before = next((old for old, new in record.writes if new is version and old.nbytes <= 8), None)
                 if before is None or before in self._known:

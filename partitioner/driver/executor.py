@@ -57,7 +57,7 @@ class Executor:
     ) -> None:
         """Run what `needed` depends on, or `everything`, which ends the last unit unless `keep_open`."""
         request = Request(needed, deliver, everything, everything and not keep_open, draws, spare_bytes)
-        with recovery.signals_deferred(), private.unrecorded():
+        with private.unrecorded():
             self._check_workers()
             self.device.begin(account.budget)
             for retries_left in reversed(range(OUT_OF_MEMORY_RETRIES + 1)):
@@ -74,7 +74,7 @@ class Executor:
         outside = self.device.outside_bytes()
         excess = self.device.own.nbytes + outside + nbytes - account.budget
         if excess > 0 and self.device.own.nbytes:
-            with recovery.signals_deferred(), private.unrecorded():
+            with private.unrecorded():
                 self._evict(account, excess, (), outside)
 
     def _run(self, account: Account, request: Request, may_retry: bool) -> None:

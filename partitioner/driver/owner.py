@@ -17,7 +17,6 @@ from partitioner.driver import recovery, results
 from partitioner.driver.account import Account
 from partitioner.driver.dry_run import DryRun
 from partitioner.driver.executor import Executor
-from partitioner.driver.mirrors import Mirrors
 from partitioner.driver.planner import Planner
 from partitioner.options import Options, parse_options
 from partitioner.passes import hardware
@@ -31,13 +30,13 @@ from partitioner.runtime.errors import BudgetError, UnsupportedError
 from partitioner.runtime.layout import Layout
 from partitioner.runtime.virtual import VirtualDevice
 from partitioner.trace import immediate
-from partitioner.trace.dispatch import dispatch, tensors_in
+from partitioner.trace.dispatch import dispatch
 from partitioner.trace.gates import Gates
+from partitioner.trace.guard import Guard
 from partitioner.trace.origins import user_line, users_file
-from partitioner.trace.ownership import become
 from partitioner.trace.recorder import Recorder
 from partitioner.trace.storage import Cell, Version
-from partitioner.trace.tensor import Managed, repoint
+from partitioner.trace.tensor import Managed
 
 # A loss computed outside the step holds about this many tensors the size of the model's output.
 LOSS_COPIES = 3
@@ -66,8 +65,7 @@ class Owner:
         self.executor = Executor(self.recorder)
         self.optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self.caller: int | None = None  # the thread whose call is in progress
-        self._lock = threading.RLock()
-        self._mirrors = Mirrors(device)
+        self._lock = Guard()
         self._stray = self.open_account(parse_options(), Stats(), lambda plan: None)  # for ops between steps
         self._account = self._last = self._stray
         # A step may span calls: a model's forward, then backward, then the optimizer. Its unit stays open meanwhile.
@@ -90,9 +88,9 @@ class Owner:
         """With `keep_open`, an update that comes after the call is planned as part of the same step."""
         if any_in_call():
             return step()  # it is part of the outer step, and of that one's plan
-        with _CALLS:
-            self._begin(account, resumed)
+        with _CALLS, self._lock.deferring():
             try:
+                self._begin(account, resumed)
                 try:
                     result = self._record(step)
                 except BaseException as error:
@@ -109,7 +107,7 @@ class Owner:
     def dry_run(self, account: Account, step: Callable[[], Any], arguments: Any) -> Plan:
         if any_in_call():
             raise UnsupportedError("dry_run cannot be called inside a compiled step. Call it between steps.")
-        with _CALLS:
+        with _CALLS, self._lock.deferring():
             self.finish_all()
             self.caller, self._dry = threading.get_ident(), DryRun(self.recorder)
             try:
@@ -120,7 +118,7 @@ class Owner:
 
     def _record(self, step: Callable[[], Any]) -> Any:
         try:
-            with Gates(self.recorder, self._lock).recording():
+            with Gates(self.recorder, self._lock).recording(), self._lock.released():
                 return step()
         except RuntimeError as error:
             if not str(error).startswith(private.NO_POINTER):
@@ -134,18 +132,17 @@ class Owner:
 
     def _begin(self, account: Account, resumed: bool) -> None:
         device, recorder = self.device, self.recorder
-        with self._lock:
-            self._take_edits()
-            in_forward = recorder.tape.units[-1].phase is Phase.FORWARD and bool(recorder.ownership.attached)
-            if not (self._open and (resumed or in_forward)):
-                recorder.tape.start_unit()
-                recorder.forget_modules()
-                account.parts = []
-                device.bytes_to_device = device.bytes_to_host = 0
-            self.caller, self._account, self._open = threading.get_ident(), account, False
-            self.executor.last_sync = recorder.tape.tick()
-            if not account.stats.plans_built and device.outside_bytes() > account.budget // 2:
-                self._adopt_everything()
+        recorder.mirrors.take_edits()
+        in_forward = recorder.tape.units[-1].phase is Phase.FORWARD and bool(recorder.ownership.attached)
+        if not (self._open and (resumed or in_forward)):
+            recorder.tape.start_unit()
+            recorder.forget_modules()
+            account.parts = []
+            device.bytes_to_device = device.bytes_to_host = 0
+        self.caller, self._account, self._open = threading.get_ident(), account, False
+        self.executor.last_sync = recorder.tape.tick()
+        if not account.stats.plans_built and device.outside_bytes() > account.budget // 2:
+            self._adopt_everything()
 
     def _adopt_everything(self) -> None:
         """Weights that the step has not reached yet would otherwise count as memory that cannot move."""
@@ -159,16 +156,16 @@ class Owner:
 
     def _after_error(self, error: BaseException) -> None:
         """The step's Python raised. What it had recorded still runs, as it would have by now in eager."""
-        with self._lock:
-            update = recovery.update_around(self.recorder, self.recorder.tape.tick())
-            if update is not None and not update[1] and not isinstance(error, Exception):
-                recovery.cancel_from(self.recorder, update[0])  # Ctrl-C must not leave half an update
-            with contextlib.suppress(BudgetError) if isinstance(error, BudgetError) else contextlib.nullcontext():
-                self._finish(None, escaped=False)
+        update = recovery.update_around(self.recorder, self.recorder.tape.tick())
+        if update is not None and not update[1] and not isinstance(error, Exception):
+            recovery.cancel_from(self.recorder, update[0])  # Ctrl-C must not leave half an update
+        with contextlib.suppress(BudgetError) if isinstance(error, BudgetError) else contextlib.nullcontext():
+            self._finish(None, escaped=False)
 
     def _finish(self, result: Any, escaped: bool, keep_open: bool = False) -> Any:
         recorder = self.recorder
-        with self._lock, private.no_modes():
+        with private.no_modes():
+            recorder.mirrors.take_edits()
             results.mark_lasting(recorder)
             cells = results.cells_to_return(recorder, result, escaped)
             in_forward = recorder.tape.units[-1].phase is Phase.FORWARD
@@ -208,33 +205,17 @@ class Owner:
                 recovery.cancel_from(self.recorder, min((r.time for r in tape.pending()), default=tape.tick()))
 
     def _end(self, account: Account) -> None:
-        with self._lock:
-            recorder, stats = self.recorder, account.stats
-            stats.bytes_to_device, stats.bytes_to_host = self.device.bytes_to_device, self.device.bytes_to_host
-            notes = [note for key, note in recorder.ownership.notes.items() if key in recorder.parameters]
-            del account.parts[:-MAX_PARTS]
-            if account.parts:
-                account.publish(
-                    Plan(account.parts, account.budget, self.device.name, account.planner.hardware.name, notes)
-                )
-            self.optimizers.update(recorder.optimizers.values())
-            recorder.end_call(self._open)
-            self.use(account)
-            self.caller, self._account = None, account if self._open else self._stray
-            self._mirrors.refresh()
-
-    # State dicts
-
-    def mirror(self, tensor: Managed) -> torch.Tensor:
-        with self._lock:
-            self.sync([tensor._cell.version])
-            return self._mirrors.plain(tensor)
-
-    def _take_edits(self, cells: list[Cell] | None = None) -> None:
-        for cell, data in self._mirrors.edited(cells) if self._mirrors else ():
-            cell.version = Version(cell, cell.version.value)
-            with private.unrecorded():
-                cell.version.host = self.device.stage(Layout.of(data), data)
+        recorder, stats = self.recorder, account.stats
+        stats.bytes_to_device, stats.bytes_to_host = self.device.bytes_to_device, self.device.bytes_to_host
+        notes = [note for key, note in recorder.ownership.notes.items() if key in recorder.parameters]
+        del account.parts[:-MAX_PARTS]
+        if account.parts:
+            account.publish(Plan(account.parts, account.budget, self.device.name, account.planner.hardware.name, notes))
+        self.optimizers.update(recorder.optimizers.values())
+        recorder.end_call(self._open)
+        self.use(account)
+        self.caller, self._account = None, account if self._open else self._stray
+        recorder.mirrors.refresh()
 
     # What the tracer asks for
 
@@ -269,8 +250,7 @@ class Owner:
         with self._lock:
             if self._dry is not None:
                 return self._dry.read(cell.version, layout)
-            if self.caller is None:
-                self._take_edits([cell])
+            self.recorder.mirrors.take_edits([cell])
             self.sync([cell.version])
             with private.unrecorded():
                 return self.device.download(cell.version, layout)
@@ -280,13 +260,12 @@ class Owner:
         known, recorder = facts(op), self.recorder
         if known.composite:
             return private.decompose(op, args, kwargs)
-        with self._lock, private.no_function_modes():
-            if known.view:
+        if known.view:
+            with private.no_function_modes():
                 return dispatch(recorder, op, args, kwargs)
+        with self._lock.deferring(), private.no_function_modes():
             if self.caller is not None:
                 return self._run_now(op, args, kwargs, keep_open=True)
-            cells = [tensor._cell for tensor in tensors_in(args, kwargs) if type(tensor) is Managed]
-            self._take_edits(cells)
             if not self._open:
                 recorder.tape.units[-1].phase = Phase.UPDATE
                 self._stray.parts.clear()
@@ -307,7 +286,6 @@ class Owner:
                 del self._account.parts[:-MAX_PARTS]
                 recorder.end_call(self._open)
                 self._account = self._account if self._open else self._stray
-                self._mirrors.refresh(cells)
 
     def _run_now(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], keep_open: bool) -> Any:
         first = len(self.recorder.cells)
@@ -317,23 +295,15 @@ class Owner:
             self._run_all(cells, keep_open)
         return results.hand_over(self.recorder, cells, result)
 
+    def mirror(self, tensor: Managed) -> torch.Tensor:
+        with self._lock:
+            if self._dry is not None:
+                return self.read(tensor._cell, tensor._layout)
+            self.sync([tensor._cell.version])
+            return self.recorder.mirrors.plain(tensor)
+
     def rebind(self, tensor: torch.Tensor, source: torch.Tensor) -> None:
-        if not isinstance(source, torch.Tensor):
-            raise TypeError(f"Variable data has to be a tensor, but got {type(source).__name__}")
-        ownership = self.recorder.ownership
         with self._lock, private.unrecorded():
-            if type(tensor) is not Managed:
-                if type(source) is Managed:
-                    self.finish_all()
-                    self.sync([source._cell.version], on_device=True)
-                    ownership.lend(source._cell)
-                    source = ownership.plain(source).detach()
-                private.set_data(tensor, source)
-            elif type(source) is Managed or (self.caller is not None and source.device == tensor.device):
-                cell, layout = (source._cell, source._layout) if type(source) is Managed else ownership.borrow(source)
-                if self.caller is not None:
-                    before = tensor._cell, tensor._layout
-                    self.recorder.journal.add(lambda: repoint(tensor, *before))
-                repoint(tensor, cell, layout)
-            else:  # it shares the source's memory, as in eager, until a step can take it over again
-                become(tensor, source.detach())
+            undo = self.recorder.ownership.rebind(tensor, source, in_call=self.caller is not None)
+            if undo is not None and self.caller is not None:
+                self.recorder.journal.add(undo)

@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-import signal
-import threading
-from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
 
 from partitioner.driver.segments import obtainable, replay_reads
 from partitioner.passes.ops import facts
@@ -85,21 +81,3 @@ def update_around(recorder: Recorder, time: int) -> tuple[int, bool] | None:
             records = (record for unit in recorder.tape.units for record in unit.records)
             return start, any(r.stage >= 0 and r.written and start <= r.time <= end for r in records)
     return None
-
-
-@contextlib.contextmanager
-def signals_deferred() -> Iterator[None]:
-    """Let Ctrl-C, or a handler for SIGTERM, wait until a schedule has ended."""
-    caught: list[tuple[int, Any]] = []
-    handlers: dict[int, Any] = {}
-    if threading.current_thread() is threading.main_thread():
-        for number in (signal.SIGINT, signal.SIGTERM):
-            if callable(signal.getsignal(number)):
-                handlers[number] = signal.signal(number, lambda *delivery: caught.append(delivery))
-    try:
-        yield
-    finally:
-        for restored, handler in handlers.items():
-            signal.signal(restored, handler)
-        for delivered, frame in caught[:1]:
-            handlers[delivered](delivered, frame)

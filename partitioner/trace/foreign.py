@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import threading
 import types
 import warnings
 from collections.abc import Callable, Iterator
@@ -14,6 +13,7 @@ import torch
 from partitioner.runtime import private
 from partitioner.runtime.errors import UnsupportedError
 from partitioner.runtime.kernels.raw import Launch, raw_kernel
+from partitioner.trace.guard import Guard
 from partitioner.trace.origins import user_line
 from partitioner.trace.recorder import Recorder
 
@@ -38,7 +38,7 @@ def refuse_higher_order(name: str) -> NoReturn:
     )
 
 
-def gates(recorder: Recorder, lock: threading.RLock) -> Iterator[tuple[Any, str, Callable[..., Any]]]:
+def gates(recorder: Recorder, lock: Guard) -> Iterator[tuple[Any, str, Callable[..., Any]]]:
     """(owner, attribute, gate) for the libraries that are loaded. A gate gets the original as its first argument."""
 
     def triton_launcher(original: Any, kernel: Any, grid: Any) -> Any:

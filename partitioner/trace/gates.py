@@ -25,6 +25,7 @@ from partitioner.passes.ops import facts
 from partitioner.runtime import private
 from partitioner.trace import foreign
 from partitioner.trace.dispatch import dispatch, tensors_in
+from partitioner.trace.guard import Guard
 from partitioner.trace.immediate import settled
 from partitioner.trace.recorder import Recorder
 from partitioner.trace.tensor import Managed, read
@@ -150,7 +151,7 @@ class _SettledGenerator:
 
 
 class Gates:
-    def __init__(self, recorder: Recorder, lock: threading.RLock) -> None:
+    def __init__(self, recorder: Recorder, lock: Guard) -> None:
         self.recorder, self.lock = recorder, lock
         self._thread = threading.get_ident()
         self.forked = False  # a DataLoader's worker inherits the gates, and must compute as usual
@@ -249,8 +250,19 @@ class Gates:
             with self.lock:
                 record_adam(recorder, original, *args, **kwargs)
 
-        def inline_checkpoint(original: Any, *args: Any, **kwargs: Any) -> Iterator[None]:
-            yield  # the solver decides what to recompute
+        def inline_checkpoint(original: Any, function: Any, *args: Any, **kwargs: Any) -> Iterator[None]:
+            """The solver decides what to recompute, unless running a module twice changes its state."""
+            called = getattr(function, "func", function)
+            called = getattr(called, "__self__", called)
+            modules = [*recorder.origins.modules, *(called.modules() if isinstance(called, torch.nn.Module) else ())]
+            if any(m.training and vars(m).get("track_running_stats") for m in modules):
+                yield from original(function, *args, **kwargs)
+                return
+            recorder.inlined_checkpoints += 1
+            try:
+                yield
+            finally:
+                recorder.inlined_checkpoints = max(0, recorder.inlined_checkpoints - 1)
 
         yield from (patch(torch.Tensor, name, reader) for name in _READERS)
         yield torch.random, "default_generator", _SettledGenerator(self._settle_generator)

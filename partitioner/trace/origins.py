@@ -40,20 +40,20 @@ class Origins:
 
     def __init__(self) -> None:
         self.stack: list[str] = []
-        self._names: dict[torch.nn.Module, str] = {}
+        self.modules: dict[torch.nn.Module, str] = {}  # with their names
         self._roots: Counter[str] = Counter()
         self._forward: dict[int, Origin] = {}
 
     def enter(self, module: torch.nn.Module) -> bool:
         """Returns whether the module is new to this call, and so not inside one seen before."""
-        new = module not in self._names
+        new = module not in self.modules
         if new:
             kind = type(module).__name__
             self._roots[kind] += 1
             root = kind if self._roots[kind] == 1 else f"{kind}#{self._roots[kind]}"
             for name, inner in module.named_modules(prefix=root):
-                self._names.setdefault(inner, name)
-        self.stack.append(self._names[module])
+                self.modules.setdefault(inner, name)
+        self.stack.append(self.modules[module])
         return new
 
     def leave(self) -> None:

@@ -6,7 +6,9 @@ module, an optimizer or a closure, follows.
 
 from __future__ import annotations
 
+import functools
 import weakref
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +20,7 @@ from partitioner.runtime.errors import UnsupportedError
 from partitioner.runtime.layout import Layout
 from partitioner.trace.origins import user_line
 from partitioner.trace.storage import Cell, Keeper, Version
-from partitioner.trace.tensor import OWN_ATTRIBUTES, Managed, on_host, point, wrap
+from partitioner.trace.tensor import OWN_ATTRIBUTES, Managed, on_host, point, repoint, wrap
 
 
 class Ownership:
@@ -146,6 +148,25 @@ class Ownership:
         version.value = replace(version.value, lent=True)
         self._lent[id(storage)] = cell
 
+    def rebind(self, tensor: torch.Tensor, source: torch.Tensor, in_call: bool) -> Callable[[], None] | None:
+        """`tensor.data = source`, after which the two share memory. Returns how to undo it, where that is possible."""
+        if not isinstance(source, torch.Tensor):
+            raise TypeError(f"Variable data has to be a tensor, but got {type(source).__name__}")
+        if type(tensor) is not Managed:
+            if type(source) is Managed:
+                self._keeper.finish_all()
+                self._keeper.sync([source._cell.version], on_device=True)
+                self.lend(source._cell)
+                source = self.plain(source).detach()
+            private.set_data(tensor, source)
+            return None
+        if type(source) is not Managed and not (in_call and source.device == tensor.device):
+            become(tensor, source.detach())  # plain, until a step can take it over again
+            return None
+        undo = functools.partial(repoint, tensor, tensor._cell, tensor._layout)
+        repoint(tensor, *((source._cell, source._layout) if type(source) is Managed else self.borrow(source)))
+        return undo
+
     def detach_from_user(self, version: Version) -> bool:
         """Give a lent version a copy of its own, so that the user may write to the tensor. False if we cannot."""
         cell, loan = version.cell(), version.device
@@ -165,22 +186,32 @@ class Ownership:
         buffer = tensor._cell.loan
         assert buffer is not None
         with private.unrecorded():
-            result = self._device.user_tensor(buffer.view(tensor._layout))
+            result = self._device.user_tensor(buffer.view(tensor._layout).detach())
             if tensor.requires_grad and not tensor.is_leaf:
                 with torch.enable_grad():
-                    result = _Attached.apply(tensor, [result])  # type: ignore[no-untyped-call]
-                self.attached.add(result.grad_fn)
-                return result
+                    joined: torch.Tensor = _Attached.apply(tensor, [result])  # type: ignore[no-untyped-call]
+                self.attached.add(joined.grad_fn)
+                return joined
             return result.requires_grad_(tensor.requires_grad)
 
 
 class _Attached(torch.autograd.Function):
+    """Joins a plain result to the recorded graph, and passes on the news if it is then written in place."""
+
     @staticmethod
-    def forward(ctx: Any, recorded: torch.Tensor, real: list[torch.Tensor]) -> torch.Tensor:
-        return real.pop()
+    def forward(ctx: Any, recorded: Managed, real: list[torch.Tensor]) -> torch.Tensor:
+        result = real.pop()
+        ctx.cell, ctx.watcher = weakref.ref(recorded._cell), result.detach()
+        ctx.watcher.data = result.new_empty(0)  # it shares the version counter, and no memory
+        ctx.version = private.version(ctx.watcher)
+        return result
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Any, None]:
+        cell = ctx.cell()
+        if cell is not None and private.version(ctx.watcher) != ctx.version:
+            # Autograd then raises, as in eager, if backward needs the old values.
+            torch.autograd.graph.increment_version([t for ref in cell.wrappers if type(t := ref()) is Managed])
         return grads[0], None
 
 

@@ -12,13 +12,15 @@ from partitioner.passes.ir import Input, Phase, Ref
 from partitioner.passes.ops import RUNNING_STATISTICS, TRAINING, Facts, facts
 from partitioner.runtime import private
 from partitioner.runtime.draws import Draw
+from partitioner.runtime.errors import UnsupportedError
 from partitioner.runtime.kernels.adam import AdamStep
 from partitioner.runtime.kernels.raw import Launch
 from partitioner.runtime.layout import Layout
 from partitioner.runtime.machine import HERE, ShapeOf
 from partitioner.trace.generators import Stream
 from partitioner.trace.journal import Journal
-from partitioner.trace.origins import Origins
+from partitioner.trace.mirrors import Mirrors
+from partitioner.trace.origins import Origin, Origins
 from partitioner.trace.ownership import Ownership
 from partitioner.trace.shapes import Result, Same, Shapes, Signature, map_leaves
 from partitioner.trace.storage import Cell, Keeper, Version
@@ -54,12 +56,14 @@ class Recorder:
         self.journal = Journal(self.tape)
         self.shapes = Shapes(self.device.native)
         self.ownership = Ownership(keeper)
+        self.mirrors = Mirrors(keeper)
         self.stream = Stream(self.device.generator())
         self.origins = Origins()
         self.cells: list[weakref.ref[Cell]] = []  # made in this call
         self.parameters: dict[int, torch.Tensor] = {}  # seen in this call
         self.optimizers: dict[int, torch.optim.Optimizer] = {}  # stepped in this call
         self.copied_bytes = 0
+        self.inlined_checkpoints = 0  # how many are running
         self.on_meta: Callable[[Any], None] | None = None  # a dry run's way to take a module or tensor off `meta`
 
     def end_call(self, unit_stays_open: bool = False) -> None:
@@ -69,12 +73,14 @@ class Recorder:
         self.ownership.end_call()
         self.cells, self.optimizers = [], {}
         self.origins.stack.clear()
+        self.inlined_checkpoints = 0
         if not unit_stays_open:
             self.tape.units[:] = [Unit()]
             self.forget_modules()
 
     def forget_modules(self) -> None:
         self.origins, self.parameters = Origins(), {}
+        self.ownership.notes.clear()
 
     def enter_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         self.optimizers[id(optimizer)] = optimizer
@@ -124,6 +130,8 @@ class Recorder:
         kind = type(arg)
         if kind is Managed:
             cell, layout = arg._cell, arg._layout
+            if cell.mirrored:
+                self.mirrors.take_edits([cell])
         elif kind is list or kind is tuple:
             call.key.append((list, len(arg)))
             return [self._take(call, item, written, free) for item in arg]
@@ -205,14 +213,25 @@ class Recorder:
             self.keeper.finish_draws()
             if draw.after is not None:  # a dry run draws nothing
                 draw.generator.set_state(draw.after)
-        if any(call.cells[i].shared_with_numpy for i in written):
-            self.keeper.finish_all()
+        for i in written:
+            self._after_write(call.cells[i], origin)
         if record.index >= MAX_UNIT_OPS or self.copied_bytes > MAX_COPIED_BYTES:
             self.copied_bytes = 0
             self.tape.start_unit(unit.phase)
             self.keeper.finish_all()
             self.cells = [cell for cell in self.cells if cell() is not None]
         return returns
+
+    def _after_write(self, cell: Cell, origin: Origin) -> None:
+        if cell.shared_with_numpy:
+            self.keeper.finish_all()
+        elif cell.mirrored and not self.optimizers:  # after an update, the end of the call is soon enough
+            self.mirrors.refresh([cell])
+        if self.inlined_checkpoints and (cell.lasting or cell.loan is not None):
+            raise UnsupportedError(
+                f"{origin[1]} writes to a weight, a buffer or an input inside torch.utils.checkpoint, which eager "
+                "would do twice. Move the write out of the checkpointed function, or pass use_reentrant=True."
+            )
 
     def _draw(
         self, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any], generator: torch.Generator | None

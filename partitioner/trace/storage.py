@@ -36,7 +36,7 @@ class Version(Slot):
 class Cell:
     """A storage. It lives exactly as long as some tensor views it."""
 
-    __slots__ = ("__weakref__", "home", "keeper", "lasting", "loan", "version", "wrappers")
+    __slots__ = ("__weakref__", "home", "keeper", "lasting", "loan", "mirrored", "version", "wrappers")
 
     def __init__(self, keeper: Keeper, value: Value) -> None:
         self.keeper = keeper
@@ -44,6 +44,7 @@ class Cell:
         self.wrappers: list[weakref.ref[Any]] = []
         self.lasting = False  # a weight, gradient or optimizer state: it stays ours between calls
         self.loan: DeviceBuffer | None = None  # the user's memory, if that is what it views
+        self.mirrored = False  # the user may hold a plain copy that stands for it
         self.home: torch.device | None = None  # where `release` puts it
 
     @property
@@ -74,6 +75,9 @@ class Keeper(Protocol):
 
     def run_outside(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run an op that no recording saw."""
+
+    def mirror(self, tensor: Any) -> torch.Tensor:
+        """A plain CPU tensor that behaves as if it shared the memory of one of ours."""
 
     def rebind(self, tensor: torch.Tensor, source: torch.Tensor) -> None:
         """`tensor.data = source`."""

@@ -50,12 +50,9 @@ class Managed(torch.Tensor):
             raise TypeError(f"can't convert {self.device} device type tensor to numpy. Use Tensor.cpu() first.")
         if not force and self.requires_grad and torch.is_grad_enabled():
             raise RuntimeError("Can't call numpy() on Tensor that requires grad. Use tensor.detach().numpy().")
-        values = read(self)
+        values = self._cell.keeper.mirror(self) if self.device.type == "cpu" else read(self)
         with private.unrecorded():
-            array = values.numpy(force=True)
-        if self._cell.lasting:  # this is a copy, and a write to it would not reach the weight
-            array.flags.writeable = False
-        return array
+            return values.numpy(force=force)
 
     def __repr__(self) -> str:  # type: ignore[override]
         values = read(self)

@@ -62,9 +62,7 @@ def main():
     parser.add_argument("names", nargs="*", help=", ".join(MODELS))
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    print(
-        "| model | eager's peak, MiB | our peak, MiB | last loss, eager | ours | largest gap | s per step, eager | ours |"
-    )
+    print("| model | eager, MiB | ours | last loss, eager | ours | largest gap | seconds a step, eager | ours |")
     print("|---|---|---|---|---|---|---|---|")
     failed = False
     for name in parser.parse_args().names or MODELS:

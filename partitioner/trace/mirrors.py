@@ -1,0 +1,74 @@
+"""Plain CPU copies that stay in step with our tensors: the entries of a state dict, and numpy arrays.
+
+In eager those share the tensor's memory. Here an edit to a copy is carried over before the tensor is next
+used, and the copy is refreshed after the tensor is written, for as long as someone holds it.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+
+from partitioner.runtime import private
+from partitioner.runtime.buffers import Buffer
+from partitioner.runtime.layout import Layout
+from partitioner.trace.storage import Cell, Keeper, Version
+from partitioner.trace.tensor import Managed
+
+
+@dataclass
+class _Mirror:
+    data: torch.Tensor  # the whole storage, as bytes
+    shows: weakref.ref[Version]
+
+
+class Mirrors:
+    def __init__(self, keeper: Keeper) -> None:
+        self._keeper, self._device = keeper, keeper.device
+        self._mirrors: weakref.WeakKeyDictionary[Cell, _Mirror] = weakref.WeakKeyDictionary()
+
+    def plain(self, tensor: Managed) -> torch.Tensor:
+        cell = tensor._cell
+        if cell.loan is not None:
+            self._keeper.finish_all()
+            with private.unrecorded():
+                return self._device.user_tensor(cell.loan.view(tensor._layout).detach())
+        self.refresh([cell])
+        with private.unrecorded():
+            if cell not in self._mirrors:
+                self._mirrors[cell], cell.mirrored = _Mirror(self._bytes(cell), weakref.ref(cell.version)), True
+            data = self._mirrors[cell].data
+            return Buffer(private.storage(data), len(data)).view(tensor._layout).detach()
+
+    def take_edits(self, cells: Iterable[Cell] | None = None) -> None:
+        """Carry over what the user wrote to the copies, and forget the copies that nobody holds."""
+        for cell, mirror in self._among(cells):
+            with private.unrecorded():
+                if mirror.shows() is cell.version and self._ready(cell) and not mirror.data.equal(self._bytes(cell)):
+                    cell.version = Version(cell, cell.version.value)
+                    cell.version.host = self._device.stage(Layout.of(mirror.data), mirror.data)
+                    mirror.shows = weakref.ref(cell.version)
+            if not private.aliases(mirror.data):
+                del self._mirrors[cell]
+                cell.mirrored = False
+
+    def refresh(self, cells: Iterable[Cell] | None = None) -> None:
+        for cell, mirror in self._among(cells):
+            if mirror.shows() is not cell.version and (cell.version.present or (cells and self._ready(cell))):
+                with private.unrecorded():
+                    mirror.data.copy_(self._bytes(cell))
+                mirror.shows = weakref.ref(cell.version)
+
+    def _ready(self, cell: Cell) -> bool:
+        self._keeper.sync([cell.version])
+        return cell.version.present and cell.loan is None
+
+    def _among(self, cells: Iterable[Cell] | None) -> list[tuple[Cell, _Mirror]]:
+        chosen = list(self._mirrors) if cells is None else cells
+        return [(cell, self._mirrors[cell]) for cell in chosen if cell.mirrored]
+
+    def _bytes(self, cell: Cell) -> torch.Tensor:
+        return self._device.download(cell.version, Layout.flat(torch.uint8, cell.version.nbytes))
