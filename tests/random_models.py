@@ -1,5 +1,6 @@
 """Seeded random training scripts: chains, skips, shared weights, views, in-place ops, dropout and syncs."""
 
+import functools
 import random
 
 import torch
@@ -50,12 +51,22 @@ class Layer(nn.Module):
         return x.tanh() if self.kind == "tanh" else self.inner(x)
 
 
-def script(seed, target, wrap, after_call=lambda step: None):
-    """Train, and return everything that a user could see."""
+class Stack(nn.ModuleList):
+    def forward(self, history, skipped, after_layer, kept):
+        for i, layer in enumerate(self):
+            history.append(history[-1] if i == skipped else layer(history))
+            after_layer(i, history)
+        seen = [history[-1]] + history[1::6] + ([] if kept is None else [history[kept + 1]])
+        history.clear()
+        return seen
+
+
+def script(seed, target, wrap, after_call=lambda step, raised: None, whole_step=True):
+    """Train, and return everything that a user could see. `wrap` gets the step, or else the stack of layers."""
     rng, linears = random.Random(seed), []
     torch.manual_seed(seed)
     depth = rng.randint(3, 24)
-    layers = nn.ModuleList(Layer(rng, linears) for _ in range(depth))
+    layers = Stack(Layer(rng, linears) for _ in range(depth))
     model = target.model(nn.ModuleDict({"layers": layers, "head": nn.Linear(WIDTH, 8)}))
     optimizer = rng.choice(OPTIMIZERS)([p for p in model.parameters() if p.requires_grad])
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
@@ -73,6 +84,7 @@ def script(seed, target, wrap, after_call=lambda step: None):
         "kept": rng.randrange(depth),
         "rows": rng.choice([rows * 3 // 4, rows * 2]),
         "no_backward": True,
+        "bad_label": rng.randrange(micro_batches) if target.name != "cuda" else None,
     }
     seen = []
 
@@ -80,18 +92,14 @@ def script(seed, target, wrap, after_call=lambda step: None):
         if place in habits["syncs"]:
             seen.append(tensors[-min(habits["syncs"][place], len(tensors))].detach().abs().max().item())
 
-    @wrap
     def step(batches, habits, update):
         if zero_first and period == 1:
             optimizer.zero_grad()
         for x, y in batches:
-            history = [x.to(target.device)]
-            for i, layer in enumerate(layers):
-                history.append(history[-1] if i == habits["skipped"] else layer(history))
-                sync(habits, i, history)
-            loss = F.cross_entropy(model["head"](history[-1]), y)
-            sync(habits, "loss", [*history[1::3], loss])
-            kept = None if habits["kept"] is None else history[habits["kept"] + 1].detach()
+            history = layers([x.to(target.device)], habits["skipped"], functools.partial(sync, habits), habits["kept"])
+            loss = F.cross_entropy(model["head"](history[0]), y)
+            sync(habits, "loss", [*history, loss])
+            kept = None if habits["kept"] is None else history[-1].detach()
             del history
             if "no_backward" not in habits:
                 loss.backward()
@@ -106,17 +114,26 @@ def script(seed, target, wrap, after_call=lambda step: None):
                 optimizer.zero_grad()
         return loss.detach(), kept
 
-    outputs = []
+    compiled = wrap(step if whole_step else layers)
+    step, outputs = compiled if whole_step else step, []
     for call in range(CALLS):
         habits = dict(usual)
         if call >= 3 and rng.random() < 0.6:
             habits.update([rng.choice(list(departures.items()))])
         sizes = [habits["rows"]] * micro_batches
         batches = [(torch.randn(n, WIDTH), torch.randint(8, (n,)).to(target.device)) for n in sizes]
-        loss, kept = step(batches, habits, call % period == period - 1)
+        if habits.get("bad_label") is not None:
+            batches[habits["bad_label"]][1].add_(8)
+        mark = len(seen)
+        try:
+            loss, kept = step(batches, habits, call % period == period - 1)
+        except IndexError:
+            del seen[mark:]  # Python's own side effects run on until the error surfaces
+            after_call(compiled, True)
+            continue
         outputs.append((loss.cpu(), torch.zeros(0) if kept is None else kept.cpu()))
         del loss, kept
-        after_call(step)
+        after_call(compiled, False)
     grads = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
     next_draw = torch.rand_like(torch.empty(4, device=target.device))
     return outputs, seen, model.state_dict(), optimizer.state_dict()["state"], grads, next_draw

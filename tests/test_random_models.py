@@ -14,22 +14,23 @@ SEEDS = range(*map(int, os.environ.get("TEST_SEEDS", "0:24").split(":")))
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_same_training_inside_the_budget(target, seed):
+    whole_step = seed % 4 > 0
     want = on_cpu(script(seed, target, lambda step: step))
 
     def attempt(budget):
-        predicted, used_cpu, steps = [], [], []
+        predicted, used_cpu, failed = [], [], []
 
-        def after_call(step):
-            steps[:] = [step]
+        def after_call(step, raised):
+            failed.extend([raised] * raised)  # a schedule that stops early may not reach its peak
             predicted.append(step.plan.peak_bytes)
             used_cpu.append(
                 any(s.host and (s.op.target.__name__ == "adam" or target.name == "cuda") for s in steps_of(step.plan))
             )
             target.check_peak(step, budget)
-            if target.name != "cuda":
+            if target.name != "cuda" and whole_step and not failed:
                 assert max(predicted) == pytest.approx(step.stats.peak_bytes, rel=0.02)
 
-        got = script(seed, target, lambda step: target.compile(step, budget), after_call)
+        got = script(seed, target, lambda step: target.compile(step, budget), after_call, whole_step)
         assert_same(got, want, exact=not any(used_cpu))
         return max(predicted), any(used_cpu)
 
