@@ -8,25 +8,31 @@ BIN := $(VENV)/bin
 demo: $(VENV)/installed
 	$(BIN)/partitioner demo $(ARGS)
 
-test: $(VENV)/installed
+test: $(VENV)/dev
 	$(BIN)/pytest -q -n auto --maxprocesses 4 $(ARGS)
 
 # One process, because these tests read the CUDA allocator's peak.
-test-gpu: $(VENV)/installed
+test-gpu: $(VENV)/dev
 	@$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'PyTorch sees no CUDA device')"
 	$(BIN)/pytest -q -m gpu $(ARGS)
 
-lint: $(VENV)/installed
+lint: $(VENV)/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy partitioner
 	$(BIN)/lint-imports
 
-bench: $(VENV)/installed
+bench: $(VENV)/dev
 	$(BIN)/python tests/benchmarks/cpu_adam.py
 	$(BIN)/python tests/benchmarks/recording.py
+	PYTHONPATH=tests $(BIN)/python tests/benchmarks/operators.py
+	PYTHONPATH=tests $(BIN)/python tests/benchmarks/models.py
 
 $(VENV)/installed: pyproject.toml $(CONSTRAINTS)
 	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q -c $(CONSTRAINTS) -e .
+	touch $@
+
+$(VENV)/dev: $(VENV)/installed
 	$(BIN)/pip install -q -c $(CONSTRAINTS) -e ".[test,lint]"
 	touch $@

@@ -14,18 +14,29 @@ import torch.utils.checkpoint
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.optim.optimizer import _default_to_fused_or_foreach, _foreach_supported_types
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode as _TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes
 
 from partitioner.runtime.layout import Layout
 
-__all__ = ["OpOverload", "TorchDispatchMode"]
+__all__ = ["OpOverload"]
 
 _C: Any = torch._C
 # How PyTorch's refusals begin, when C++ asks for the memory of a tensor that has none.
 NO_POINTER = ("Cannot access data pointer", "The tensor has a non-zero number of elements, but its data")
 # Only CUDA builds have this, which refuses read-only pointers too.
 _forbid_pointers = getattr(_C, "_set_storage_data_ptr_access_error_msg", None)
+PARAMETER_MARK = "_is_param"
 NO_TORCH_FUNCTION = _C._disabled_torch_function_impl
+
+
+class DispatchMode(_TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # the default wraps every op in a guard against torch.compile, which imports it
 
 
 def make_wrapper(cls: type, layout: Layout, device: torch.device) -> Any:
@@ -62,7 +73,7 @@ def swap(tensor: torch.Tensor, other: torch.Tensor) -> None:
 
 def mark_parameter(tensor: torch.Tensor) -> None:
     """Make `isinstance(tensor, nn.Parameter)` true of a tensor subclass."""
-    tensor.__dict__["_is_param"] = True
+    tensor.__dict__[PARAMETER_MARK] = True
 
 
 def holders(tensor: torch.Tensor) -> int:

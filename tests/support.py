@@ -1,19 +1,29 @@
 """Shared by the tests: a back end to run on, small models, and ways to compare with eager."""
 
+import dataclasses
 import gc
-from dataclasses import dataclass
+import os
+import subprocess
+import sys
+from pathlib import Path
 
+import pytest
 import torch
 from torch import nn
 
 import partitioner
 from partitioner.driver.owner import owner_of
+from partitioner.passes import hardware
 from partitioner.passes.recompute import Step
 
 AMPLE = 1 << 30
+# An A100 with no fixed costs: on it a small model has a large one's trade-offs.
+SCALED = dataclasses.replace(
+    hardware.DEFAULT, flops32=500e12, link_latency_seconds=0, kernel_seconds=0, issue_seconds=0, cpu_job_seconds=0
+)
 
 
-@dataclass
+@dataclasses.dataclass
 class Target:
     name: str  # for `device=`
     device: torch.device  # what tensors report
@@ -136,3 +146,13 @@ def latest_graph(step):
     """The IR of the last segment that a compiled step ran."""
     last, entries = step.plan._parts[-1].compiled, step._runner.account.planner._entries.values()
     return next(entry.graph for entry in entries if any(v.compiled is last for v in entry.variants.values()))
+
+
+def run_script(name, *args, interpret=True):
+    """Triton takes its mode when it is imported, so whatever uses it has a process of its own."""
+    pytest.importorskip("triton")
+    tests = Path(__file__).parent
+    environment = {**os.environ, "TRITON_INTERPRET": str(int(interpret)), "PYTHONPATH": str(tests.parent)}
+    done = subprocess.run([sys.executable, tests / name, *args], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
+    return done.stdout

@@ -1,16 +1,12 @@
 """Other people's kernels and wrappers."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 
 import partitioner
-from support import check_like_eager, steps_of
+from support import check_like_eager, run_script, steps_of
 
 
 @torch.library.custom_op("tests::noisy", mutates_args=())
@@ -52,21 +48,8 @@ def test_custom_ops_are_opaque_and_keep_their_place_in_the_random_stream(cpu):
     assert [s.op.facts.name for s in steps_of(step.plan)] == ["tests.noisy", "add"]
 
 
-def run_interpreted(script, *args):
-    pytest.importorskip("triton")
-    tests = Path(__file__).parent
-    environment = {
-        **os.environ,
-        "TRITON_INTERPRET": "1",
-        "PYTHONPATH": os.pathsep.join([str(tests.parent), str(tests)]),
-    }
-    done = subprocess.run([sys.executable, tests / script, *args], env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
-    return done.stdout
-
-
 def test_raw_triton_launches_are_opaque_ops():
-    assert "raw_kernel" in run_interpreted("raw_triton.py", "virtual")
+    assert "raw_kernel" in run_script("raw_triton.py", "virtual")
 
 
 @pytest.mark.gpu

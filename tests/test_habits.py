@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from torch.nn.utils import parametrizations
 
 import partitioner
-from support import assert_same, check_like_eager, mlp, plain_step
+from support import SCALED, assert_same, check_like_eager, mlp, plain_step, steps_of
 
 
 class HandWritten(torch.optim.Optimizer):
@@ -130,6 +130,31 @@ def test_autocast_with_accumulation_and_a_cpu_update(cpu, dtype):
     step, losses = run(lambda step: cpu.compile(step, 75_000))
     assert step.plan._tally()["cpu updates"]
     torch.testing.assert_close(losses, run(lambda step: step)[1], rtol=2e-2, atol=0)
+
+
+def test_the_16_bit_copy_that_an_update_writes_is_never_stale(cpu):
+    model = nn.Sequential(*(nn.Linear(96, 96, bias=False) for _ in range(3)))
+    optimizer, x = torch.optim.AdamW(model.parameters(), lr=0.01), torch.randn(16, 96)
+
+    def loss_of(model):
+        with torch.autocast("cpu", torch.bfloat16):
+            return model(x).float().square().mean()
+
+    def step():
+        loss = loss_of(model)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.item()
+
+    step, reused = cpu.compile(step, 60_000, hardware=SCALED), []
+    for i in range(9):
+        if i == 6:
+            model[0].weight.data.mul_(2)
+        want = loss_of(copy.deepcopy(model)).item()
+        assert step() == want
+        reused.append(sum(s.reuse for s in steps_of(step.plan)))
+    assert reused[5:] == [3, 2, 3, 3]
 
 
 class Doubling(torch.autograd.Function):

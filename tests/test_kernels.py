@@ -1,9 +1,5 @@
 """The CPU kernels against their twins, and the twins against PyTorch."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +8,7 @@ from int8_cases import CASES, check_against_twins
 from partitioner.runtime.kernels import adam_cpu, int8, int8_cpu
 from partitioner.runtime.kernels.adam import AdamStep, adam
 from partitioner.runtime.workers import Workers
+from support import run_script
 
 
 def hyper(step, decoupled=True, foreach=False):
@@ -107,19 +104,7 @@ def test_triton_quantization_equals_its_twin_on_a_gpu(case):
     check_against_twins(int8_triton, *case, device="cuda")
 
 
-@pytest.mark.parametrize(("check", "interpret"), [("interpret", "1"), ("compile", "0")])
-def test_triton_kernels_without_a_gpu(check, interpret, tmp_path):
-    """Triton takes its mode when it is imported, so each check has a process of its own."""
-    pytest.importorskip("triton")
-    tests = Path(__file__).parent
-    environment = {
-        **os.environ,
-        "TRITON_INTERPRET": interpret,
-        "TRITON_CACHE_DIR": str(tmp_path),
-        "PYTHONPATH": str(tests.parent),
-    }
-    done = subprocess.run(
-        [sys.executable, tests / "triton_checks.py", check], env=environment, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.split()[-2:] == [str(len(CASES) if check == "interpret" else 12), "checked"]
+@pytest.mark.parametrize(("check", "count"), [("interpret", len(CASES)), ("compile", 12)])
+def test_triton_kernels_without_a_gpu(check, count, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    assert run_script("triton_checks.py", check, interpret=check == "interpret").endswith(f"{count} checked\n")

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 import partitioner
 from partitioner.runtime.kernels.adam import adam
-from support import AMPLE, assert_same, check_like_eager, mlp, plain_step, steps_of
+from support import AMPLE, SCALED, assert_same, check_like_eager, mlp, plain_step, steps_of
 
 
 def loop(model, optimizer, target, calls=4, rows=64):
@@ -33,8 +33,6 @@ def test_an_unchanged_loop(target, kind):
 
 
 def test_forward_backward_and_update_share_one_plan():
-    from test_plans import SCALED
-
     model = partitioner.compile(mlp(6), budget=1_500_000, device="virtual", hardware=SCALED)
     optimizer = torch.optim.AdamW(model.parameters())
     step = plain_step(model, optimizer, clip=1.0)

@@ -14,12 +14,7 @@ from partitioner.passes.ir import Phase
 from partitioner.passes.placement import Placement
 from partitioner.runtime.kernels.adam import adam
 from partitioner.runtime.kernels.packing import quantize
-from support import AMPLE, assert_same, latest_graph, mlp, plain_step, steps_of
-
-# An A100 with no fixed costs: on it a small model has a large one's trade-offs.
-SCALED = dataclasses.replace(
-    hardware.DEFAULT, flops32=500e12, link_latency_seconds=0, kernel_seconds=0, issue_seconds=0, cpu_job_seconds=0
-)
+from support import AMPLE, SCALED, assert_same, latest_graph, mlp, plain_step, steps_of
 
 
 def train(budget, rows=256, width=128, depth=6, calls=3, **options):

@@ -22,7 +22,7 @@ class Wrapper(torch.Tensor):
         raise NotImplementedError
 
 
-class Ops(private.TorchDispatchMode):
+class Ops(private.DispatchMode):
     def __init__(self):
         super().__init__()
         self.seen = []

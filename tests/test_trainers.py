@@ -11,8 +11,7 @@ from torch.nn import functional as F
 import partitioner
 from partitioner.demo.training import eager_peak
 from real_models import BATCH, MODELS, gpt2, logged, trainer, windows
-from support import assert_same, mlp, steps_of
-from test_foreign import run_interpreted
+from support import assert_same, mlp, run_script, steps_of
 
 
 def fresh(name, folder, steps, **arguments):
@@ -99,7 +98,7 @@ def test_varying_lengths_reuse_the_solvers_plans(tmp_path):
 
 
 def test_dpo_with_its_triton_kernels():
-    assert "ok" in run_interpreted("trl_dpo.py")
+    assert run_script("trl_dpo.py").endswith("ok\n")
 
 
 class Classifier(lightning.LightningModule):

@@ -13,10 +13,12 @@ from partitioner.runtime.buffers import Slot
 from partitioner.runtime.errors import DeviceFault
 from partitioner.runtime.events import Queue
 from partitioner.runtime.kernels import adam_cpu
+from partitioner.runtime.kernels.adam import AdamStep
 from partitioner.runtime.layout import Layout
 from partitioner.runtime.machine import Machine
 from partitioner.runtime.pool import size_class
 from partitioner.runtime.virtual import VirtualDevice
+from partitioner.runtime.workers import Workers
 from support import assert_same, mlp, plain_step
 
 FLOATS = Layout.flat(torch.float32, 1024)
@@ -146,6 +148,38 @@ def test_a_call_returns_while_its_cpu_update_runs(monkeypatch):
     threading.Timer(0.05, go.set).start()
     assert model[0][0].weight.tolist() != before  # a reader waits for the update
     assert threading.main_thread() not in threads
+
+
+def test_a_fetch_sends_each_tile_as_soon_as_its_update_ends(monkeypatch):
+    device, layout = VirtualDevice(), Layout.flat(torch.float32, 3 * 4 * adam_cpu.MIN_TILE)
+    device.workers = Workers(3)
+    slots = [Slot(layout.end_bytes) for _ in range(7)]
+    for slot in slots[:4]:
+        slot.host = device.stage(layout, torch.ones(layout.shape))
+    start, kernel, copy, sent = slots[0].host.storage.data_ptr(), adam_cpu._tile, device.copy, []
+    released = [threading.Event() for _ in range(4)]
+
+    def one_at_a_time(param, *args):
+        assert released[(param.ctypes.data - start) // param.nbytes].wait(60)
+        kernel(param, *args)
+
+    def send(queue, target, source):
+        copy(queue, target, source)
+        sent.append(len(source))
+        released[len(sent)].set()  # the next tile is updated only once this one has gone
+
+    monkeypatch.setattr(adam_cpu, "_tile", one_at_a_time)
+    monkeypatch.setattr(device, "copy", send)
+    step = AdamStep(0.5, 0.0, 0.0, 0.0, 0.0, True, 1.0, False)
+    writes = list(zip([slots[0], *slots[2:4]], slots[4:], strict=True))
+    Machine(device).host_adam(0, (*(slot[layout] for slot in slots[:4]), None, step), writes)
+    released[0].set()
+    rt, weight = Machine(device), slots[4]
+    rt.allocate(weight)
+    rt.wait(Queue.COPY_IN, rt.record(Queue.COMPUTE))
+    rt.fetch(weight)
+    assert len(sent) == 3
+    assert weight.device.view(layout).unique().tolist() == [0.5]
 
 
 @pytest.mark.parametrize("budget", [1 << 30, 1_500_000, 600_000])

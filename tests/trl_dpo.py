@@ -15,8 +15,7 @@ import trl.trainer.utils
 
 import partitioner
 from real_models import SMALL, TEXT, logged
-from support import steps_of
-from test_plans import SCALED
+from support import SCALED, steps_of
 
 for module in (trl.kernels.chunked_logprob, trl.trainer.utils):
     module._use_triton = lambda device: True

@@ -67,11 +67,11 @@ class Training:
         return float(self.step(self.tokens[starts + torch.arange(size)]))
 
 
-class _LiveStorages(private.TorchDispatchMode):
+class _LiveStorages(private.DispatchMode):
     """Eager's peak on the CPU, by the ledger that measures the virtual device."""
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.ledger = Ledger()
         self.peak = 0
 

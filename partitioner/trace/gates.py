@@ -59,16 +59,12 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
-class _Ops(private.TorchDispatchMode):
+class _Ops(private.DispatchMode):
     supports_higher_order_operators = True  # so that we can refuse them by name
 
     def __init__(self, gates: Gates) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.gates, self.recorder, self.lock = gates, gates.recorder, gates.lock
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # the default wraps every op in a guard against torch.compile, which imports it
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self.gates.forked:
@@ -135,7 +131,7 @@ class _Functions(TorchFunctionMode):
 
 
 def _is_parameter(tensor: torch.Tensor) -> bool:
-    return type(tensor) is torch.nn.Parameter or "_is_param" in tensor.__dict__
+    return type(tensor) is torch.nn.Parameter or private.PARAMETER_MARK in tensor.__dict__
 
 
 class _SettledGenerator:

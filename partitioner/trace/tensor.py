@@ -15,7 +15,7 @@ from partitioner.runtime.layout import Layout
 from partitioner.trace.origins import user_line
 from partitioner.trace.storage import Cell, Keeper
 
-OWN_ATTRIBUTES = ("_cell", "_layout", "_is_param")
+OWN_ATTRIBUTES = ("_cell", "_layout", private.PARAMETER_MARK)
 _MAX_DEAD_WRAPPERS = 64
 
 

@@ -14,7 +14,7 @@ from samples import CRASHED, MATCH, WRONG, judge, module_cases, operator_cases
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--samples", type=int, default=20, help="per operator or module")
+    parser.add_argument("--samples", type=int, default=40, help="per operator or module")
     parser.add_argument("names", nargs="*")
     args = parser.parse_args()
     torch.set_num_threads(1)

@@ -13,7 +13,7 @@ from partitioner.demo.gpt import GPT, Shape
 from partitioner.runtime import private
 
 
-class Counter(private.TorchDispatchMode):
+class Counter(private.DispatchMode):
     ops = 0
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
