@@ -1,6 +1,5 @@
 """Other people's kernels and wrappers."""
 
-
 import pytest
 import torch
 from torch import nn

@@ -1,6 +1,5 @@
 """The CPU kernels against their twins, and the twins against PyTorch."""
 
-
 import pytest
 import torch
 
