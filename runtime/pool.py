@@ -59,7 +59,10 @@ class HostPool:
         size = size_class(nbytes)
         self.live_bytes += size
         self._most_live = max(self._most_live, self.live_bytes)
-        block = self._idle[size].popleft() if self._idle[size] else self._grow(size)
+        idle = self._idle[size]
+        # A stream waits for another stream at no cost, but waiting for the CPU would stall the calling thread.
+        stalls = idle and any(e.queue is Queue.CPU and not self._pinner.is_done(e) for e in idle[0].events)
+        block = idle.popleft() if idle and not stalls else self._grow(size)
         buffer = HostBuffer(block.storage, nbytes, self._returner(block))
         buffer.accesses = block.accesses
         buffer.read = {event.queue: Work(event, EARLIER_OWNER) for event in block.events}

@@ -134,6 +134,7 @@ def test_a_call_returns_while_its_cpu_update_runs(monkeypatch):
     batch = torch.randn(16, 128), torch.randint(10, (16,))
     for _ in range(3):
         step(*batch)
+    OWNERS["virtual"].device.drain()
     before = model[0][0].weight.tolist()
     go, kernel, threads = threading.Event(), adam_cpu._tile, []
 
