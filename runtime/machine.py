@@ -47,8 +47,9 @@ HERE = _Here()
 class Machine:
     """One run of one schedule."""
 
-    def __init__(self, device: Device) -> None:
-        self.device = device
+    def __init__(self, device: Device, origin: Callable[[int], str] = str) -> None:
+        """`origin` says where an op came from, for an error that a CPU worker raises later."""
+        self.device, self._origin = device, origin
         device.runs += 1
         self._run = device.runs
         self.current: int | None = None  # the op being launched
@@ -167,8 +168,6 @@ class Machine:
         reads: list[Buffer] = []
         args, kwargs = _bind(args, kwargs, _on_device, self.device.native, reads)
         self.device.access(Queue.COMPUTE, reads, [_on_device(slot) for slot in written])
-        for slot in written:
-            slot.host = None
         return target(*args, **kwargs)
 
     def host(
@@ -196,7 +195,7 @@ class Machine:
                     view.copy_(result)
 
         self._begin_host(reads, written)
-        future = self.device.workers.submit(job)
+        future = self.device.workers.submit(job, "" if block else self._origin(op))
         self._note(self.record(Queue.CPU), reads, written)
         if block:
             self.blocking = True
@@ -216,7 +215,7 @@ class Machine:
         (param, grad, mean, square, scale, step), _ = _bind(args, None, _on_host, _CPU, reads)
         whole = layout.offset == 0 and layout.dense and layout.end_bytes == slot.nbytes
         copy_view = None
-        if copy is not None:
+        if copy is not None and whole:
             copy_layout = layout._replace(dtype=copy)
             buffer = self.device.pool.allocate(copy_layout.end_bytes)
             buffer.shared = True
@@ -226,7 +225,7 @@ class Machine:
         workers = self.device.workers
         tiles = adam_cpu.tiles(param, grad, mean, square, scale, step, copy_view, workers.threads)
         self._begin_host(reads, written)
-        futures = workers.submit_tiles([job for _, job in tiles])
+        futures = workers.submit_tiles([job for _, job in tiles], self._origin(op))
         event = self.record(Queue.CPU)
         self._note(event, reads, written)
         if whole:

@@ -25,18 +25,19 @@ class Workers:
         self.last.set_result(None)
         self.error: BaseException | None = None  # while set, jobs fail with it instead of running
 
-    def submit(self, job: Job) -> Future[None]:
-        self.last = self._queue.submit(self._run, [job])
+    def submit(self, job: Job, note: str = "") -> Future[None]:
+        """`note` is added to an error that the job raises."""
+        self.last = self._queue.submit(self._run, [job], note)
         return self.last
 
-    def submit_tiles(self, jobs: Sequence[Job]) -> list[Future[None]]:
+    def submit_tiles(self, jobs: Sequence[Job], note: str = "") -> list[Future[None]]:
         """Queue jobs that may run side by side. Each has its own future, and `last` covers them all."""
         futures: list[Future[None]] = [Future() for _ in jobs]
         pending = [[job] for job in jobs]
 
         def run_tile(box: list[Job], future: Future[None]) -> None:
             try:
-                future.set_result(self._run(box))  # type: ignore[func-returns-value]
+                future.set_result(self._run(box, note))  # type: ignore[func-returns-value]
             except BaseException as error:
                 future.set_exception(error)
 
@@ -58,7 +59,7 @@ class Workers:
         error, self.error = self.error, None
         return error
 
-    def _run(self, box: list[Job]) -> None:
+    def _run(self, box: list[Job], note: str) -> None:
         # The job leaves its box so that its buffers are released before anyone hears that it ended.
         job = box.pop()
         if self.error is not None:
@@ -66,5 +67,7 @@ class Workers:
         try:
             job()
         except BaseException as error:
+            if note:
+                error.add_note(note)
             self.error = error
             raise

@@ -254,6 +254,7 @@ def test_a_workers_error_reaches_the_caller_and_says_what_it_interrupted(monkeyp
             for _ in range(2):
                 step(*batch)
     assert any("interrupted an optimizer's update" in note for note in caught.value.__notes__)
+    assert "raised by adam, recorded at support.py:" in caught.value.__notes__[0]
     assert step(*batch).isfinite()
 
 

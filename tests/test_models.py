@@ -215,6 +215,19 @@ def test_a_state_dict_is_plain_keeps_ties_and_shares_the_weights_as_eagers_does(
     assert {type(t) for t in target.compile(mlp(1)).state_dict().values()} == {torch.Tensor}
 
 
+def test_a_held_state_dict_follows_a_sparse_update(cpu):
+    def run(wrap):
+        table = wrap(nn.Embedding(8, 4, sparse=True))
+        optimizer, held = torch.optim.SGD(table.parameters(), lr=0.5), table.state_dict()
+        for _ in range(3):
+            table(torch.tensor([1, 1, 5])).square().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return held, table.weight
+
+    check_like_eager(cpu, run)
+
+
 def test_safetensors(tmp_path):
     from safetensors.torch import load_file, load_model, save_model
 

@@ -17,7 +17,6 @@ from partitioner.driver.reference import Reference
 from partitioner.driver.segments import Segment
 from partitioner.passes.cost import Costs
 from partitioner.passes.ir import Graph, Value
-from partitioner.passes.ops import facts
 from partitioner.passes.pipeline import compile_graph
 from partitioner.passes.policy import LINEAR, Place
 from partitioner.passes.recompute import Program
@@ -124,7 +123,7 @@ class Executor:
         if len(compiled.schedule.instructions) > 1 or not account.parts:
             account.parts.append(Part(compiled, idle + outside, max(0, device.pool.in_use() - held)))
         check = Reference(segment, device) if planner.options.verify and not runnable.verified else None
-        machine = Machine(device)
+        machine = Machine(device, lambda index: segment.unit.records[index].blame())
         flags = private.Flags(*private.current_flags())
         try:
             runnable.run(machine, slots, segment.unit.inputs, segment.unit.draws)
@@ -190,9 +189,7 @@ class Executor:
             raise _Retry from error
         index = machine.current
         if index is not None and index >= 0:
-            record = unit.records[index]
-            where = ", ".join(filter(None, record.origin))
-            error.add_note(f"partitioner: raised by {facts(record.signature.target).name}, recorded at {where}")
+            error.add_note(unit.records[index].blame())
         if index is None or index < 0 or index in finished or unit.records[index].stage >= 0:
             # No op is to blame, so stop at the next one that no rewrite has moved.
             ops = (step.op for step in program.steps if not step.again and step.op.index >= 0)

@@ -13,7 +13,7 @@ from partitioner.runtime.layout import Layout, rounded
 from partitioner.runtime.machine import Machine
 from partitioner.trace.recorder import Recorder
 from partitioner.trace.shapes import flatten, map_leaves
-from partitioner.trace.storage import Cell
+from partitioner.trace.storage import Cell, Version
 from partitioner.trace.tensor import Managed, read, wrap
 
 
@@ -101,9 +101,16 @@ def on_device(recorder: Recorder, op: Any, facts: Facts, args: tuple[Any, ...], 
             return op(*real_args, **real_kwargs)
 
     with private.unrecorded():
-        slots = [cells[id(tensor)][0].version for tensor in written if id(tensor) in cells]
+        targets = {cells[id(tensor)][0] for tensor in written if id(tensor) in cells}
         real_kwargs = {name: map_leaves(operand, arg) for name, arg in kwargs.items()}
-        result = Machine(device).call(run, tuple(map_leaves(operand, list(args))), real_kwargs, slots)
+        result = Machine(device).call(
+            run, tuple(map_leaves(operand, list(args))), real_kwargs, [c.version for c in targets]
+        )
+        for cell in targets:
+            old, cell.version = cell.version, Version(cell, cell.version.value)
+            cell.version.device, old.device = old.device, None
+            keeper.note_resident(cell.version)
+        recorder.mirrors.refresh(targets)
         named = {**dict(zip(facts.arguments, args, strict=False)), **kwargs}
         if len(facts.returned) == 1 and facts.returned[0]:
             return named[facts.returned[0]]

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from partitioner.passes.ir import Phase, Value
+from partitioner.passes.ops import facts
 from partitioner.runtime.draws import Draw
 from partitioner.trace.origins import Origin
 from partitioner.trace.shapes import Signature
@@ -47,6 +48,11 @@ class Record:
         self.random = random
         self.stage = -1  # which run of its unit ran it
         self.key = self.index, signature, self.names, self.phase
+
+    def blame(self) -> str:
+        """A note for an error, which surfaces far from the line that caused it."""
+        where = ", ".join(filter(None, self.origin))
+        return f"partitioner: raised by {facts(self.signature.target).name}, recorded at {where}"
 
     @property
     def reads(self) -> tuple[Version, ...]:
