@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import os
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, overload
 
@@ -25,6 +26,8 @@ class _Options(TypedDict, total=False):
     hardware: str | None
     allow: Collection[str] | Mapping[str, Collection[str]]
     verify: bool
+    host_budget: int | str | None
+    spill_dir: str | os.PathLike[str] | None
 
 
 class _Decorator(Protocol):
@@ -50,7 +53,9 @@ def compile(target: Any = None, /, **options: Any) -> Any:
     """Run a training step, or a model, inside a device memory budget, with eager PyTorch's results.
 
     budget: bytes, or text such as "8GiB", "7.5 GB" or "80%". The default is free memory less a reserve.
-    device: "cuda", "cuda:n" or "virtual". The default is where the step's tensors are.
+    device: "cuda", "cuda:n", "cpu" or "virtual". The default is where the step's tensors are.
+    host_budget: the same for host RAM. The default is this process's share of what is available.
+    spill_dir: the folder for what exceeds the budgets. The default is a cache folder on a real disk.
     hardware: the profile that prices the plan, such as "rtx4090".
     allow: lossy options that the solver may use: {"activations8"}, or a dict to module name patterns.
     verify: also run each new schedule op by op, and raise if the results differ.

@@ -7,18 +7,21 @@ import fnmatch
 import math
 import numbers
 import operator
+import os
 import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from partitioner.passes.hardware import PROFILES, Hardware
-from partitioner.runtime.errors import UnsupportedError
 
 LOSSY = ("activations8",)
+MIN_HOST_BYTES = 64 << 10
+_DEVICES = 'Use "cuda", "cuda:1", "cpu" or "virtual".'
 _UNITS = {"": 1, "b": 1} | {
     f"{prefix}{suffix}": base**power
     for power, prefix in enumerate("kmgt", start=1)
@@ -44,6 +47,8 @@ class Options:
     hardware: Hardware | None
     allow: Mapping[str, tuple[str, ...]]  # lossy option -> patterns for module names
     verify: bool
+    host_budget: Budget
+    spill_dir: Path | None
 
     def allows(self, option: str, module: str) -> bool:
         names = module, module.partition(".")[2]  # with and without the root's class name
@@ -51,61 +56,87 @@ class Options:
 
 
 def parse_options(
-    budget: Any = None, device: Any = None, hardware: Any = None, allow: Any = (), verify: Any = False
+    budget: Any = None,
+    device: Any = None,
+    hardware: Any = None,
+    allow: Any = (),
+    verify: Any = False,
+    host_budget: Any = None,
+    spill_dir: Any = None,
 ) -> Options:
     if not isinstance(verify, bool):
         raise TypeError(f"verify must be True or False, not {verify!r}.")
     device = None if device is None else parse_device(device)
-    return Options(parse_budget(budget), device, _parse_hardware(hardware), _parse_allow(allow), verify)
+    host = parse_budget(host_budget, "host_budget")
+    if (host.nbytes or MIN_HOST_BYTES) < MIN_HOST_BYTES:
+        raise ValueError(f"host_budget={host_budget!r} is below 64 KiB, which the disk's own buffers need.")
+    return Options(
+        parse_budget(budget),
+        device,
+        _parse_hardware(hardware),
+        _parse_allow(allow),
+        verify,
+        host,
+        parse_directory(spill_dir),
+    )
 
 
-def parse_budget(budget: Any) -> Budget:
+def parse_directory(spill_dir: Any) -> Path | None:
+    if spill_dir is None:
+        return None
+    if not isinstance(spill_dir, str | os.PathLike) or not os.fspath(spill_dir):
+        raise TypeError(f"spill_dir must be the path of a folder, not {spill_dir!r}.")
+    path = Path(spill_dir).expanduser().absolute()
+    nearest = next(folder for folder in (path, *path.parents) if os.path.lexists(folder))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        raise ValueError(
+            f"spill_dir={str(spill_dir)!r} cannot be used: {nearest} is not a folder that you can write to."
+        )
+    return path
+
+
+def parse_budget(budget: Any, name: str = "budget") -> Budget:
     if budget is None:
         return Budget()
     if isinstance(budget, str):
-        return _parse_size(budget)
+        return _parse_size(budget, name)
     if isinstance(budget, bool) or not isinstance(budget, numbers.Real):
-        raise TypeError(f"budget cannot be a {type(budget).__name__}. {_EXAMPLES}")
+        raise TypeError(f"{name} cannot be a {type(budget).__name__}. {_EXAMPLES}")
     if not math.isfinite(budget) or budget < 1 or budget != math.floor(budget):
-        raise ValueError(f"budget={budget!r} is not a positive whole number of bytes. {_EXAMPLES}")
+        raise ValueError(f"{name}={budget!r} is not a positive whole number of bytes. {_EXAMPLES}")
     return Budget(operator.index(math.floor(budget)))
 
 
-def _parse_size(text: str) -> Budget:
+def _parse_size(text: str, name: str) -> Budget:
     match = _SIZE.fullmatch(" ".join(text.lower().split()).replace("_", ""))
     if match is None:
-        raise ValueError(f"budget={text[:60]!r} is not a size. {_EXAMPLES}")
+        raise ValueError(f"{name}={text[:60]!r} is not a size. {_EXAMPLES}")
     number, unit = Fraction(match[1]), match[2]
     if unit == "%":
         if not 0 < number <= 100:
-            raise ValueError(f"budget={text!r} must be above 0% and at most 100%.")
+            raise ValueError(f"{name}={text!r} must be above 0% and at most 100%.")
         return Budget(share=number / 100)
     if unit in ("k", "m", "g", "t"):
         letter = unit.upper()
-        raise ValueError(f"budget={text!r} is ambiguous: write {letter}iB for powers of 1024, or {letter}B for 1000.")
+        raise ValueError(f"{name}={text!r} is ambiguous: write {letter}iB for powers of 1024, or {letter}B for 1000.")
     if unit not in _UNITS:
-        raise ValueError(f"budget={text[:60]!r} has an unknown unit. {_EXAMPLES}")
+        raise ValueError(f"{name}={text[:60]!r} has an unknown unit. {_EXAMPLES}")
     if number * _UNITS[unit] < 1 or (_UNITS[unit] == 1 and number.denominator != 1):
-        raise ValueError(f"budget={text!r} is not a positive whole number of bytes. {_EXAMPLES}")
+        raise ValueError(f"{name}={text!r} is not a positive whole number of bytes. {_EXAMPLES}")
     return Budget(int(number * _UNITS[unit]))
 
 
 def parse_device(device: Any) -> str:
     if not isinstance(device, str | torch.device):
-        raise TypeError(f'device cannot be a {type(device).__name__}. Use "cuda", "cuda:1" or "virtual".')
+        raise TypeError(f"device cannot be a {type(device).__name__}. {_DEVICES}")
     name = str(device).strip().lower()
-    if name == "cpu":
-        raise UnsupportedError(
-            'device="cpu" needs a disk tier to move tensors to, which this release does not have. '
-            'Use "cuda", or "virtual" to try a budget without a GPU.'
-        )
-    match = re.fullmatch(r"virtual|cuda(?::(\d{1,4}))?", name, re.ASCII)
+    match = re.fullmatch(r"virtual|cpu|cuda(?::(\d{1,4}))?", name, re.ASCII)
     if match is None:
-        raise ValueError(f'device={name[:60]!r} is unknown. Use "cuda", "cuda:1" or "virtual".')
-    if name != "virtual" and int(match[1] or 0) >= torch.cuda.device_count():
+        raise ValueError(f"device={name[:60]!r} is unknown. {_DEVICES}")
+    if name.startswith("cuda") and int(match[1] or 0) >= torch.cuda.device_count():
         raise ValueError(
             f"device={name!r} is not available: PyTorch sees {torch.cuda.device_count()} CUDA devices. "
-            'Use "virtual" to try a budget without a GPU.'
+            'Without a GPU use "cpu", or "virtual" to try a GPU\'s budget.'
         )
     return name
 

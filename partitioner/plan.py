@@ -7,12 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from partitioner.passes.instructions import ROUTES, Action, Move
 from partitioner.passes.ir import Phase
 from partitioner.passes.pipeline import Compiled
-from partitioner.passes.schedule import Action, Move
+from partitioner.passes.tiles import open_windows
 from partitioner.runtime.errors import format_bytes
 from partitioner.runtime.kernels.adam import adam
 from partitioner.runtime.kernels.packing import quantize
+from partitioner.runtime.kernels.pieces import label_weight
 
 
 @dataclass
@@ -72,7 +74,9 @@ class Plan:
             weights = {name for name, value in program.values.items() if value.weight}
             for step in program.steps:
                 op = step.op
-                if op.index >= 0:
+                tally["tiled"] += op.target is open_windows
+                tally["chunked"] += op.target is label_weight
+                if op.index >= 0 and op.completes:
                     tally["recomputed" if step.again else "cpu ops" if step.host else "device ops"] += 1
                 if op.target is adam:
                     tally["cpu updates" if step.host else "device updates"] += op.refs[0].layout.numel
@@ -82,11 +86,11 @@ class Plan:
                     weights.update(op.fresh)
             fetched: Counter[int] = Counter()
             for move in compiled.schedule.instructions:
-                if isinstance(move, Move) and move.action in (Action.FETCH, Action.OFFLOAD):
+                if isinstance(move, Move) and move.action in ROUTES:
                     nbytes = program.values[move.value].nbytes
                     tally[move.action.value] += nbytes
-                    fetched[move.value] += move.action is Action.FETCH
-                    if move.value in weights and move.action is Action.FETCH and fetched[move.value] == 2:
+                    fetched[move.value] += (arrives := move.action in (Action.FETCH, Action.READ))
+                    if move.value in weights and arrives and fetched[move.value] == 2:
                         tally["streamed"] += nbytes
         return tally
 
@@ -102,6 +106,13 @@ class Plan:
             f"{tally['recomputed']} recomputed",
             "link": f"{format_bytes(tally['fetch'])} to the device, {format_bytes(tally['offload'])} to the host",
         }
+        if self._device == "cpu":
+            del rows["host peak"], rows["link"]
+        if on_disk := max((part.compiled.footprint.disk_peak_bytes for part in self._parts), default=0):
+            read, written = (format_bytes(tally[a] + tally[b]) for a, b in (("read", "load"), ("write", "spill")))
+            rows["disk"] = f"{read} read, {written} written, {format_bytes(on_disk)} held at most"
+        if tally["chunked"] or tally["tiled"]:
+            rows["in pieces"] = f"{tally['chunked']} of the losses in chunks, {tally['tiled']} of the ops in tiles"
         if tally["cpu updates"] or tally["device updates"]:
             rows["Adam"] = f"{tally['device updates']:,} parameters on the device, {tally['cpu updates']:,} on the CPU"
         if tally["streamed"]:

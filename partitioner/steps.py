@@ -18,7 +18,6 @@ from partitioner.driver.owner import OWNERS, Owner, any_in_call, owner_of
 from partitioner.options import Options
 from partitioner.plan import Plan, Stats
 from partitioner.runtime import private
-from partitioner.runtime.errors import UnsupportedError
 from partitioner.trace import foreign
 from partitioner.trace.tensor import Managed
 
@@ -42,15 +41,16 @@ def _infer_device(tensors: list[torch.Tensor], any_gpu: bool) -> str:
             return tensor._cell.keeper.device.name
         if tensor.is_cuda:
             return str(tensor.device)
-    placed = [name for name, owner in OWNERS.items() if owner.device.own.nbytes or owner.device.pool.in_use()]
+    placed = [
+        name
+        for name, owner in OWNERS.items()
+        if any(s.present for s in owner.device.held) or owner.device.disk.in_use()
+    ]
     if len(placed) == 1 and not any_gpu:
         return placed[0]
     if torch.cuda.is_available() and (any_gpu or torch.cuda.is_initialized()):
         return "cuda"
-    raise UnsupportedError(
-        "the tensors are on the CPU, and there is no device to keep within a budget. Move the model to a GPU, "
-        'or pass device="virtual" to try a budget without one.'
-    )
+    return "cpu"
 
 
 class Runner:
@@ -112,10 +112,9 @@ class CompiledStep(Generic[P, R]):
     def dry_run(self, *args: P.args, **kwargs: P.kwargs) -> Plan:
         """The plan for a steady call. The step's Python runs, twice if it has an optimizer, and no op does."""
         runner = self._runner if self._runner.owner else Runner(self._runner.options)
-        try:
-            runner.find_device((args, kwargs))
-        except UnsupportedError:
-            runner.owner = open_device("virtual")
+        inferred = runner.owner is None and runner.options.device is None
+        if runner.find_device((args, kwargs)).device.name == "cpu" and inferred and runner.options.hardware:
+            runner.owner = open_device("virtual")  # the plan is for a GPU that is not here
         owner, account = runner.open()
         return owner.dry_run(account, functools.partial(self._function, *args, **kwargs), (args, kwargs))
 

@@ -148,7 +148,8 @@ class _Menu:
         return any(
             name not in self.owned
             and (
-                parent.overwritten.get(name, parent.end) < parent.end
+                # An early update overwrites a weight only after its own block's backward.
+                (parent.overwritten.get(name, parent.end) < parent.end and not self.graph.values[name].weight)
                 or (name in self._owned_elsewhere and name not in parent.shared)
             )
             for name in op.replay.reads

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
+from partitioner.passes.chunks import CHUNK_COUNTS
 from partitioner.passes.hardware import Hardware
 from partitioner.passes.ir import Graph, Op
 from partitioner.runtime.kernels.adam import adam
@@ -39,12 +41,17 @@ def moved_bytes(op: Op) -> int:
     made = sum(ref.layout.touched_bytes for ref in op.outputs if ref is not None)
     if op.target is adam:
         return read  # its one result is scratch
-    if op.facts.name == "embedding":
+    if op.facts.name in ("embedding", "lookup_rows"):
         return 2 * made
+    if op.facts.name == "add_to_rows":
+        return 3 * op.refs[1].layout.touched_bytes
     return read + made
 
 
 def kernel_seconds(op: Op, hardware: Hardware) -> float:
+    if op.inner:  # each chunk launches every kernel, and passes over the projection and its gradient
+        each = len(op.inner) * hardware.issue_seconds + moved_bytes(op) / hardware.memory_bytes_per_second
+        return sum(kernel_seconds(inner, hardware) for inner in op.inner) + CHUNK_COUNTS[0] * each
     if op.target is adam:
         traffic = _DEVICE_ADAM_ARRAYS * op.refs[0].layout.touched_bytes
         return 8 * hardware.kernel_seconds + traffic / hardware.memory_bytes_per_second
@@ -84,6 +91,17 @@ class Costs:
 
     def transfer(self, nbytes: int) -> float:
         return transfer_seconds(nbytes, self.hardware)
+
+    def disk(self, nbytes: int) -> float:
+        return self.hardware.disk_latency_seconds + nbytes / self.hardware.disk_bytes_per_second
+
+    def through_disk(self) -> Costs:
+        """The same model, for when what leaves the device will not fit the host."""
+        old = self.hardware
+        speed = min(old.disk_bytes_per_second, old.link_bytes_per_second)
+        costs = Costs(replace(old, link_bytes_per_second=speed, link_latency_seconds=old.disk_latency_seconds))
+        costs._kernel = self._kernel
+        return costs
 
 
 def lower_bound_seconds(graph: Graph, room: int, costs: Costs) -> float:

@@ -10,10 +10,12 @@ from typing import Any
 
 import torch
 
+from partitioner.passes.instructions import ROUTES, Finish, Instruction, Move, Record
 from partitioner.passes.ir import Input, Op, Ref, value_name
 from partitioner.passes.ops import LOOKUP
 from partitioner.passes.recompute import Step
-from partitioner.passes.schedule import Action, Finish, Instruction, Move, Record, Schedule
+from partitioner.passes.schedule import Schedule
+from partitioner.passes.tiles import close_windows, open_windows
 from partitioner.runtime import private
 from partitioner.runtime.errors import format_bytes
 from partitioner.runtime.events import Queue
@@ -66,7 +68,7 @@ class _Writer:
         elif isinstance(instruction, Move):
             value = self.values[instruction.value]
             line = f"rt.{instruction.action.value}({self._slot(instruction.value)})"
-            if instruction.action in (Action.FETCH, Action.OFFLOAD):
+            if instruction.action in ROUTES:
                 line += f"  # {format_bytes(value.nbytes)} {_comment(value.label)}".rstrip()
             self.lines.append(line)
         elif isinstance(instruction, Finish):
@@ -89,8 +91,16 @@ class _Writer:
         if step.reuse:
             self.lines.append(f"rt.reuse({op.index}, {self._slot(op.reads[0])}, {self._slot(op.fresh[0])})")
             return
-        args = f"({''.join(self._argument(arg, op) + ', ' for arg in op.args).removesuffix(' ')})"
+        if op.target is open_windows:
+            windows = ", ".join(f"({self._slot(w.piece)}, {self._slot(w.whole)}, {w.start})" for w in op.args[1])
+            self.lines.append(f"rt.open({op.index}, [{windows}], [{', '.join(map(self._slot, op.args[2]))}])")
+            return
         writes = f"writes=[{', '.join(f'({self._slot(old)}, {self._slot(new)})' for old, new in op.writes)}]"
+        if op.target is close_windows:
+            wholes = ", ".join(self._slot(ref.value) for ref in op.args[0])
+            self.lines.append(f"rt.close({op.index}, [{wholes}], {writes})")
+            return
+        args = f"({''.join(self._argument(arg, op) + ', ' for arg in op.args).removesuffix(' ')})"
         if step.host and op.target is adam:
             self.lines.append(f"rt.host_adam({op.index}, {args}, {writes}, copy={step.copy})")
             return

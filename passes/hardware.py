@@ -17,6 +17,8 @@ class Hardware:
     memory_bytes_per_second: float
     link_bytes_per_second: float
     cpu_bytes_per_second: float = 100e9  # a server's RAM; CPU work is all streaming
+    disk_bytes_per_second: float = 2e9  # a modest NVMe drive, each way
+    disk_latency_seconds: float = 200e-6
     link_latency_seconds: float = 10e-6
     kernel_seconds: float = 3e-6  # the shortest kernel
     issue_seconds: float = 10e-6  # Python's time to issue one op or copy
@@ -46,6 +48,14 @@ PROFILES = {
     )
 }
 DEFAULT = PROFILES["a100-80"]
+
+
+def for_cpu(threads: int) -> Hardware:
+    """A machine without a GPU, whose link is its disk."""
+    flops, disk = threads * 60e9, 1e9
+    return Hardware(
+        "cpu", flops, flops, min(threads, 8) * 8e9, disk, disk_bytes_per_second=disk, link_latency_seconds=200e-6
+    )
 
 
 def for_card(product: str) -> Hardware:

@@ -40,8 +40,11 @@ def packed(name: int) -> int:
     return ~name
 
 
+TEMPORARY = 1 << 40  # values that a pass adds are named from here on. None outlasts its schedule.
+
+
 def value_name(name: int) -> str:
-    return f"v{name}" if name >= 0 else f"q{~name}"
+    return f"t{name - TEMPORARY}" if name >= TEMPORARY else f"v{name}" if name >= 0 else f"q{~name}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,6 +91,13 @@ class Op:
     stage: int = 0  # how many syncs ran before it
     done: bool = False  # it ran at an earlier sync, and is here as the recipe of a dropped value
     movable: bool = False  # it may run on the CPU
+    covers: tuple[int, ...] | None = None  # for an op that a rewrite made: the recorded ops that end with it
+    inner: tuple[Op, ...] = ()  # for an op that stands for several, which run in chunks
+    folded: bool = False  # it is one of those, and is here only as a recipe that nothing will call for
+
+    @property
+    def completes(self) -> tuple[int, ...]:
+        return (self.index,) if self.covers is None else self.covers
 
     @cached_property
     def facts(self) -> Facts:
@@ -167,6 +177,14 @@ class Graph:
     def working_set(self, op: Op) -> int:
         sizes = self.sizes
         return sum(sizes[name] for name in op.reads) + sum(sizes[name] for name in op.fresh)
+
+    @cached_property
+    def position(self) -> dict[Op, int]:
+        return {op: i for i, op in enumerate(self.ops)}
+
+    @cached_property
+    def overwriter(self) -> dict[int, Op]:
+        return {old: op for op in self.ops for old, _ in op.writes}
 
     def __str__(self) -> str:
         given = (name for name in self.values if name not in self.producer)

@@ -15,6 +15,8 @@ from partitioner.runtime.kernels.raw import raw_kernel
 aten: Any = torch.ops.aten
 CAST = aten._to_copy.default
 LOOKUP = aten.embedding.default
+LOOKUP_BACKWARD = aten.embedding_dense_backward.default
+NLL = aten.nll_loss_forward.default
 ACCUMULATE = aten.add_.Tensor
 NORMS = ("_foreach_norm", "linalg_vector_norm")
 SCALINGS = (aten.mul_.Tensor, aten._foreach_mul_.Tensor)
@@ -33,6 +35,11 @@ _FACTORIES = _names("empty empty_strided zeros ones full scalar_tensor")
 # One pass over memory, with a CPU kernel, though not tagged pointwise.
 _STREAMING = _names(
     "_to_copy copy_ clone fill_ zero_ stack cat sum mean max min amax amin any all norm linalg_vector_norm "
+    "_fused_adam_ _fused_adamw_ _fused_sgd_ _fused_adagrad_"
+)
+# Each element of the result depends on the same element of each operand, though the op is not tagged pointwise.
+_ELEMENTWISE = _names(
+    "_to_copy copy_ clone fill_ zero_ masked_fill masked_fill_ empty_like zeros_like ones_like full_like "
     "_fused_adam_ _fused_adamw_ _fused_sgd_ _fused_adagrad_"
 )
 # Besides pointwise ops: their numbers never change an output's shape or dtype, except by their type.
@@ -63,6 +70,7 @@ class Facts:
     reshapes_in_place: bool = False
     like: bool = False
     streaming: bool = False  # may run on the CPU as part of an update
+    elementwise: bool = False
     per_item: bool = False  # treats the items of its lists independently
     random: bool = False
     dropout: int | None = None  # the argument that, at zero, means nothing is drawn
@@ -82,6 +90,7 @@ _OWN_OPS: dict[Any, Facts] = {
         written=frozenset({"param", "mean", "square"}),
         scalars=frozenset({"h"}),
         streaming=True,
+        elementwise=True,
     ),
     # Nothing says what a raw kernel writes, so it may write any of its tensors.
     raw_kernel: Facts(
@@ -116,6 +125,7 @@ def facts(target: Any) -> Facts:
         reshapes_in_place=torch.Tag.inplace_view in tags or name == "set_",
         like=name in _LIKE and not written,
         streaming=pointwise or name in _STREAMING or name in _LIKE or name in _FACTORIES,
+        elementwise=pointwise or name in _ELEMENTWISE,
         per_item=per_item,
         # Someone else's op may draw without saying so.
         random=torch.Tag.nondeterministic_seeded in tags

@@ -8,6 +8,7 @@ from partitioner.passes.cost import Costs, lower_bound_seconds
 from partitioner.passes.emit import Code, emit
 from partitioner.passes.ir import Graph
 from partitioner.passes.policy import Places, Policy
+from partitioner.passes.residency import NEVER
 from partitioner.passes.schedule import Schedule, schedule
 from partitioner.passes.simulate import simulate
 from partitioner.passes.verify import Footprint, verify
@@ -23,10 +24,12 @@ class Compiled:
     solved: bool
 
 
-def compile_graph(graph: Graph, places: Places, policy: Policy, room: int, costs: Costs) -> Compiled:
+def compile_graph(
+    graph: Graph, places: Places, policy: Policy, room: int, costs: Costs, host_room: int = NEVER
+) -> Compiled:
     """`room` must be at least the graph's floor."""
-    scheduled = schedule(graph, places, policy, room, costs)
-    footprint = verify(scheduled, room)
+    scheduled = schedule(graph, places, policy, room, costs, host_room)
+    footprint = verify(scheduled, room, host_room)
     bound = lower_bound_seconds(graph, room, costs)
     seconds = max(bound, simulate(scheduled, costs, repeated=bool(policy.host_ops)))
     return Compiled(scheduled, emit(scheduled), footprint, seconds, bound, policy.solved)

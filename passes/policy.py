@@ -31,6 +31,7 @@ class Policy:
     leaves: Mapping[int, tuple[tuple[int, Leave], ...]] = field(default_factory=dict)  # after each op
     copies: Mapping[int, torch.dtype] = field(default_factory=dict)  # updates that write a 16-bit copy
     solved: bool = False  # False leaves every choice to the linear-time planner
+    form: int | None = None  # how far the graph is rewritten: a level of `forms.py`
 
 
 LINEAR = Policy()
@@ -40,6 +41,7 @@ class Place(NamedTuple):
     device: bool
     host: bool
     copy: torch.dtype | None = None  # the host also has the value in this dtype
+    disk: bool = False
 
 
 Places = Mapping[int, Place]  # a value that is nowhere has no entry

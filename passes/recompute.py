@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-from partitioner.passes.ir import Graph, Op, Phase, Ref, Value, packed
+from partitioner.passes.ir import TEMPORARY, Graph, Op, Phase, Ref, Value, packed
 from partitioner.passes.ops import LOOKUP, NORMS
 from partitioner.passes.placement import copy_dtype
 from partitioner.passes.policy import Leave, Places, Policy
@@ -56,7 +56,7 @@ class _Sequencer:
         self.have = set(places)  # whether or not anyone still needs them
         self.ran = {op for op in graph.ops if op.done}
         self.missing = {name for op in self.ran for name in op.makes} - self.have
-        self.position = {op: i for i, op in enumerate(graph.ops)}
+        self.position = graph.position
         self.last_read = {name: i for i, op in enumerate(graph.ops) if not op.done for name in op.reads}
         self.on_host = {name for name, place in places.items() if not place.device}
         self.steps: list[Step] = []
@@ -138,7 +138,7 @@ class _Sequencer:
         value = self.values[name]
         wide = Layout.flat(value.dtype, value.nbytes)
         nbytes = packed_bytes(wide.numel)
-        if name in self.graph.needed or value.size + rounded(nbytes) > self.room:
+        if name >= TEMPORARY or name in self.graph.needed or value.size + rounded(nbytes) > self.room:
             return
         self.values[packed(name)] = Value(nbytes, torch.uint8, value.label)
         small = Ref(packed(name), Layout.flat(torch.uint8, nbytes))

@@ -81,7 +81,7 @@ class _Planner:
         self.result = Residency()
         self.resident: dict[int, Stay] = {}
         self.latest: dict[int, Stay] = {}
-        self.on_host = {name: 0 for name, place in places.items() if place.host}  # since which step
+        self.on_host = {name: 0 for name, place in places.items() if place.host or place.disk}  # since which step
         self.next_use: dict[int, int] = {}
         self.victims: list[tuple[int, int, int]] = []
         self.used = 0

@@ -27,7 +27,7 @@ def fold_gradients(graph: Graph) -> Graph:
     single upcast. A sum of upcasts is not folded.
     """
     replaced: dict[Op, Op | None] = {}
-    overwritten = {old: op for op in graph.ops for old, _ in op.writes}
+    overwritten = graph.overwriter
 
     def maker(ref: Ref, update: Op) -> Op | None:
         op = graph.producer.get(ref.value)

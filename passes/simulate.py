@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from partitioner.passes.cost import Costs
+from partitioner.passes.instructions import ROUTES, Action, Move, Record, Wait
 from partitioner.passes.recompute import Step
-from partitioner.passes.schedule import Action, Move, Record, Schedule, Wait
+from partitioner.passes.schedule import Schedule
+from partitioner.passes.split import FRAMES
 from partitioner.runtime.events import Queue
 
 BOOKKEEPING_SHARE = 0.25  # an event or an allocation, against the time to issue an op
+_DISK = (Queue.DISK_IN, Queue.DISK_OUT)
 
 
 def simulate(schedule: Schedule, costs: Costs, repeated: bool = False) -> float:
@@ -37,6 +40,8 @@ class _Clock:
             if isinstance(instruction, Step):
                 op = instruction.op
                 storage.update({new: storage.get(old, old) for old, new in op.writes})
+                if op.target in FRAMES:
+                    continue
                 if instruction.reuse:
                     ready[op.fresh[0]] = ready.get(op.reads[0], 0.0)
                 elif instruction.host:
@@ -47,15 +52,15 @@ class _Clock:
             elif isinstance(instruction, Move):
                 if instruction.action is Action.FETCH:
                     self.python = max(self.python, ready.get(instruction.value, 0.0))
-                    self._queue(Queue.COPY_IN, costs.transfer(values[instruction.value].nbytes))
-                elif instruction.action is Action.OFFLOAD:
-                    self._queue(Queue.COPY_OUT, costs.transfer(values[instruction.value].nbytes))
+                if instruction.action in ROUTES:
+                    queue, nbytes = ROUTES[instruction.action][0], values[instruction.value].nbytes
+                    self._queue(queue, costs.disk(nbytes) if queue in _DISK else costs.transfer(nbytes))
             elif isinstance(instruction, Record):
                 events[instruction.event] = instruction.queue, self.busy[instruction.queue]
             elif isinstance(instruction, Wait):
                 queue, time = events[instruction.event]
                 self.busy[instruction.queue] = max(self.busy[instruction.queue], time)
-                if queue is Queue.CPU:  # no stream can wait for the CPU, so Python does
+                if queue in _DISK or (queue is Queue.CPU and instruction.queue not in _DISK):  # as in `Device.wait`
                     self.python = max(self.python, time)
         return max(self.python, *self.busy.values())
 

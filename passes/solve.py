@@ -1,4 +1,4 @@
-"""The solver: try placements from the placement cut, choose activations under each, keep the fastest."""
+"""The solver: for each form of the graph try placements, choose activations under each, and keep the fastest."""
 
 from __future__ import annotations
 
@@ -13,27 +13,35 @@ import numpy as np
 from partitioner.passes.activations import Activations, Option
 from partitioner.passes.choose import Entry, choose
 from partitioner.passes.cost import Costs
+from partitioner.passes.forms import PLAIN, Forms
 from partitioner.passes.ir import Graph, Op
 from partitioner.passes.placement import Placement
 from partitioner.passes.policy import LINEAR, Place, Places, Policy
 from partitioner.passes.recompute import sequence
 from partitioner.passes.residency import NEVER, plan_residency
-from partitioner.passes.schedule import HEADROOM_SHARE, floor, schedule
+from partitioner.passes.schedule import HEADROOM_SHARE, schedule
 from partitioner.passes.simulate import simulate
+from partitioner.passes.split import split
+from partitioner.passes.tiers import TRANSIT_SHARE
+from partitioner.runtime.pool import size_class
 
-RESIDENT = Policy(solved=True)  # everything on the device
+RESIDENT = Policy(solved=True, form=PLAIN)  # everything on the device
 # How far to look past the first placement that fits, as shares of the rest of the chain.
 _FURTHER = (0, 1 / 32, 1 / 16, 1 / 8, 1 / 4, 3 / 8, 1 / 2, 3 / 4, 1)
 
 
-def steady_places(graph: Graph, policy: Policy) -> Places:
+def steady_places(graph: Graph, policy: Policy, host_room: int = NEVER) -> Places:
     """Where the graph's inputs are once `policy` has run before."""
     copies = {graph.storage[op.reads[0]]: policy.copies[op.index] for op in graph.ops if op.index in policy.copies}
-    return {
-        name: Place(False, True, copies.get(name)) if name in policy.away else Place(True, False)
-        for name in graph.values
-        if name not in graph.producer
-    }
+    given = [name for name in graph.values if name not in graph.producer]
+    away = {name: size_class(graph.values[name].nbytes) for name in given if name in policy.away}
+    if sum(away.values()) > host_room:
+        copies, host_room = {}, host_room - 2 * host_room // TRANSIT_SHARE
+    places = dict.fromkeys(given, Place(True, False))
+    for name, nbytes in away.items():
+        host_room -= nbytes
+        places[name] = Place(False, True, copies.get(name)) if host_room >= 0 else Place(False, False, disk=True)
+    return places
 
 
 def memory(graph: Graph, policy: Policy) -> np.ndarray:
@@ -46,41 +54,49 @@ def memory(graph: Graph, policy: Policy) -> np.ndarray:
     return result
 
 
-def solve(graph: Graph, room: int, costs: Costs, may_pack: Callable[[Op], bool]) -> Policy:
+def solve(forms: Forms, room: int, costs: Costs, may_pack: Callable[[Op], bool]) -> Policy:
     """A policy for a whole micro-batch, as if it ran again and again."""
-    if memory(graph, RESIDENT).max() <= room:
-        return RESIDENT
-    room = max(room, floor(graph)[0])
+    for level, graph in forms.graphs.items():
+        if memory(graph, RESIDENT).max() <= room:
+            return RESIDENT if level == PLAIN else replace(RESIDENT, form=level)
+    room, host_room = max(room, forms.least_floor()[0]), forms.host_room
+    levels = forms.fitting(room)
+    best, best_seconds = (
+        replace(LINEAR, form=levels[-1]),
+        _linear_seconds(forms.graphs[levels[-1]], room, costs, host_room),
+    )
+    # The leanest form is nearly always the fastest, so the plainest gets less patience and the others none.
+    for level, patience in {levels[0]: 1, levels[-1]: 3}.items():
+        graph = forms.graphs[level]
+        least, misses = np.inf, 0
+        for policy in _Search(graph, room, costs, may_pack, host_room).candidates():
+            places = steady_places(graph, policy, host_room)
+            time = simulate(schedule(graph, places, policy, room, costs, host_room), costs, repeated=True)
+            least, misses = (time, 0) if time < least else (least, misses + 1)
+            if time < best_seconds or (time == best_seconds and not best.solved):
+                best, best_seconds = replace(policy, form=level), time
+            if misses == patience:
+                break
+    return best
 
-    def seconds(policy: Policy) -> float:
-        return simulate(schedule(graph, steady_places(graph, policy), policy, room, costs), costs, repeated=True)
 
-    best, best_seconds = RESIDENT, np.inf
-    misses = 0
-    for policy in _Search(graph, room, costs, may_pack).candidates():
-        time = seconds(policy)
-        misses = 0 if time < best_seconds else misses + 1
-        if time < best_seconds:
-            best, best_seconds = policy, time
-        if misses == 3:
-            break
-    return LINEAR if _linear_seconds(graph, room, costs) < best_seconds else best
-
-
-def _linear_seconds(graph: Graph, room: int, costs: Costs) -> float:
+def _linear_seconds(graph: Graph, room: int, costs: Costs, host_room: int) -> float:
     """The linear-time planner's time, starting from where its own run would leave the inputs."""
     places = steady_places(graph, LINEAR)
-    program = sequence(graph, places, LINEAR, room)
+    program = split(sequence(graph, places, LINEAR, room), room)
     end = len(program.steps)
     kept = {graph.storage[stay.value] for stay in plan_residency(program, places, room).stays if stay.last == end}
     evicted = {graph.storage[name] for name in graph.live if not graph.values[name].lent} - kept
-    settled = {name: Place(False, True) if name in evicted else place for name, place in places.items()}
-    return simulate(schedule(graph, settled, LINEAR, room, costs), costs, repeated=True)
+    settled = steady_places(graph, Policy(away=frozenset(evicted)), host_room)
+    return simulate(schedule(graph, settled, LINEAR, room, costs, host_room), costs, repeated=True)
 
 
 class _Search:
-    def __init__(self, graph: Graph, room: int, costs: Costs, may_pack: Callable[[Op], bool]) -> None:
+    def __init__(self, graph: Graph, room: int, costs: Costs, may_pack: Callable[[Op], bool], host_room: int) -> None:
         self.graph, self.room = graph, room
+        given = sum(size for name, size in graph.sizes.items() if name not in graph.producer)
+        if given > room + host_room:
+            costs = costs.through_disk()
         self.placement = Placement(graph, costs)
         self.chain = self.placement.chain()
         self.activations = Activations(graph, costs, may_pack)
@@ -127,6 +143,9 @@ class _Search:
         for name, first_reader in activations.shared.items():  # a recomputation may read it that late
             until = activations.blocks[first_reader].backward.stop
             base[activations.uses[name][-1] + 1 : until] += self.graph.sizes[name]
+        for i, op in enumerate(self.graph.ops):  # an op that cannot fit will run in pieces
+            if op.index not in placed.host_ops and (nbytes := self.graph.working_set(op)) > self.room:
+                base[i] -= nbytes - self.room // 2
         entries = [
             [Entry(o.seconds, o.kept, o.in_transit, int((base[o.positions] + o.memory).max())) for o in menu]
             for menu in menus

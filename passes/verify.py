@@ -5,13 +5,18 @@ It shares no logic with the scheduler, so that one mistake cannot hide in both.
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from partitioner.passes.ir import value_name
+from partitioner.passes.instructions import ROUTES, Action, Finish, Instruction, Move, Record, Tier, Wait
+from partitioner.passes.ir import Op, value_name
 from partitioner.passes.recompute import Step
-from partitioner.passes.schedule import Action, Finish, Instruction, Move, Record, Schedule, Wait
+from partitioner.passes.schedule import Schedule
+from partitioner.passes.tiles import close_windows, open_windows
 from partitioner.runtime.events import Queue
+from partitioner.runtime.memory import whole_pages
+from partitioner.runtime.pool import size_class
 
 
 class ScheduleError(RuntimeError):
@@ -21,6 +26,8 @@ class ScheduleError(RuntimeError):
 class Footprint(NamedTuple):
     peak_bytes: int
     host_peak_bytes: int
+    disk_peak_bytes: int
+    disk_growth_bytes: int  # beyond what it held at the start
 
 
 @dataclass
@@ -30,8 +37,9 @@ class _Buffer:
     reads: dict[Queue, int] = field(default_factory=dict)
 
 
-def verify(schedule: Schedule, room: int) -> Footprint:
-    checker = _Checker(schedule, room)
+def verify(schedule: Schedule, room: int, host_room: float = math.inf) -> Footprint:
+    checker = _Checker(schedule, room, host_room)
+    on_disk = checker.used[Tier.DISK]
     for position, instruction in enumerate(schedule.instructions):
         try:
             checker.check(instruction)
@@ -40,20 +48,25 @@ def verify(schedule: Schedule, room: int) -> Footprint:
             raise ScheduleError(f"instruction {position}, {what}: {error}") from None
     if not schedule.instructions or not isinstance(schedule.instructions[-1], Finish):
         raise ScheduleError("the schedule does not finish")
-    return Footprint(checker.peak, checker.host_peak)
+    device, host, disk = checker.peak
+    return Footprint(device, host, disk, disk - on_disk)
 
 
 class _Checker:
-    def __init__(self, schedule: Schedule, room: int) -> None:
-        self.program, self.room = schedule.program, room
+    def __init__(self, schedule: Schedule, room: int, host_room: float) -> None:
+        self.program, self.rooms = schedule.program, (room, host_room, math.inf)
         self.copies = {name: place.copy for name, place in schedule.places.items()}
-        # Earlier kernels may still be writing what is on the device.
-        self.device = {
-            name: _Buffer(write=(Queue.COMPUTE, 1)) for name, place in schedule.places.items() if place.device
-        }
-        self.host = {name: _Buffer() for name, place in schedule.places.items() if place.host}
-        self.used = self.peak = sum(self.program.values[name].size for name in self.device)
-        self.host_used = self.host_peak = sum(self.program.values[name].nbytes for name in self.host)
+        self.windows: dict[int, int] = {}  # the whole that each is part of
+        places = schedule.places.items()
+        self.tiers = (
+            # Earlier kernels may still be writing what is on the device.
+            {name: _Buffer(write=(Queue.COMPUTE, 1)) for name, place in places if place.device},
+            {name: _Buffer() for name, place in places if place.host},
+            {name: _Buffer() for name, place in places if place.disk},
+        )
+        self.used = [sum(self._size(tier, name) for name in self.tiers[tier]) for tier in Tier]
+        self.used[Tier.HOST] += schedule.copy_bytes
+        self.peak = list(self.used)
         self.clocks = {queue: dict.fromkeys(Queue, 0) for queue in Queue}
         self.clocks[Queue.COMPUTE][Queue.COMPUTE] = 1
         self.events: dict[int, dict[Queue, int]] = {}
@@ -75,79 +88,121 @@ class _Checker:
             self._finish()
 
     def _step(self, step: Step) -> None:
-        queue, side = (Queue.CPU, self.host) if step.host else (Queue.COMPUTE, self.device)
+        queue, tier = (Queue.CPU, Tier.HOST) if step.host else (Queue.COMPUTE, Tier.DEVICE)
         op = step.op
+        if op.target is open_windows:
+            return self._open(op)
+        if op.target is close_windows:
+            return self._close(op)
         if step.host and not op.movable:
             raise ScheduleError("this op may only run on the device")
         if step.reuse:
-            self._get(side, op.reads[0])
+            self._get(tier, op.reads[0])
             if self.copies.get(op.reads[0]) != self.program.values[op.fresh[0]].dtype:
                 raise ScheduleError("no update wrote the copy that it reuses")
-            self._create(side, op.fresh[0])
+            self._create(tier, op.fresh[0])
             return
         for name in op.reads:
-            self._touch(queue, side, name, writing=False)
+            self._touch(queue, tier, name, writing=False)
         for old, new in op.writes:
-            self._touch(queue, side, old, writing=True)
-            side[new] = side.pop(old)
+            self._touch(queue, tier, old, writing=True)
+            self.tiers[tier][new] = self.tiers[tier].pop(old)
         for name in step.fresh:
-            self._create(side, name)
-            self._touch(queue, side, name, writing=True)
+            self._create(tier, name)
+            self._touch(queue, tier, name, writing=True)
+
+    def _home(self, name: int) -> Tier:
+        return Tier.HOST if name in self.tiers[Tier.HOST] else Tier.DISK
+
+    def _open(self, op: Op) -> None:
+        for piece, whole, start in op.args[1]:
+            tier, values = self._home(whole), self.program.values
+            filled = self._touch(Queue.COMPUTE, tier, whole, writing=True).filled
+            if not 0 <= start <= values[whole].nbytes - values[piece].nbytes:
+                raise ScheduleError(f"{value_name(piece)} is not inside {value_name(whole)}")
+            self.windows[piece] = whole
+            self._create(tier, piece)
+            self._touch(Queue.COMPUTE, tier, piece, writing=True).filled = filled and piece in op.fresh
+        for whole in op.args[2]:
+            if all(whole in self.tiers[tier] for tier in (Tier.HOST, Tier.DISK)):
+                raise ScheduleError(f"the disk would keep a stale copy of {value_name(whole)}")
+
+    def _close(self, op: Op) -> None:
+        for piece in (ref.value for ref in op.args[1]):
+            self._touch(Queue.COMPUTE, self._home(piece), piece, writing=False)
+            if self._home(piece) is not self._home(self.windows[piece]):
+                raise ScheduleError(f"the whole of {value_name(piece)} has moved")
+        for old, new in op.writes:
+            tier = self._home(old)
+            self._touch(Queue.COMPUTE, tier, old, writing=True).filled = True
+            self.tiers[tier][new] = self.tiers[tier].pop(old)
 
     def _move(self, action: Action, name: int) -> None:
-        if action is Action.ALLOCATE:
-            self._create(self.device, name)
-            self._touch(Queue.COMPUTE, self.device, name, writing=True).filled = False
-        elif action is Action.FETCH:
-            self._touch(Queue.COPY_IN, self.host, name, writing=False)
-            self._touch(Queue.COPY_IN, self.device, name, writing=True).filled = True
-        elif action is Action.OFFLOAD:
-            self._touch(Queue.COPY_OUT, self.device, name, writing=False)
-            self._create(self.host, name)
-            self._touch(Queue.COPY_OUT, self.host, name, writing=True)
-        elif action is Action.FREE:
-            if self.program.values[name].lent:
-                raise ScheduleError("the memory is the user's")
-            self._touch(Queue.COMPUTE, self.device, name, writing=True)
-            del self.device[name]
-            self.used -= self.program.values[name].size
+        if action in ROUTES:
+            queue, source, target = ROUTES[action]
+            self._touch(queue, source, name, writing=False)
+            if target is not Tier.DEVICE and name not in self.windows:
+                self._create(target, name)
+            self._touch(queue, target, name, writing=True).filled = True
+        elif action is Action.ALLOCATE:
+            self._create(Tier.DEVICE, name)
+            self._touch(Queue.COMPUTE, Tier.DEVICE, name, writing=True).filled = False
+        elif action in (Action.RESERVE_HOST, Action.RESERVE_DISK):
+            self._create(Tier.HOST if action is Action.RESERVE_HOST else Tier.DISK, name).filled = False
+        elif action is Action.FREE_HOST:
+            self._remove(Tier.HOST, name)
+        elif action is Action.DROP_COPY:
+            self._get(Tier.HOST, name)
         else:
-            self._get(self.host, name)
-            del self.host[name]
-            self.host_used -= self.program.values[name].nbytes
+            tier = {Action.FREE: Tier.DEVICE, Action.EVICT: Tier.HOST, Action.FREE_DISK: Tier.DISK}[action]
+            if tier is Tier.DEVICE and self.program.values[name].lent:
+                raise ScheduleError("the memory is the user's")
+            if action is Action.EVICT:
+                self._get(Tier.DISK, name)
+            self._touch(Queue.COMPUTE, tier, name, writing=True)
+            self._remove(tier, name)
 
     def _finish(self) -> None:
-        for name in self.device:
-            self._touch(Queue.COMPUTE, self.device, name, writing=False)
-            self._touch(Queue.COMPUTE, self.device, name, writing=True)
+        for name in self.tiers[Tier.DEVICE]:
+            self._touch(Queue.COMPUTE, Tier.DEVICE, name, writing=False)
+            self._touch(Queue.COMPUTE, Tier.DEVICE, name, writing=True)
         for name in self.program.deliver:
-            self._get(self.device, name)
-        for name in self.program.live - self.device.keys() - self.host.keys():
+            self._get(Tier.DEVICE, name)
+        present = {name for tier in self.tiers for name in tier}
+        for name in self.program.live - present:
             raise ScheduleError(f"{value_name(name)} is lost")
-        for name in (self.device.keys() | self.host.keys()) - self.program.live:
+        for name in present - self.program.live:
             if not self.program.values[name].lent:
                 raise ScheduleError(f"{value_name(name)} is never freed")
 
-    def _get(self, side: dict[int, _Buffer], name: int) -> _Buffer:
-        if name not in side:
-            raise ScheduleError(f"{value_name(name)} is not on the {'device' if side is self.device else 'host'}")
-        return side[name]
+    def _size(self, tier: Tier, name: int) -> int:
+        value = self.program.values[name]
+        if tier is Tier.DEVICE:
+            return value.size
+        return 0 if name in self.windows else (size_class if tier is Tier.HOST else whole_pages)(value.nbytes)
 
-    def _create(self, side: dict[int, _Buffer], name: int) -> None:
-        if name in side:
+    def _get(self, tier: Tier, name: int) -> _Buffer:
+        if name not in self.tiers[tier]:
+            raise ScheduleError(f"{value_name(name)} is not on the {tier.name.lower()}")
+        return self.tiers[tier][name]
+
+    def _create(self, tier: Tier, name: int) -> _Buffer:
+        if name in self.tiers[tier]:
             raise ScheduleError(f"{value_name(name)} is there already")
-        side[name] = _Buffer()
-        if side is self.host:
-            self.host_used += self.program.values[name].nbytes
-            self.host_peak = max(self.host_peak, self.host_used)
-            return
-        self.used += self.program.values[name].size
-        self.peak = max(self.peak, self.used)
-        if self.used > self.room:
-            raise ScheduleError(f"it takes the device to {self.used:,} of {self.room:,} bytes")
+        buffer = self.tiers[tier][name] = _Buffer()
+        used = self.used[tier] = self.used[tier] + self._size(tier, name)
+        self.peak[tier] = max(self.peak[tier], used)
+        if used > self.rooms[tier]:
+            raise ScheduleError(f"it takes the {tier.name.lower()} to {used:,} of {self.rooms[tier]:,} bytes")
+        return buffer
 
-    def _touch(self, queue: Queue, side: dict[int, _Buffer], name: int, writing: bool) -> _Buffer:
-        buffer, clock = self._get(side, name), self.clocks[queue]
+    def _remove(self, tier: Tier, name: int) -> None:
+        self._get(tier, name)
+        del self.tiers[tier][name]
+        self.used[tier] -= self._size(tier, name)
+
+    def _touch(self, queue: Queue, tier: Tier, name: int, writing: bool) -> _Buffer:
+        buffer, clock = self._get(tier, name), self.clocks[queue]
         if not writing and not buffer.filled:
             raise ScheduleError(f"{value_name(name)} was allocated but never fetched")
         earlier = [buffer.write] if buffer.write else []

@@ -10,6 +10,7 @@ import torch
 from partitioner.runtime import private
 from partitioner.runtime.events import Event, Queue
 from partitioner.runtime.layout import Layout, rounded
+from partitioner.runtime.spill import Extent
 
 
 class Buffer:
@@ -36,6 +37,9 @@ class Buffer:
 
     def raw(self) -> torch.Tensor:
         return self.view(Layout.flat(torch.uint8, self.nbytes))
+
+
+Memory = Buffer | Extent
 
 
 class Tally:
@@ -72,7 +76,7 @@ class Work(NamedTuple):
 class HostBuffer(Buffer):
     """Host memory from the pool. It remembers its last work, which may outlive a schedule's run."""
 
-    __slots__ = ("copy", "give_back", "read", "shared", "written")
+    __slots__ = ("copy", "give_back", "parent", "read", "shared", "written")
 
     def __init__(self, storage: torch.UntypedStorage, nbytes: int, give_back: Callable[[HostBuffer], None]):
         super().__init__(storage, nbytes)
@@ -81,6 +85,12 @@ class HostBuffer(Buffer):
         self.read: dict[Queue, Work] = {}
         self.copy: tuple[torch.dtype, HostBuffer] | None = None  # the same values, in 16 bits
         self.shared = False  # it is another buffer's `copy`, so it must not be written again
+        self.parent: HostBuffer | None = None  # of a window
+
+    def window(self, start: int, nbytes: int) -> HostBuffer:
+        window = HostBuffer(self.storage, nbytes, lambda _: None)
+        window.base, window.parent, window.written, window.read = start, self, self.written, dict(self.read)
+        return window
 
     def work(self, writing: bool) -> list[Work]:
         """What must end before this buffer is read, or written."""
@@ -92,20 +102,21 @@ class HostBuffer(Buffer):
 
 
 class Slot:
-    """One version of a storage. Its bytes may be on the device, on the host, both or neither."""
+    """One version of a storage. Its bytes may be on the device, on the host and on the disk, or nowhere."""
 
-    __slots__ = ("__weakref__", "device", "host", "nbytes", "on_cpu", "packed")
+    __slots__ = ("__weakref__", "device", "disk", "host", "nbytes", "on_cpu", "packed")
 
     def __init__(self, nbytes: int) -> None:
         self.nbytes = nbytes
         self.device: DeviceBuffer | None = None
         self.host: HostBuffer | None = None
+        self.disk: Extent | None = None
         self.packed: Slot | None = None  # the same values, quantized
         self.on_cpu = False  # some CUDA kernels return their seed on the CPU, and want it back there
 
     @property
     def present(self) -> bool:
-        return self.device is not None or self.host is not None
+        return self.device is not None or self.host is not None or self.disk is not None
 
     def __getitem__(self, layout: Layout) -> Operand:
         return Operand(self, layout)

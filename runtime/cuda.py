@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from partitioner.runtime.device import Device
+from partitioner.runtime.device import STREAMS, Device
 from partitioner.runtime.events import Event, Queue
 
 # The allocator does not split a large block to save less than 1 MiB, so each operand of the op that
@@ -25,10 +25,8 @@ class CudaDevice(Device):
         super().__init__()
         self.name = f"cuda:{index}"
         self.reported = self.native = torch.device("cuda", index)
-        self._streams: dict[Queue, Any] = {
-            Queue.COPY_IN: torch.cuda.Stream(self.native),
-            Queue.COPY_OUT: torch.cuda.Stream(self.native),
-        }
+        copying = Queue.COPY_IN, Queue.COPY_OUT, Queue.DISK_IN, Queue.DISK_OUT
+        self._streams: dict[Queue, Any] = {queue: torch.cuda.Stream(self.native) for queue in copying}
         self._use_current_stream()
 
     def total_bytes(self) -> int:
@@ -79,6 +77,10 @@ class CudaDevice(Device):
         with torch.cuda.stream(stream):
             target.copy_(source, non_blocking=True)
 
+    def copy_now(self, queue: Queue, target: torch.Tensor, source: torch.Tensor) -> None:
+        with torch.cuda.stream(self._streams[queue]):
+            target.copy_(source)
+
     def _use_current_stream(self) -> None:
         stream = torch.cuda.current_stream(self.native)
         if Queue.COMPUTE in self._streams and stream == self._streams[Queue.COMPUTE]:
@@ -91,10 +93,10 @@ class CudaDevice(Device):
         torch.addmm(probe[0], probe, probe)
 
     def _mark(self, queue: Queue) -> Any:
-        return None if queue is Queue.CPU else self._streams[queue].record_event()
+        return self._streams[queue].record_event() if queue in STREAMS else None
 
     def _order(self, queue: Queue, event: Event) -> None:
-        if Queue.CPU not in (queue, event.queue):
+        if queue in STREAMS and event.queue in STREAMS:
             self._streams[queue].wait_event(event.native)
 
     def _block(self, event: Event) -> None:

@@ -7,16 +7,22 @@ the compute queue waits for them before it frees what they touched. `docs/device
 from __future__ import annotations
 
 import abc
+import concurrent.futures
+import functools
+import weakref
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from partitioner.runtime.buffers import Buffer, DeviceBuffer, HostBuffer, Slot, Tally
+from partitioner.runtime.buffers import DeviceBuffer, HostBuffer, Memory, Operand, Slot, Tally
+from partitioner.runtime.disk import Disk
 from partitioner.runtime.events import Event, Queue
-from partitioner.runtime.layout import Layout
 from partitioner.runtime.pool import HostPool
 from partitioner.runtime.workers import Workers
+
+STREAMS = (Queue.COPY_IN, Queue.COPY_OUT, Queue.COMPUTE)
 
 
 class Device(abc.ABC):
@@ -26,7 +32,11 @@ class Device(abc.ABC):
 
     def __init__(self) -> None:
         self.pool = HostPool(self)
+        self.host_room = self.pool.limit  # what the pool may hold
+        self.disk = Disk(self)
         self.workers = Workers()
+        self._threads = {Queue.CPU: self.workers} | {queue: lane.workers for queue, lane in self.disk.lanes.items()}
+        self.held: weakref.WeakKeyDictionary[Slot, None] = weakref.WeakKeyDictionary()  # least recently used first
         self.own = Tally()  # memory that a schedule may move or free
         self.lent = Tally()  # the user's plain tensors, while a call uses them
         self.bytes_to_device = 0
@@ -50,6 +60,33 @@ class Device(abc.ABC):
     def borrow(self, storage: torch.UntypedStorage, base: int) -> DeviceBuffer:
         """Use a storage that stays the user's."""
         return DeviceBuffer(storage, 0, self.lent, base)
+
+    def export(self, storage: torch.UntypedStorage) -> torch.UntypedStorage:
+        """A storage that the user can treat as any other, in exchange for one of ours."""
+        return storage
+
+    def note(self, slot: Slot) -> None:
+        """Learn that a value was just used, and takes memory on the device or the host."""
+        self.held.pop(slot, None)
+        self.held[slot] = None
+
+    def takes_staged(self, nbytes: int) -> bool:
+        """Whether a value from the user's RAM should go straight to the fast tier."""
+        return False
+
+    def limit_host(self, host_budget: int, spill_dir: Path | None) -> None:
+        self.host_room = self.pool.limit = host_budget - self.disk.configure(spill_dir, host_budget)
+
+    def host_peak_bytes(self) -> int:
+        return self.pool.most_held + self.disk.ram_bytes if self.host_room else 0
+
+    def settle(self) -> None:  # noqa: B027
+        """A schedule has ended."""
+
+    def trim(self) -> None:
+        """Give back to the system what no value uses."""
+        self.pool.trim()
+        self.disk.trim()
 
     def native_tensor(self, tensor: torch.Tensor) -> torch.Tensor | None:
         """The real tensor behind one of the user's, or None for a subclass that we do not know."""
@@ -96,21 +133,35 @@ class Device(abc.ABC):
     @abc.abstractmethod
     def generator(self) -> torch.Generator: ...
 
-    def access(self, queue: Queue, reads: Sequence[Buffer], writes: Sequence[Buffer]) -> None:  # noqa: B027
+    def access(self, queue: Queue, reads: Sequence[Memory], writes: Sequence[Memory]) -> None:  # noqa: B027
         """Declare work that is about to be queued, for a back end that checks ordering."""
 
     @abc.abstractmethod
     def copy(self, queue: Queue, target: torch.Tensor, source: torch.Tensor) -> None: ...
 
+    def copy_now(self, queue: Queue, target: torch.Tensor, source: torch.Tensor) -> None:
+        """Copy on a disk queue's own thread, and wait."""
+        target.copy_(source)
+
+    def run(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], out: Sequence[Operand | None]) -> Any:
+        """Launch a kernel. `out` says what it is expected to return."""
+        return target(*args, **kwargs)
+
     def record(self, queue: Queue) -> Event:
-        return Event(queue, self._mark(queue), self.workers.last if queue is Queue.CPU else None)
+        threads = self._threads.get(queue)
+        return Event(queue, self._mark(queue), threads.last if threads else None)
 
     def wait(self, queue: Queue, event: Event) -> None:
-        """Order later work on `queue` after `event`. No stream can wait for the CPU, so the caller does."""
+        """Order later work on `queue` after `event`.
+
+        No stream can wait for a thread, so the caller does. It also waits for the disk on anyone's behalf,
+        so that nothing is issued on the strength of a transfer that then fails.
+        """
         if event.queue is queue:
             return
-        if queue is Queue.CPU:
-            self.workers.submit(lambda: self._block(event))
+        if queue in self._threads and event.queue not in self.disk.lanes:
+            if event.future is not None or not self._query(event):
+                self._threads[queue].submit(functools.partial(self.synchronize, event))
         elif event.future is not None:
             event.future.result()
         self._order(queue, event)
@@ -136,11 +187,16 @@ class Device(abc.ABC):
     def is_done(self, event: Event) -> bool:
         return event.future.done() if event.future is not None else self._query(event)
 
+    def catch_up(self) -> None:
+        """Block until all work has ended. Errors stay where they are."""
+        concurrent.futures.wait([threads.last for threads in self._threads.values()])
+        for queue in STREAMS:
+            self._block(self.record(queue))
+
     def drain(self) -> BaseException | None:
         """End all work. Returns the error of a CPU job that failed."""
-        error = self.workers.drain()
-        for queue in (Queue.COPY_IN, Queue.COPY_OUT, Queue.COMPUTE):
-            self._block(self.record(queue))
+        self.catch_up()
+        error, *_ = [threads.drain() for threads in self._threads.values()]
         for queue in Queue:
             for other in Queue:
                 self._order(queue, self.record(other))
@@ -160,26 +216,14 @@ class Device(abc.ABC):
 
     # Host memory, from the calling thread
 
-    def stage(self, layout: Layout, source: torch.Tensor) -> HostBuffer:
-        """A host buffer that holds `source` in the given layout."""
-        buffer = self.pool.allocate(layout.end_bytes)
+    def idle_host_buffer(self, nbytes: int) -> HostBuffer:
+        """A host buffer that the calling thread may write."""
+        buffer = self.pool.allocate(nbytes)
         for work in buffer.work(writing=True):
             if not self.is_done(work.event):
                 self.synchronize(work.event)
         buffer.read, buffer.accesses = {}, None
-        buffer.view(layout).copy_(source)
         return buffer
-
-    def download(self, slot: Slot, layout: Layout) -> torch.Tensor:
-        """A CPU tensor with memory of its own, holding a view of a value that is present."""
-        flat = Layout(layout.dtype, (layout.span,), (1,), layout.offset)
-        if slot.host is not None:
-            values = self.settled(slot.host).view(flat).clone()
-        else:
-            assert slot.device is not None
-            self.access(Queue.COMPUTE, (slot.device,), ())
-            values = slot.device.view(flat).to("cpu", copy=True)
-        return Buffer(values.untyped_storage(), values.nbytes).view(layout._replace(offset=0))
 
     def settled(self, buffer: HostBuffer) -> HostBuffer:
         """The buffer, once the calling thread may read it."""

@@ -15,6 +15,8 @@ class Queue(enum.IntEnum):
     COPY_IN = 1
     COPY_OUT = 2
     CPU = 3
+    DISK_IN = 4
+    DISK_OUT = 5
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -23,5 +25,5 @@ class Event:
 
     queue: Queue
     native: Any
-    future: Future[None] | None = None  # CPU work only
+    future: Future[None] | None = None  # only for the queues that are threads: the CPU's and the disk's
     tiles: tuple[tuple[float, Future[None]], ...] = ()  # (share of the buffer written, when)

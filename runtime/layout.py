@@ -32,6 +32,18 @@ class Layout(NamedTuple):
     def flat(cls, dtype: torch.dtype, nbytes: int) -> Layout:
         return cls(dtype, (nbytes // dtype.itemsize,), (1,))
 
+    @classmethod
+    def contiguous(cls, dtype: torch.dtype, shape: tuple[int, ...]) -> Layout:
+        return cls(dtype, shape, tuple(math.prod(shape[d + 1 :]) for d in range(len(shape))))
+
+    def narrow(self, dim: int, start: int, stop: int) -> Layout:
+        shape = (*self.shape[:dim], stop - start, *self.shape[dim + 1 :])
+        return self._replace(shape=shape, offset=self.offset + start * self.stride[dim])
+
+    @property
+    def is_contiguous(self) -> bool:
+        return self.same_order(Layout.contiguous(self.dtype, self.shape))
+
     @property
     def numel(self) -> int:
         return math.prod(self.shape)

@@ -1,31 +1,25 @@
-"""The instructions that generated code calls.
-
-A schedule orders its own work with explicit events. Work on host memory that an earlier run left in
-flight, such as a CPU update, is waited for here, by whoever touches that memory first.
-"""
+"""The instructions that generated code calls to run ops. `transfers.py` has those that move values."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from partitioner.runtime import private
-from partitioner.runtime.buffers import Buffer, DeviceBuffer, HostBuffer, Operand, Slot, Work
+from partitioner.runtime.buffers import Buffer, HostBuffer, Operand, Slot
 from partitioner.runtime.device import Device
 from partitioner.runtime.draws import Draw
 from partitioner.runtime.errors import DeviceFault, UnsupportedError
-from partitioner.runtime.events import Event, Queue
+from partitioner.runtime.events import Queue
 from partitioner.runtime.kernels import adam_cpu
 from partitioner.runtime.layout import Layout, rounded
+from partitioner.runtime.transfers import CPU, Transfers, Writes, on_device, on_host
 
-Writes = Sequence[tuple[Slot, Slot]]  # (version before, version after)
 Outputs = Sequence[Operand | None]
-_CPU = torch.device("cpu")
 
 
 class ShapeOf(NamedTuple):
@@ -44,94 +38,27 @@ class _Here:
 HERE = _Here()
 
 
-class Machine:
+class Machine(Transfers):
     """One run of one schedule."""
 
     def __init__(self, device: Device, origin: Callable[[int], str] = str) -> None:
         """`origin` says where an op came from, for an error that a CPU worker raises later."""
-        self.device, self._origin = device, origin
-        device.runs += 1
-        self._run = device.runs
+        super().__init__(device)
+        self._origin = origin
         self.current: int | None = None  # the op being launched
         self.blocking = False  # it is a CPU op, and we are waiting for it
-        self.finished: list[int] = []
-        self.unfilled: set[Slot] = set()  # allocated on the device, and not fetched yet
-        self.strides: list[tuple[int, int, Layout]] = []  # (op, output, its real layout) where we were wrong
-
-    # Ordering
-
-    def record(self, queue: Queue) -> Event:
-        return self.device.record(queue)
-
-    def wait(self, queue: Queue, event: Event) -> None:
-        self.device.wait(queue, event)
+        self.strides: list[tuple[int, int, Layout]] = []  # (step, output, its real layout) where we were wrong
 
     def flags(self, flags: private.Flags) -> None:
         private.set_flags(flags)
 
-    def finish(self, *kept: Slot) -> None:
-        """Hand the buffers that stay on the device back to the compute queue."""
-        self.device.access(Queue.COMPUTE, (), [self._filled(slot) for slot in kept])
-
-    # Memory
-
-    def allocate(self, slot: Slot) -> None:
-        slot.device = self.device.allocate(slot.nbytes, _CPU if slot.on_cpu else None)
-        self.unfilled.add(slot)
-
-    def free(self, slot: Slot) -> None:
-        self.device.access(Queue.COMPUTE, (), (_on_device(slot),))
-        slot.device = None
-
-    def free_host(self, slot: Slot) -> None:
-        slot.host = None
-
-    def fetch(self, slot: Slot) -> None:
-        """Copy to the device. If a CPU update is writing the value, each tile goes as soon as it is done."""
-        source, target = _on_host(slot), _on_device(slot)
-        written = source.written
-        running = (
-            written and written.run != self._run and written.event.tiles and not self.device.is_done(written.event)
-        )
-        tiles = written.event.tiles if written and running else ()
-        if written and tiles:
-            self.device.wait_tiles(Queue.COPY_IN, written.event)
-        else:
-            self._inherit(Queue.COPY_IN, (source,), ())
-        self.device.access(Queue.COPY_IN, (source,), (target,))
-        source_bytes, target_bytes = source.raw(), target.raw()
-        start = 0
-        for index, (share, future) in enumerate(tiles[:-1]):
-            future.result()
-            if not tiles[index + 1][1].done():
-                end = math.floor(share * slot.nbytes) & -8  # never past the tile's true end
-                self.device.copy(Queue.COPY_IN, target_bytes[start:end], source_bytes[start:end])
-                start = end
-        if tiles:
-            tiles[-1][1].result()
-        self.device.copy(Queue.COPY_IN, target_bytes[start:], source_bytes[start:])
-        self.device.bytes_to_device += slot.nbytes
-        self.unfilled.discard(slot)
-        self._note(self.record(Queue.COPY_IN), (source,), ())
-
-    def offload(self, slot: Slot) -> None:
-        source, target = _on_device(slot), self.device.pool.allocate(slot.nbytes)
-        self._inherit(Queue.COPY_OUT, (), (target,))
-        self.device.access(Queue.COPY_OUT, (source,), (target,))
-        self.device.copy(Queue.COPY_OUT, target.raw(), source.raw())
-        self.device.bytes_to_host += slot.nbytes
-        self._note(self.record(Queue.COPY_OUT), (), (target,))
-        slot.host = target
-
     def reuse(self, op: int, source: Slot, target: Slot) -> None:
         """Stand in for a cast on the CPU: the last update has written its result already."""
-        copy = _on_host(source).copy
+        copy = on_host(source).copy
         if copy is None:
             raise DeviceFault("a schedule reuses a 16-bit copy that no update wrote")
         target.host = copy[1]
         self.finished.append(op)
-
-    # Ops
 
     def launch(
         self,
@@ -147,9 +74,9 @@ class Machine:
         self.current = op
         reads: list[Buffer] = []
         args, kwargs = _bind(args, kwargs, self._filled, self.device.native, reads)
-        self.device.access(Queue.COMPUTE, reads, [_on_device(old) for old, _ in writes])
+        self.device.access(Queue.COMPUTE, reads, [on_device(old) for old, _ in writes])
         with draw.active() if draw else contextlib.nullcontext():
-            results = _flatten(target(*args, **kwargs))
+            results = _flatten(self.device.run(target, args, kwargs, out))
         for old, new in writes:
             new.device, old.device = old.device, None
         taken = {id(buffer.storage) for buffer in reads}
@@ -166,8 +93,8 @@ class Machine:
     ) -> Any:
         """Run an op whose results could not be predicted, and return them as they are."""
         reads: list[Buffer] = []
-        args, kwargs = _bind(args, kwargs, _on_device, self.device.native, reads)
-        self.device.access(Queue.COMPUTE, reads, [_on_device(slot) for slot in written])
+        args, kwargs = _bind(args, kwargs, on_device, self.device.native, reads)
+        self.device.access(Queue.COMPUTE, reads, [on_device(slot) for slot in written])
         return target(*args, **kwargs)
 
     def host(
@@ -184,7 +111,7 @@ class Machine:
         self.current = op
         written = [self._writable(old) for old, _ in writes]
         reads: list[Buffer] = []
-        args, kwargs = _bind(args, kwargs, _on_host, _CPU, reads)
+        args, kwargs = _bind(args, kwargs, on_host, CPU, reads)
         made = [None if o is None else self.device.pool.allocate(o.slot.nbytes) for o in out]
         views = [b.view(o.layout) if b and o else None for b, o in zip(made, out, strict=True)]
         written += [buffer for buffer in made if buffer is not None]
@@ -212,7 +139,7 @@ class Machine:
         written = [self._writable(old) for old, _ in writes]
         slot, layout = args[0]
         reads: list[Buffer] = []
-        (param, grad, mean, square, scale, step), _ = _bind(args, None, _on_host, _CPU, reads)
+        (param, grad, mean, square, scale, step), _ = _bind(args, None, on_host, CPU, reads)
         whole = layout.offset == 0 and layout.dense and layout.end_bytes == slot.nbytes
         copy_view = None
         if copy is not None and whole:
@@ -220,7 +147,7 @@ class Machine:
             buffer = self.device.pool.allocate(copy_layout.end_bytes)
             buffer.shared = True
             written.append(buffer)
-            _on_host(slot).copy = copy, buffer
+            on_host(slot).copy = copy, buffer
             copy_view = buffer.view(copy_layout)
         workers = self.device.workers
         tiles = adam_cpu.tiles(param, grad, mean, square, scale, step, copy_view, workers.threads)
@@ -230,13 +157,8 @@ class Machine:
         self._note(event, reads, written)
         if whole:
             tiled = dataclasses.replace(event, tiles=tuple(zip((s for s, _ in tiles), futures, strict=True)))
-            self._note(tiled, (), [_on_host(slot), *written[len(writes) :]])
+            self._note(tiled, (), [on_host(slot), *written[len(writes) :]])
         self._end_host(op, writes)
-
-    def _filled(self, slot: Slot) -> DeviceBuffer:
-        if slot in self.unfilled:
-            raise DeviceFault("an operand was allocated on the device, but never fetched")
-        return _on_device(slot)
 
     def _begin_host(self, reads: Sequence[Any], writes: Sequence[HostBuffer]) -> None:
         self._inherit(Queue.CPU, reads, writes)
@@ -247,28 +169,6 @@ class Machine:
             new.host, old.host = old.host, None
         self.current = None
         self.finished.append(op)
-
-    def _writable(self, slot: Slot) -> HostBuffer:
-        buffer = _on_host(slot)
-        if buffer.shared:
-            flat = Layout.flat(torch.uint8, slot.nbytes)
-            buffer = slot.host = self.device.stage(flat, self.device.settled(buffer).raw())
-        buffer.copy = None
-        return buffer
-
-    def _inherit(self, queue: Queue, reads: Sequence[HostBuffer], writes: Sequence[HostBuffer]) -> None:
-        for buffers, writing in ((reads, False), (writes, True)):
-            for buffer in buffers:
-                for event, run in buffer.work(writing):
-                    if run != self._run:
-                        self.device.inherit(queue, event)
-
-    def _note(self, event: Event, reads: Sequence[Any], writes: Sequence[HostBuffer]) -> None:
-        work = Work(event, self._run)
-        for buffer in reads:
-            buffer.read[event.queue] = work
-        for buffer in writes:
-            buffer.written, buffer.read = work, {}
 
     def _conform(
         self, tensor: Any, slot: Slot, layout: Layout, taken: set[int], target: object, index: int
@@ -285,8 +185,7 @@ class Machine:
                 "Correct the op's fake kernel, or call it outside the compiled step."
             )
         if real.stride != layout.stride and not real.same_order(layout):
-            assert self.current is not None
-            self.strides.append((self.current, index, real))
+            self.strides.append((len(self.finished), index, real))
         elif (
             real[3:] == layout[3:]
             and slot.nbytes <= storage.nbytes() <= rounded(slot.nbytes)
@@ -297,18 +196,6 @@ class Machine:
         storage = torch.empty(slot.nbytes, dtype=torch.uint8, device=tensor.device).untyped_storage()
         Buffer(storage, slot.nbytes).view(layout).copy_(tensor)
         return storage
-
-
-def _on_device(slot: Slot) -> DeviceBuffer:
-    if slot.device is None:
-        raise DeviceFault("an operand is not on the device")
-    return slot.device
-
-
-def _on_host(slot: Slot) -> HostBuffer:
-    if slot.host is None:
-        raise DeviceFault("an operand is not on the host")
-    return slot.host
 
 
 def _flatten(result: Any) -> list[Any]:
@@ -339,6 +226,6 @@ def _bind_one(arg: Any, side: Callable[[Slot], Buffer], where: torch.device, rea
         return [_bind_one(item, side, where, reads) for item in arg]
     if kind is ShapeOf:
         return torch.empty_strided(arg.layout.shape, arg.layout.stride, dtype=arg.layout.dtype, device="meta")
-    if kind is torch.Tensor and where is _CPU:
+    if kind is torch.Tensor and where is CPU:
         return arg.cpu()
     return where if arg is HERE else arg

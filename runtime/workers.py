@@ -16,13 +16,18 @@ def _flush_denormals() -> None:
     torch.set_flush_denormal(True)
 
 
+def _ended() -> Future[None]:
+    future: Future[None] = Future()
+    future.set_result(None)
+    return future
+
+
 class Workers:
     def __init__(self, threads: int | None = None) -> None:
         self.threads = threads or torch.get_num_threads()
         self._queue = ThreadPoolExecutor(1, "partitioner-queue")
         self._tiles = ThreadPoolExecutor(self.threads, "partitioner-tile", initializer=_flush_denormals)
-        self.last: Future[None] = Future()
-        self.last.set_result(None)
+        self.last = _ended()
         self.error: BaseException | None = None  # while set, jobs fail with it instead of running
 
     def submit(self, job: Job, note: str = "") -> Future[None]:
@@ -56,6 +61,7 @@ class Workers:
     def drain(self) -> BaseException | None:
         """Wait for every job. Returns the first error, once."""
         wait([self.last])
+        self.last = _ended()
         error, self.error = self.error, None
         return error
 

@@ -6,6 +6,8 @@ import torch
 from hypothesis import settings
 
 from partitioner.driver.owner import OWNERS, Owner
+from partitioner.passes import gradients, losses, split, tiles
+from partitioner.runtime import cpu as cpu_back_end
 from partitioner.runtime.virtual import VirtualDevice
 from support import Target
 
@@ -21,15 +23,17 @@ torch.set_num_threads(1)  # the tensors are small, and the tests run side by sid
 
 def pytest_collection_modifyitems(config, items):
     if ON_OTHER_DEVICE:
-        items[:] = [item for item in items if "target" in item.fixturenames]
+        items[:] = [item for item in items if {"target", "tiered"} & set(item.fixturenames)]
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 
 
 @pytest.fixture(autouse=True)
-def virtual():
-    """A fresh virtual device for every test."""
+def virtual(monkeypatch, tmp_path_factory):
+    """Fresh devices for every test."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp()))
+    OWNERS.pop("cpu", None)
     OWNERS["virtual"] = Owner(other_device.OtherDevice() if ON_OTHER_DEVICE else VirtualDevice())
     torch.manual_seed(0)
     return OWNERS["virtual"]
@@ -48,3 +52,28 @@ def target(request, virtual):
         gc.collect()
         return Target("cuda", torch.device("cuda", 0))
     return Target("virtual", virtual.device.reported)
+
+
+@pytest.fixture(
+    params=["other"] if ON_OTHER_DEVICE else ["virtual", "cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def tiered(request, virtual):
+    """Each back end, with so little host memory that it needs its disk."""
+    gc.collect()
+    if request.param == "cpu":
+        return Target("cpu", torch.device("cpu"))
+    device = torch.device("cuda", 0) if request.param == "cuda" else virtual.device.reported
+    return Target("cuda" if request.param == "cuda" else "virtual", device, {"host_budget": 96 << 10})
+
+
+@pytest.fixture
+def small_pieces(monkeypatch):
+    """Rewrite and tile tensors of a few kilobytes, as those of megabytes are."""
+    for module, name in (
+        (tiles, "MIN_TILE_BYTES"),
+        (split, "MIN_TILE_BYTES"),
+        (losses, "MIN_LOGITS_BYTES"),
+        (gradients, "MIN_SAVED_BYTES"),
+        (cpu_back_end, "MIN_MAPPED_BYTES"),
+    ):
+        monkeypatch.setattr(module, name, 4096)

@@ -27,9 +27,10 @@ SCALED = dataclasses.replace(
 class Target:
     name: str  # for `device=`
     device: torch.device  # what tensors report
+    options: dict = dataclasses.field(default_factory=dict)
 
     def compile(self, step, budget=AMPLE, **options):
-        return partitioner.compile(step, budget=budget, device=self.name, **options)
+        return partitioner.compile(step, budget=budget, device=self.name, **self.options | options)
 
     def model(self, model):
         """`model.to(device)`."""
@@ -66,6 +67,7 @@ class Target:
             assert 0 < torch.cuda.max_memory_allocated() <= budget + (16 << 20)
         else:
             assert 0 < step.stats.peak_bytes <= budget
+        assert step.stats.host_peak_bytes <= self.options.get("host_budget", float("inf"))
 
 
 def mlp(depth=4, width=64, classes=10, dropout=0.0):

@@ -10,6 +10,7 @@ import partitioner
 from partitioner.driver import expectations
 from partitioner.passes import hardware
 from partitioner.passes.cost import Costs
+from partitioner.passes.forms import PLAIN
 from partitioner.passes.ir import Phase
 from partitioner.passes.placement import Placement
 from partitioner.runtime.kernels.adam import adam
@@ -73,9 +74,10 @@ def test_the_placement_cut_finds_zero_offload(monkeypatch):
         return sorted(set(updates)), *(round(nbytes / parameters, 1) for nbytes in traffic)
 
     def at_price(picoseconds, budget):
-        def cut_alone(graph, *_):
-            placement = Placement(graph, Costs(paper))
-            return placement.policy(placement.network.cut(picoseconds * 1e-12).sink_side)
+        def cut_alone(forms, *_):
+            placement = Placement(forms.graphs[PLAIN], Costs(paper))
+            policy = placement.policy(placement.network.cut(picoseconds * 1e-12).sink_side)
+            return dataclasses.replace(policy, form=PLAIN)
 
         monkeypatch.setattr(expectations, "solve", cut_alone)
         return measure(partitioner.compile(step, budget=budget, device="virtual"))

@@ -41,3 +41,25 @@ def test_same_training_inside_the_budget(target, seed):
     for _ in range(2):
         gc.collect()
         attempt(round(smallest * (max(ample, smallest) / smallest) ** rng.random()))
+
+
+@pytest.mark.parametrize("seed", SEEDS[::3])
+def test_same_training_in_pieces_and_on_disk(tiered, small_pieces, seed):
+    whole_step = seed % 4 > 0
+    want = on_cpu(script(seed, tiered, lambda step: step))
+
+    def attempt(budget):
+        steps = []
+
+        def after_call(step, _):
+            steps.append(step)
+            tiered.check_peak(step, budget)
+
+        got = script(seed, tiered, lambda step: tiered.compile(step, budget), after_call, whole_step)
+        assert_same(got, want, exact=False)
+        return steps[-1].stats.peak_bytes
+
+    ample = attempt(AMPLE)
+    smallest, _ = smallest_budget(attempt)
+    gc.collect()
+    attempt(round(smallest * (max(ample, smallest) / smallest) ** random.Random(seed).random()))

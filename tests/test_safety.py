@@ -9,12 +9,12 @@ import partitioner
 from partitioner.driver import planner
 from partitioner.driver.planner import Runnable
 from partitioner.passes.emit import emit
-from partitioner.passes.schedule import Action, Move, Wait
+from partitioner.passes.instructions import Action, Move, Wait
 from partitioner.passes.verify import ScheduleError, verify
 from partitioner.runtime.buffers import Slot
 from partitioner.runtime.errors import DeviceFault
-from partitioner.runtime.layout import Layout
 from partitioner.runtime.machine import Machine
+from partitioner.runtime.staging import stage
 from partitioner.runtime.virtual import VirtualDevice
 from support import mlp
 
@@ -51,12 +51,12 @@ def run_unverified(compiled, schedule, inputs):
     for name, place in schedule.places.items():
         zeros = torch.zeros(values[name].nbytes, dtype=torch.uint8)
         if place.host:
-            slots[name].host = device.stage(Layout.of(zeros), zeros)
+            stage(device, slots[name], zeros)
         if place.device:
             slots[name].device = device.take(zeros.untyped_storage(), zeros.nbytes)
     code = emit(schedule)
     try:
-        Runnable(dataclasses.replace(compiled, code=code), 0).run(
+        Runnable(dataclasses.replace(compiled, code=code), 0, 0).run(
             Machine(device), [slots[n] for n in code.slots], inputs, ()
         )
         if not all(slots[name].present for name in schedule.program.live):

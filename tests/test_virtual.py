@@ -17,6 +17,7 @@ from partitioner.runtime.kernels.adam import AdamStep
 from partitioner.runtime.layout import Layout
 from partitioner.runtime.machine import Machine
 from partitioner.runtime.pool import size_class
+from partitioner.runtime.staging import stage
 from partitioner.runtime.virtual import VirtualDevice
 from partitioner.runtime.workers import Workers
 from support import assert_same, mlp, plain_step
@@ -153,10 +154,10 @@ def test_a_call_returns_while_its_cpu_update_runs(monkeypatch):
 
 def test_a_fetch_sends_each_tile_as_soon_as_its_update_ends(monkeypatch):
     device, layout = VirtualDevice(), Layout.flat(torch.float32, 3 * 4 * adam_cpu.MIN_TILE)
-    device.workers = Workers(3)
+    device.workers = device._threads[Queue.CPU] = Workers(3)
     slots = [Slot(layout.end_bytes) for _ in range(7)]
     for slot in slots[:4]:
-        slot.host = device.stage(layout, torch.ones(layout.shape))
+        stage(device, slot, torch.ones(layout.shape))
     start, kernel, copy, sent = slots[0].host.storage.data_ptr(), adam_cpu._tile, device.copy, []
     released = [threading.Event() for _ in range(4)]
 

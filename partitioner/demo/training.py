@@ -13,7 +13,7 @@ from torch.nn import functional
 from partitioner import api
 from partitioner.demo.gpt import GPT, Shape
 from partitioner.runtime import private
-from partitioner.runtime.virtual import Ledger
+from partitioner.runtime.ledger import Ledger
 
 # On a GPU the model is larger, so that the libraries' workspaces are a small part of the budget.
 SHAPES = {"virtual": Shape(6, 256, 4, 8, 96), "cuda": Shape(12, 768, 12, 16, 256)}

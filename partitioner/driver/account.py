@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
 from partitioner.driver.planner import Entry, Planner
 from partitioner.driver.segments import Segment, prune_recipes
 from partitioner.plan import Part, Plan, Stats
+from partitioner.runtime.device import Device
 from partitioner.runtime.errors import BudgetError, format_bytes
 from partitioner.trace.storage import Version
 from partitioner.trace.tape import Tape
@@ -18,10 +20,17 @@ from partitioner.trace.tape import Tape
 class Account:
     planner: Planner
     budget: int
+    host_budget: int
+    spill_dir: Path | None
     stats: Stats
     publish: Callable[[Plan], None]
     learned_reserve: int = 0
     parts: list[Part] = field(default_factory=list)  # of the step in progress
+
+    def impose(self, device: Device) -> None:
+        device.begin(self.budget)
+        device.limit_host(self.host_budget, self.spill_dir)
+        self.planner.host_room = device.host_room
 
 
 class Request(NamedTuple):

@@ -11,6 +11,7 @@ import torch
 from partitioner.driver import recovery, results
 from partitioner.driver.account import Account, Request, Work, check_floor, split
 from partitioner.passes.cost import Costs
+from partitioner.passes.forms import PLAIN
 from partitioner.passes.ir import Input, Ref, Value
 from partitioner.passes.pipeline import compile_graph
 from partitioner.passes.solve import solve, steady_places
@@ -19,6 +20,7 @@ from partitioner.runtime import private
 from partitioner.runtime.buffers import Buffer
 from partitioner.runtime.layout import Layout
 from partitioner.runtime.machine import HERE, ShapeOf
+from partitioner.runtime.staging import download
 from partitioner.trace.origins import user_line
 from partitioner.trace.ownership import become
 from partitioner.trace.recorder import Recorder
@@ -68,14 +70,15 @@ class DryRun:
         costs = Costs(planner.hardware)
         resident: dict[Any, int] = {}
         for segment, entry, _ in reversed(work):
-            graph = entry.graph
+            graph = entry.graph  # every form has the same inputs
             cells = {name: segment.versions[name].cell() for name in graph.values if name not in graph.producer}
             idle = sum(size for cell, size in resident.items() if cell not in cells.values())
             room = max(entry.floor_bytes, account.budget - outside - self.device.reserve_bytes(account.budget))
             share = entry.share(room, idle)
-            policy = solve(graph, share, costs, planner.may_pack)
-            places = steady_places(graph, policy)
-            compiled = compile_graph(graph, places, policy, share, costs)
+            policy = solve(entry.forms, share, costs, planner.may_pack)
+            graph = entry.forms.graphs[policy.form or PLAIN]
+            places = steady_places(graph, policy, planner.host_room)
+            compiled = compile_graph(graph, places, policy, share, costs, planner.host_room)
             resident.update({c: graph.sizes[n] for n, c in cells.items() if c and places[n].device})
             parts.append(Part(compiled, outside + min(idle, max(0, room - compiled.footprint.peak_bytes)), 0))
         return parts[::-1]
@@ -155,7 +158,7 @@ class DryRun:
         loan = version.device if version.value.lent else None
         if loan is not None:
             return Buffer(loan.storage.cpu(), loan.nbytes, loan.base), False
-        data = self.device.download(version, Layout.flat(torch.uint8, version.nbytes))
+        data = download(self.device, version, Layout.flat(torch.uint8, version.nbytes))
         return Buffer(data.untyped_storage(), version.nbytes), False
 
     @staticmethod

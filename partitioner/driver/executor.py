@@ -12,17 +12,14 @@ import torch
 
 from partitioner.driver import recovery
 from partitioner.driver.account import Account, Request, check_floor, split
-from partitioner.driver.planner import Entry, Runnable
+from partitioner.driver.eviction import evict, evict_from_host, other_host_bytes
+from partitioner.driver.planner import Entry
 from partitioner.driver.reference import Reference
 from partitioner.driver.segments import Segment
-from partitioner.passes.cost import Costs
-from partitioner.passes.ir import Graph, Value
-from partitioner.passes.pipeline import compile_graph
-from partitioner.passes.policy import LINEAR, Place
+from partitioner.passes.ir import Phase
 from partitioner.passes.recompute import Program
 from partitioner.plan import Part, Stats
 from partitioner.runtime import private
-from partitioner.runtime.buffers import Slot
 from partitioner.runtime.errors import BudgetError, format_bytes
 from partitioner.runtime.machine import Machine
 from partitioner.trace.recorder import Recorder
@@ -30,18 +27,14 @@ from partitioner.trace.storage import Version
 from partitioner.trace.tape import Record, Unit
 
 OUT_OF_MEMORY_RETRIES = 3
+MIN_HOST_SHARE = 2  # values that a schedule does not use may crowd it down to this fraction of the host
 
 
 class Executor:
     def __init__(self, recorder: Recorder) -> None:
         self.recorder, self.tape, self.device = recorder, recorder.tape, recorder.device
-        self.residents: weakref.WeakKeyDictionary[Slot, None] = weakref.WeakKeyDictionary()  # least recent first
         self.last_sync = 0  # in tape time
         self._measuring: Stats | None = None
-
-    def note_resident(self, slot: Slot) -> None:
-        self.residents.pop(slot, None)
-        self.residents[slot] = None
 
     def run(
         self,
@@ -58,7 +51,7 @@ class Executor:
         request = Request(needed, deliver, everything, everything and not keep_open, draws, spare_bytes)
         with private.unrecorded():
             self._check_workers()
-            self.device.begin(account.budget)
+            account.impose(self.device)
             for retries_left in reversed(range(OUT_OF_MEMORY_RETRIES + 1)):
                 try:
                     self._run(account, request, may_retry=retries_left > 0)
@@ -74,7 +67,7 @@ class Executor:
         excess = self.device.own.nbytes + outside + nbytes - account.budget
         if excess > 0 and self.device.own.nbytes:
             with private.unrecorded():
-                self._evict(account, excess, (), outside)
+                evict(self.device, account, excess, ())
 
     def _run(self, account: Account, request: Request, may_retry: bool) -> None:
         tape, spare_bytes = self.tape, request.spare_bytes
@@ -93,6 +86,10 @@ class Executor:
             try:
                 self._run_segment(account, segment, entry, spare_bytes, may_retry)
                 self._close(account, segment, later)
+            except OSError as error:
+                if not segment.started:  # the disk failed while we made room
+                    self._stop_at(min((record.time for record in tape.pending()), default=tape.tick()), error, False)
+                raise
             finally:
                 del segment, later  # a traceback must not keep their memory
         if request.close:
@@ -111,20 +108,25 @@ class Executor:
         idle = device.own.nbytes - sum(values[name].size for name, place in places.items() if place.device)
 
         share = functools.partial(entry.share, room)
-        runnable = planner.runnable(entry, places, planner.policy(segment, entry, share, idle), share(idle))
+        policy = planner.policy(segment, entry, share, idle)
+        used = {segment.slot(name, 0) for name in places}
+        host_room = max(device.host_room - other_host_bytes(device, used), device.host_room // MIN_HOST_SHARE)
+        runnable = planner.runnable(entry, places, policy, share(idle), host_room)
         compiled = runnable.compiled
-        program = compiled.schedule.program
+        program, footprint = compiled.schedule.program, compiled.footprint
         slots = [segment.slot(name, program.values[name].nbytes) for name in compiled.code.slots]
-        excess = idle - max(0, room - compiled.footprint.peak_bytes)
-        if excess > 0:
-            used = {segment.slot(name, 0) for name in places}
-            idle -= self._evict(account, excess, used, outside)
-        held = sum(values[name].nbytes for name, place in places.items() if place.host)
+        if (excess := idle - max(0, room - footprint.peak_bytes)) > 0:
+            idle -= evict(device, account, excess, used)
+        if (excess := other_host_bytes(device, used) + footprint.host_peak_bytes - device.host_room) > 0:
+            evict_from_host(device, account, excess, used)
+        if footprint.disk_growth_bytes:
+            device.disk.file.check_space(footprint.disk_growth_bytes)
         if len(compiled.schedule.instructions) > 1 or not account.parts:
-            account.parts.append(Part(compiled, idle + outside, max(0, device.pool.in_use() - held)))
+            account.parts.append(Part(compiled, idle + outside, other_host_bytes(device, used)))
         check = Reference(segment, device) if planner.options.verify and not runnable.verified else None
         machine = Machine(device, lambda index: segment.unit.records[index].blame())
         flags = private.Flags(*private.current_flags())
+        segment.started = True
         try:
             runnable.run(machine, slots, segment.unit.inputs, segment.unit.draws)
         except BaseException as error:
@@ -133,10 +135,12 @@ class Executor:
         else:
             self._mark_run(segment, segment.records, set(program.recipes))
         finally:
+            slots.clear()  # a traceback must not keep the temporaries
             private.set_flags(flags)
             self._note_places(segment)
-            for index, position, layout in machine.strides:
-                self.recorder.shapes.correct(segment.unit.records[index].signature, position, layout)
+            for step, position, layout in machine.strides:
+                if (op := program.steps[step].op).covers is None and op.index >= 0:
+                    self.recorder.shapes.correct(segment.unit.records[op.index].signature, position, layout)
             self._measure(account)
         if check is not None:
             runnable.verified = True
@@ -157,11 +161,11 @@ class Executor:
 
     def _note_places(self, segment: Segment) -> None:
         for version in segment.versions.values():
-            if version.device is not None and not version.value.lent:
-                self.note_resident(version)
+            if version.present and not version.value.lent:
+                self.device.note(version)
             if version.packed is not None and version.packed.present:
                 segment.unit.packed.append(weakref.ref(version))
-                self.note_resident(version.packed)
+                self.device.note(version.packed)
         segment.unit.packed = list(dict.fromkeys(ref for ref in segment.unit.packed if ref() is not None))
 
     def _close(self, account: Account, segment: Segment, later: Collection[Version]) -> None:
@@ -178,13 +182,16 @@ class Executor:
     def _recover(
         self, segment: Segment, program: Program, machine: Machine, error: BaseException, may_retry: bool
     ) -> None:
-        worker_error = self.device.drain()
+        worker_error = machine.abandon()
         traceback.clear_frames(error.__traceback__)  # they hold the failed op's tensors
-        unit, finished = segment.unit, set(machine.finished)
-        for slot in machine.unfilled:
-            slot.device = None
+        unit, ran, rest = segment.unit, program.steps[: len(machine.finished)], program.steps[len(machine.finished) :]
+        finished = {index for step in ran for index in step.op.completes}
+        for record in (record for record in segment.records if record.index not in finished):
+            for version in record.makes:  # the parts of a rewritten op may have made some
+                version.device = version.host = version.disk = None
         self._mark_run(segment, [r for r in segment.records if r.index in finished], range(len(unit.records)))
-        recovery.drop_folded(self.recorder, unit, {step.op.index for step in program.steps}, segment.records)
+        scheduled = {index for step in program.steps for index in step.op.completes}
+        recovery.drop_folded(self.recorder, unit, scheduled, segment.records)
         if isinstance(error, torch.OutOfMemoryError) and may_retry:
             raise _Retry from error
         index = machine.current
@@ -192,11 +199,19 @@ class Executor:
             error.add_note(unit.records[index].blame())
         if index is None or index < 0 or index in finished or unit.records[index].stage >= 0:
             # No op is to blame, so stop at the next one that no rewrite has moved.
-            ops = (step.op for step in program.steps if not step.again and step.op.index >= 0)
+            ops = (step.op for step in rest if not step.again and step.op.index >= 0)
             index = next((op.index for op in ops if op.index not in finished and (op.writes or not op.movable)), None)
         time = self.tape.tick() if index is None else unit.records[index].time
+        # An update that was made early, or is partly made in tiles, has begun whatever the tape says.
+        parts = (unit.records[step.op.index] for step in ran if step.op.writes and step.op.index >= 0)
+        begun = any(
+            r.phase is Phase.UPDATE and r.time >= time and recovery.update_around(self.recorder, r.time) for r in parts
+        )
+        self._stop_at(time, error, begun or (worker_error is not None and not machine.blocking))
+
+    def _stop_at(self, time: int, error: BaseException, interrupted: bool) -> None:
         start, begun = recovery.update_around(self.recorder, time) or (time, False)
-        if begun or (worker_error is not None and not machine.blocking):
+        if begun or interrupted:
             error.add_note(_INTERRUPTED)
         recovery.cancel_from(self.recorder, time if begun else start)
 
@@ -207,35 +222,21 @@ class Executor:
             error.add_note(_INTERRUPTED)
             raise error
 
-    def _evict(self, account: Account, nbytes: int, spared: Collection[Slot], outside: int) -> int:
-        """Move the least recently used values to the host, until `nbytes` are free. Returns what was freed."""
-        victims: list[Slot] = []
-        freed = 0
-        for slot in list(self.residents):
-            if slot.device is None or slot.device.tally is not self.device.own:
-                del self.residents[slot]
-            elif freed < nbytes and slot not in spared:
-                victims.append(slot)
-                freed += slot.device.charged
-        names = frozenset(range(len(victims)))
-        graph = Graph({i: Value(slot.nbytes, torch.uint8) for i, slot in enumerate(victims)}, (), names, names)
-        places = {i: Place(True, slot.host is not None) for i, slot in enumerate(victims)}
-        compiled = compile_graph(graph, places, LINEAR, 0, Costs(account.planner.hardware))
-        account.parts.append(Part(compiled, self.device.own.nbytes - freed + outside, self.device.pool.in_use()))
-        Runnable(compiled, 0).run(Machine(self.device), [victims[i] for i in compiled.code.slots], (), ())
-        return freed
-
     def _start_measuring(self, account: Account, outside: int) -> None:
         """Shed what is over the budget already, as on a first call. The peak counts from there."""
         if self._measuring is account.stats:
             self._measure(account)  # what happened since the last schedule counts too
         excess = self.device.own.nbytes + outside - account.budget
         if excess > 0:
-            self._evict(account, excess, (), outside)
+            evict(self.device, account, excess, ())
             account.parts.pop()
+        if (host_excess := self.device.pool.in_use() - self.device.host_room) > 0:
+            evict_from_host(self.device, account, host_excess, ())
         if excess > 0 or self._measuring is not account.stats:
             self._measuring = account.stats
             self.device.reset_peak()
+        if host_excess > 0 or self.device.pool.most_held > self.device.host_room or not account.stats.plans_built:
+            self.device.pool.reset_peak()
 
     def _measure(self, account: Account) -> None:
         stats, peak = account.stats, self.device.peak_bytes()
@@ -249,7 +250,7 @@ class Executor:
                 stacklevel=2,
             )
         stats.peak_bytes = max(stats.peak_bytes, peak)
-        stats.host_peak_bytes = max(stats.host_peak_bytes, self.device.pool.held_bytes)
+        stats.host_peak_bytes = max(stats.host_peak_bytes, self.device.host_peak_bytes())
 
 
 class _Retry(Exception):

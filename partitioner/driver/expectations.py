@@ -11,7 +11,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from partitioner.passes.cost import Costs
-from partitioner.passes.ir import Graph, Op, Value
+from partitioner.passes.forms import Forms
+from partitioner.passes.ir import Op, Value
 from partitioner.passes.lower import lower
 from partitioner.passes.policy import Policy
 from partitioner.passes.rewrite import rewrite
@@ -24,8 +25,8 @@ SIZE_TOLERANCE = 0.3, 1.15  # a policy serves batches whose bytes are within the
 ROOM_TOLERANCE = 0.97, 1.1  # and rooms within these multiples of its own
 
 
-def build_graph(recording: Recording) -> Graph:
-    return rewrite(lower(to_fx(recording)))
+def build_forms(recording: Recording, host_room: int) -> Forms:
+    return Forms(rewrite(lower(to_fx(recording))), host_room)
 
 
 def _sizes(values: Sequence[Value]) -> np.ndarray:
@@ -33,21 +34,22 @@ def _sizes(values: Sequence[Value]) -> np.ndarray:
 
 
 class Expectation:
-    def __init__(self, unit: Unit, recording: Recording, graph: Graph | None) -> None:
+    def __init__(self, unit: Unit, recording: Recording, forms: Forms | None) -> None:
         self.trail, self.sizes = list(unit.trail), _sizes(unit.values)
-        self.recording, self._graph = recording, graph
+        self.recording, self._forms = recording, forms
         self.idle_bytes = 0  # what else was on the device
         self.uses = 0
         self._policies: list[tuple[int, Policy]] = []
 
-    def policy(self, room: int, costs: Costs, may_pack: Callable[[Op], bool]) -> tuple[Policy, bool]:
+    def policy(self, room: int, host_room: int, costs: Costs, may_pack: Callable[[Op], bool]) -> tuple[Policy, bool]:
         """A policy for `room`, and whether it had to be solved for."""
+        if self._forms is None or self._forms.host_room != host_room:
+            self._forms, self._policies = build_forms(self.recording, host_room), []
         low, high = ROOM_TOLERANCE
         for solved_for, policy in self._policies:
             if low * solved_for <= room <= high * solved_for:
                 return policy, False
-        self._graph = self._graph or build_graph(self.recording)
-        policy = solve(self._graph, room, costs, may_pack)
+        policy = solve(self._forms, room, costs, may_pack)
         self._policies = [(room, policy), *self._policies[:3]]
         return policy, True
 
@@ -74,12 +76,12 @@ class Expectations:
         sizes = _sizes(unit.values)
         return next((e for e in similar if e.covers(sizes)), None) or max(similar, key=lambda e: int(e.sizes.sum()))
 
-    def remember(self, unit: Unit, recording: Recording, graph: Graph | None = None) -> Expectation:
+    def remember(self, unit: Unit, recording: Recording, forms: Forms | None = None) -> Expectation:
         """The entry for a whole unit: a new one, unless an old one serves it."""
         sizes = _sizes(unit.values)
         same = (e for e in self._known if e.trail == unit.trail and e.recording.live == recording.live)
         found = next((e for e in same if e.covers(sizes)), None)
-        return self.use(found or Expectation(unit, recording, graph))
+        return self.use(found or Expectation(unit, recording, forms))
 
     def use(self, expectation: Expectation) -> Expectation:
         expectation.uses += 1

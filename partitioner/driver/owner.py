@@ -18,16 +18,18 @@ from partitioner.driver.account import Account
 from partitioner.driver.dry_run import DryRun
 from partitioner.driver.executor import Executor
 from partitioner.driver.planner import Planner
-from partitioner.options import Options, parse_options
+from partitioner.options import MIN_HOST_BYTES, Options, parse_options
 from partitioner.passes import hardware
 from partitioner.passes.ir import Phase
 from partitioner.passes.ops import facts
 from partitioner.plan import Plan, Stats
-from partitioner.runtime import private
+from partitioner.runtime import memory, private
+from partitioner.runtime.cpu import CpuDevice
 from partitioner.runtime.cuda import CudaDevice
 from partitioner.runtime.device import Device
 from partitioner.runtime.errors import BudgetError, UnsupportedError
 from partitioner.runtime.layout import Layout
+from partitioner.runtime.staging import download
 from partitioner.runtime.virtual import VirtualDevice
 from partitioner.trace import immediate
 from partitioner.trace.dispatch import dispatch
@@ -54,7 +56,9 @@ def owner_of(name: str) -> Owner:
     if name == "cuda":
         name = f"cuda:{torch.cuda.current_device()}"
     if name not in OWNERS:
-        OWNERS.setdefault(name, Owner(VirtualDevice() if name == "virtual" else CudaDevice(int(name.split(":")[1]))))
+        kind, _, index = name.partition(":")
+        device = CudaDevice(int(index)) if kind == "cuda" else CpuDevice() if kind == "cpu" else VirtualDevice()
+        OWNERS.setdefault(name, Owner(device))
     return OWNERS[name]
 
 
@@ -68,6 +72,7 @@ class Owner:
         self._lock = Guard()
         self._stray = self.open_account(parse_options(), Stats(), lambda plan: None)  # for ops between steps
         self._account = self._last = self._stray
+        device.limit_host(self._stray.host_budget, None)
         # A step may span calls: a model's forward, then backward, then the optimizer. Its unit stays open meanwhile.
         self._open = False
         self._dry: DryRun | None = None
@@ -75,12 +80,20 @@ class Owner:
     def open_account(self, options: Options, stats: Stats, publish: Callable[[Plan], None]) -> Account:
         device = self.device
         card = torch.cuda.get_device_name(device.native) if device.native.type == "cuda" else ""
+        profile = hardware.for_cpu(torch.get_num_threads()) if device.name == "cpu" else hardware.for_card(card)
         budget = options.budget.resolve(device.total_bytes()) or device.available_bytes()
-        return Account(Planner(options, options.hardware or hardware.for_card(card), stats), budget, stats, publish)
+        host_budget = options.host_budget.resolve(memory.system_bytes()[0])
+        if device.name == "cpu":  # its fast tier is the host's RAM
+            budget = host_budget = min(budget, host_budget or budget)
+        host_budget = host_budget or max(MIN_HOST_BYTES, memory.share_bytes() + device.pool.held_bytes)
+        planner = Planner(options, options.hardware or profile, stats)
+        return Account(planner, budget, host_budget, options.spill_dir, stats, publish)
 
     def use(self, account: Account) -> None:
         """Make this the last budget, which covers whatever happens to our tensors outside a call."""
-        self._last, self._stray.budget, self._stray.stats = account, account.budget, account.stats
+        stray = self._stray
+        self._last, stray.budget, stray.stats = account, account.budget, account.stats
+        stray.host_budget, stray.spill_dir = account.host_budget, account.spill_dir
 
     # A compiled call
 
@@ -109,6 +122,8 @@ class Owner:
             raise UnsupportedError("dry_run cannot be called inside a compiled step. Call it between steps.")
         with _CALLS, self._lock.deferring():
             self.finish_all()
+            with private.unrecorded():
+                account.impose(self.device)
             self.caller, self._dry = threading.get_ident(), DryRun(self.recorder)
             try:
                 return self._dry.plan(account, functools.partial(self._record, step), arguments)
@@ -132,6 +147,8 @@ class Owner:
 
     def _begin(self, account: Account, resumed: bool) -> None:
         device, recorder = self.device, self.recorder
+        with private.unrecorded():
+            account.impose(device)
         recorder.mirrors.take_edits()
         in_forward = recorder.tape.units[-1].phase is Phase.FORWARD and bool(recorder.ownership.attached)
         if not (self._open and (resumed or in_forward)):
@@ -243,17 +260,14 @@ class Owner:
             if self._dry is None:
                 self.executor.run(self._account, draws=True)
 
-    def note_resident(self, version: Version) -> None:
-        self.executor.note_resident(version)
-
-    def read(self, cell: Cell, layout: Layout) -> torch.Tensor:
+    def read(self, cell: Cell, layout: Layout, may_map: bool = False) -> torch.Tensor:
         with self._lock:
             if self._dry is not None:
                 return self._dry.read(cell.version, layout)
             self.recorder.mirrors.take_edits([cell])
             self.sync([cell.version])
             with private.unrecorded():
-                return self.device.download(cell.version, layout)
+                return download(self.device, cell.version, layout, may_map)
 
     def run_outside(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """An op on our tensors between calls, or from another thread. It runs now, under the last budget."""

@@ -12,6 +12,7 @@ from partitioner.runtime import private
 from partitioner.runtime.buffers import Buffer
 from partitioner.runtime.errors import UnsupportedError
 from partitioner.runtime.layout import Layout
+from partitioner.runtime.staging import stage
 from partitioner.trace.ownership import become
 from partitioner.trace.storage import Cell
 from partitioner.trace.tensor import Managed, wrap
@@ -62,7 +63,7 @@ def _place_group(owner: Owner, group: list[tuple[str, torch.Tensor]]) -> None:
     source = torch.empty(0, dtype=torch.uint8, device=natives[0].device).set_(private.storage(natives[0]))
     weight = isinstance(group[0][1], torch.nn.Parameter)
     cell = Cell(owner, Value(nbytes, layouts[0].dtype, weight=weight))
-    cell.version.host = owner.device.stage(Layout.flat(torch.uint8, nbytes), source[start : start + nbytes])
+    stage(owner.device, cell.version, source[start : start + nbytes])
     cell.home = group[0][1].device
     del natives, source
     for (name, tensor), layout in zip(group, layouts, strict=True):
@@ -91,7 +92,7 @@ def release(model: torch.nn.Module) -> None:
     storages.clear()
     for owner in OWNERS.values():
         owner.device.drain()
-        owner.device.pool.trim()
+        owner.device.trim()
 
 
 def _plain(tensor: Managed, home: torch.device, storages: dict[Cell, torch.Tensor]) -> torch.Tensor:

@@ -10,15 +10,16 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from partitioner.driver.expectations import Expectation, Expectations, build_graph
+from partitioner.driver.expectations import Expectation, Expectations, build_forms
 from partitioner.driver.segments import Segment
 from partitioner.options import Options
 from partitioner.passes.cost import Costs
+from partitioner.passes.forms import PLAIN, Forms
 from partitioner.passes.hardware import Hardware
 from partitioner.passes.ir import Graph, Op
 from partitioner.passes.pipeline import Compiled, compile_graph
 from partitioner.passes.policy import LINEAR, Places, Policy
-from partitioner.passes.schedule import floor
+from partitioner.passes.residency import NEVER
 from partitioner.passes.solve import RESIDENT, memory
 from partitioner.plan import Stats
 
@@ -32,8 +33,8 @@ CREEP_SHARE = 128
 
 
 class Runnable:
-    def __init__(self, compiled: Compiled, room: int) -> None:
-        self.compiled, self.room = compiled, room
+    def __init__(self, compiled: Compiled, room: int, host_room: int) -> None:
+        self.compiled, self.room, self.host_room = compiled, room, host_room
         self.verified = False
         source = compiled.code.source
         name = f"<partitioner schedule {hashlib.sha256(source.encode()).hexdigest()[:8]} {id(self):x}>"
@@ -43,18 +44,23 @@ class Runnable:
         exec(compile(source, name, "exec"), scope)
         self.run: Callable[..., None] = scope["run"]
 
-    def suits(self, room: int) -> bool:
-        peak = self.compiled.footprint.peak_bytes
-        return peak <= room and (room <= self.room * 1.05 or peak <= self.room // 2)
+    def suits(self, room: int, host_room: int) -> bool:
+        peak, host_peak, disk_peak, _ = self.compiled.footprint
+        on_host = host_peak <= host_room and (host_room <= self.host_room * 1.05 or not disk_peak)
+        return on_host and peak <= room and (room <= self.room * 1.05 or peak <= self.room // 2)
 
 
 @dataclass(eq=False)
 class Entry:
-    graph: Graph
+    forms: Forms
     floor_bytes: int
     floor_cause: str
     expectation: Expectation | None = None  # of a segment that is its whole unit
     variants: OrderedDict[Hashable, Runnable] = field(default_factory=OrderedDict)
+
+    @property
+    def graph(self) -> Graph:
+        return self.forms.graphs[PLAIN]
 
     @cached_property
     def ample_bytes(self) -> int:
@@ -70,18 +76,20 @@ class Planner:
         self.options, self.hardware, self.stats = options, hardware, stats
         self.expectations = Expectations()
         self.solves = 0
+        self.host_room = NEVER
         self._entries: OrderedDict[Hashable, Entry] = OrderedDict()
         self._cached_ops = 0
 
     def entry(self, segment: Segment) -> Entry:
-        entry = self._entries.pop(segment.key, None)
+        key = segment.key, self.host_room
+        entry = self._entries.pop(key, None)
         if entry is None:
-            graph = build_graph(segment.recording)
-            entry = Entry(graph, *floor(graph))
+            forms = build_forms(segment.recording, self.host_room)
+            entry = Entry(forms, *forms.least_floor())
             self._cached_ops += _weight(entry)
             while self._entries and self._cached_ops > MAX_CACHED_OPS:
                 self._cached_ops -= _weight(self._entries.popitem(last=False)[1])
-        self._entries[segment.key] = entry
+        self._entries[key] = entry
         return entry
 
     def policy(self, segment: Segment, entry: Entry, share: Callable[[int], int], idle_bytes: int) -> Policy:
@@ -92,7 +100,7 @@ class Planner:
         expectation: Expectation | None
         if segment.whole:
             if entry.expectation is None:
-                entry.expectation = self.expectations.remember(unit, segment.recording, entry.graph)
+                entry.expectation = self.expectations.remember(unit, segment.recording, entry.forms)
             else:
                 self.expectations.use(entry.expectation)
             expectation = entry.expectation
@@ -105,17 +113,21 @@ class Planner:
             return LINEAR
         if segment.whole and entry.ample_bytes <= share(idle_bytes):
             return RESIDENT  # whatever a larger batch of the same kind needs
-        policy, solved = expectation.policy(share(expectation.idle_bytes), Costs(self.hardware), self.may_pack)
+        policy, solved = expectation.policy(
+            share(expectation.idle_bytes), self.host_room, Costs(self.hardware), self.may_pack
+        )
         self.solves += solved
         return policy
 
-    def runnable(self, entry: Entry, places: Places, policy: Policy, room: int) -> Runnable:
+    def runnable(self, entry: Entry, places: Places, policy: Policy, room: int, host_room: int) -> Runnable:
         key = policy, tuple(places.items())
         known = entry.variants.pop(key, None)
-        if known is None or not known.suits(room):
+        if known is None or not known.suits(room, host_room):
             if known is not None and known.room > room:
                 room = max(entry.floor_bytes, room - room // CREEP_SHARE)
-            known = Runnable(compile_graph(entry.graph, places, policy, room, Costs(self.hardware)), room)
+            graph = entry.forms.graphs[entry.forms.choose(policy.form, places, room)]
+            compiled = compile_graph(graph, places, policy, room, Costs(self.hardware), host_room)
+            known = Runnable(compiled, room, host_room)
             self.stats.plans_built += 1
         entry.variants[key] = known
         if len(entry.variants) > MAX_VARIANTS:
@@ -127,4 +139,4 @@ class Planner:
 
 
 def _weight(entry: Entry) -> int:
-    return len(entry.graph.ops) + 100  # so that many tiny graphs are bounded too
+    return len(entry.graph.ops) * len(entry.forms.graphs) + 100  # so that many tiny graphs are bounded too

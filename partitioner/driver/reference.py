@@ -18,6 +18,7 @@ from partitioner.runtime.device import Device
 from partitioner.runtime.errors import UnsupportedError
 from partitioner.runtime.layout import Layout
 from partitioner.runtime.machine import HERE, ShapeOf
+from partitioner.runtime.staging import download
 from partitioner.trace.fx import to_fx
 from partitioner.trace.shapes import flatten, map_leaves, meta_tensor
 
@@ -43,7 +44,7 @@ class Reference:
 
     def _download(self, name: int, lowest: int = 0) -> Buffer:
         version = self.segment.versions[name]
-        data = self.device.download(version, Layout(torch.uint8, (version.nbytes - lowest,), (1,), lowest))
+        data = download(self.device, version, Layout(torch.uint8, (version.nbytes - lowest,), (1,), lowest))
         return Buffer(data.untyped_storage(), version.nbytes, -lowest)
 
     def compare(self, program: Program, make_room: Callable[[int], None], room: int) -> None:

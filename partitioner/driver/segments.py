@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from partitioner.passes.ir import Value, packed
+from partitioner.passes.ir import TEMPORARY, Value, packed
 from partitioner.passes.ops import RUNNING_STATISTICS, facts
 from partitioner.passes.policy import Place
 from partitioner.runtime.buffers import Slot
@@ -18,6 +18,13 @@ from partitioner.trace.tape import Record, Unit
 
 def obtainable(version: Version) -> bool:
     return version.present or (version.packed is not None and version.packed.present)
+
+
+def place_of(slot: Slot) -> Place:
+    host = slot.host
+    return Place(
+        slot.device is not None, host is not None, host.copy[0] if host and host.copy else None, slot.disk is not None
+    )
 
 
 def replay_reads(record: Record) -> Sequence[Version]:
@@ -57,6 +64,7 @@ class Segment:
         A `closing` segment ends its unit.
         """
         self.unit, self.records, self.closing = unit, records, closing
+        self.started = False
         self.whole = closing and not unit.stages
         everything = unit.recipes + records
         slots: dict[int, Version] = {}
@@ -93,6 +101,8 @@ class Segment:
         self.key: Hashable = tuple([record.key for record in everything]), len(unit.recipes), given, ends
 
     def slot(self, name: int, nbytes: int) -> Slot:
+        if name >= TEMPORARY:
+            return Slot(nbytes)
         if name >= 0:
             return self.versions[name]
         version = self.versions[packed(name)]
@@ -104,11 +114,8 @@ class Segment:
         places = {}
         for name, value in self.recording.values.items():
             slot = self.versions[name] if name >= 0 else self.slot(name, value.nbytes)
-            host = slot.host
-            if host is not None or slot.device is not None:
-                places[name] = Place(
-                    slot.device is not None, host is not None, host.copy[0] if host and host.copy else None
-                )
+            if slot.present:
+                places[name] = place_of(slot)
         return places
 
     def whole_unit(self, later: Collection[Version]) -> Recording:

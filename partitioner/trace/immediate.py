@@ -106,10 +106,10 @@ def on_device(recorder: Recorder, op: Any, facts: Facts, args: tuple[Any, ...], 
         result = Machine(device).call(
             run, tuple(map_leaves(operand, list(args))), real_kwargs, [c.version for c in targets]
         )
-        for cell in targets:
+        for cell in targets:  # its copies on the host and the disk are now stale, and go with the old version
             old, cell.version = cell.version, Version(cell, cell.version.value)
             cell.version.device, old.device = old.device, None
-            keeper.note_resident(cell.version)
+            device.note(cell.version)
         recorder.mirrors.refresh(targets)
         named = {**dict(zip(facts.arguments, args, strict=False)), **kwargs}
         if len(facts.returned) == 1 and facts.returned[0]:
@@ -131,6 +131,6 @@ def _take(recorder: Recorder, result: Any) -> Any:
     recorder.keeper.sync((), spare_bytes=rounded(storage.nbytes()))
     cell = Cell(recorder.keeper, Value(storage.nbytes(), result.dtype))
     cell.version.device = recorder.device.take(storage, storage.nbytes())
-    recorder.keeper.note_resident(cell.version)
+    recorder.device.note(cell.version)
     recorder.cells.append(cell.version.cell)
     return wrap(cell, Layout.of(result))

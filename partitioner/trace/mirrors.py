@@ -15,6 +15,7 @@ import torch
 from partitioner.runtime import private
 from partitioner.runtime.buffers import Buffer
 from partitioner.runtime.layout import Layout
+from partitioner.runtime.staging import download, parts_of, read_into, read_parts, stage
 from partitioner.trace.storage import Cell, Keeper, Version
 from partitioner.trace.tensor import Managed
 
@@ -39,7 +40,8 @@ class Mirrors:
         self.refresh([cell])
         with private.unrecorded():
             if cell not in self._mirrors:
-                self._mirrors[cell], cell.mirrored = _Mirror(self._bytes(cell), weakref.ref(cell.version)), True
+                data = download(self._device, cell.version, Layout.flat(torch.uint8, cell.version.nbytes), may_map=True)
+                self._mirrors[cell], cell.mirrored = _Mirror(data, weakref.ref(cell.version)), True
             data = self._mirrors[cell].data
             return Buffer(private.storage(data), len(data)).view(tensor._layout).detach()
 
@@ -47,10 +49,10 @@ class Mirrors:
         """Carry over what the user wrote to the copies, and forget the copies that nobody holds."""
         for cell, mirror in self._among(cells):
             with private.unrecorded():
-                if mirror.shows() is cell.version and self._ready(cell) and not mirror.data.equal(self._bytes(cell)):
-                    cell.version = Version(cell, cell.version.value)
-                    cell.version.host = self._device.stage(Layout.of(mirror.data), mirror.data)
-                    mirror.shows = weakref.ref(cell.version)
+                if mirror.shows() is cell.version and self._ready(cell) and self._differs(cell, mirror):
+                    edited = Version(cell, cell.version.value)
+                    stage(self._device, edited, mirror.data)
+                    cell.version, mirror.shows = edited, weakref.ref(edited)
             if not private.aliases(mirror.data):
                 del self._mirrors[cell]
                 cell.mirrored = False
@@ -59,7 +61,7 @@ class Mirrors:
         for cell, mirror in self._among(cells):
             if mirror.shows() is not cell.version and (cell.version.present or (cells and self._ready(cell))):
                 with private.unrecorded():
-                    mirror.data.copy_(self._bytes(cell))
+                    read_into(self._device, cell.version, 0, mirror.data)
                 mirror.shows = weakref.ref(cell.version)
 
     def _ready(self, cell: Cell) -> bool:
@@ -70,5 +72,6 @@ class Mirrors:
         chosen = list(self._mirrors) if cells is None else cells
         return [(cell, self._mirrors[cell]) for cell in chosen if cell.mirrored]
 
-    def _bytes(self, cell: Cell) -> torch.Tensor:
-        return self._device.download(cell.version, Layout.flat(torch.uint8, cell.version.nbytes))
+    def _differs(self, cell: Cell, mirror: _Mirror) -> bool:
+        ours = read_parts(self._device, cell.version, 0, len(mirror.data))
+        return not all(map(torch.equal, parts_of(mirror.data), ours))

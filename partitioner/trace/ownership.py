@@ -18,6 +18,7 @@ from partitioner.passes.ir import Value
 from partitioner.runtime import private
 from partitioner.runtime.errors import UnsupportedError
 from partitioner.runtime.layout import Layout
+from partitioner.runtime.staging import stage
 from partitioner.trace.origins import user_line
 from partitioner.trace.storage import Cell, Keeper, Version
 from partitioner.trace.tensor import OWN_ATTRIBUTES, Managed, on_host, point, repoint, wrap
@@ -129,7 +130,7 @@ class Ownership:
             storage = private.storage(native)
             cell = Cell(self._keeper, Value(storage.nbytes(), native.dtype, weight=weight))
             cell.version.device = device.adopt(storage)
-            self._keeper.note_resident(cell.version)
+            device.note(cell.version)
             wrapper = wrap(cell, Layout.of(native))
         wrapper._cell.home = tensor.device
         become(tensor, wrapper, label)
@@ -141,9 +142,9 @@ class Ownership:
         if version.value.lent:
             return
         assert version.device is not None
-        storage = version.device.storage
+        storage = self._device.export(version.device.storage)
         version.device = cell.loan = self._device.borrow(storage, 0)
-        version.device.nbytes, version.host = version.nbytes, None
+        version.device.nbytes, version.host, version.disk = version.nbytes, None, None
         version.device.charge(version.nbytes)
         version.value = replace(version.value, lent=True)
         self._lent[id(storage)] = cell
@@ -177,7 +178,7 @@ class Ownership:
             cell.version.device = loan
         if loan is not None:
             version.nbytes, version.device = loan.nbytes, None
-            version.host = self._device.stage(Layout.flat(torch.uint8, loan.nbytes), loan.raw())
+            stage(self._device, version, loan.raw())
         version.value = replace(version.value, nbytes=version.nbytes, lent=False)
         return True
 

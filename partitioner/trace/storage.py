@@ -67,11 +67,8 @@ class Keeper(Protocol):
     def finish_draws(self) -> None:
         """Run every random op recorded so far."""
 
-    def note_resident(self, version: Version) -> None:
-        """Learn of a value that came onto the device without a schedule."""
-
-    def read(self, cell: Cell, layout: Layout) -> torch.Tensor:
-        """The values of a view, as a new CPU tensor."""
+    def read(self, cell: Cell, layout: Layout, may_map: bool = False) -> torch.Tensor:
+        """The values of a view, as a new CPU tensor. With `may_map` its memory may be a file's."""
 
     def run_outside(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run an op that no recording saw."""

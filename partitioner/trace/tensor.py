@@ -12,6 +12,7 @@ from partitioner.passes.ir import Value
 from partitioner.runtime import private
 from partitioner.runtime.errors import UnsupportedError
 from partitioner.runtime.layout import Layout
+from partitioner.runtime.staging import stage
 from partitioner.trace.origins import user_line
 from partitioner.trace.storage import Cell, Keeper
 
@@ -70,14 +71,14 @@ class Managed(torch.Tensor):
         return format(self.item(), spec) if self.dim() == 0 else object.__format__(self, spec)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        values = read(self)
+        values = self._cell.keeper.read(self._cell, self._layout, may_map=True)
         with private.unrecorded():
             return dress(values, self, dict).__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         if not self.is_leaf:
             raise RuntimeError("Only Tensors created explicitly by the user (graph leaves) support deepcopy")
-        values = read(self)
+        values = self._cell.keeper.read(self._cell, self._layout, may_map=True)
         with private.unrecorded():
             if self.device.type != "cpu":  # a plain copy could break the budget
                 values = on_host(self._cell.keeper, values, self._cell.version.value.weight)
@@ -126,11 +127,11 @@ def read(tensor: Managed) -> torch.Tensor:
 
 
 def on_host(keeper: Keeper, values: torch.Tensor, weight: bool = False) -> Managed:
-    """A tensor that reports the keeper's device, with a copy of `values` in host memory."""
+    """A tensor that reports the keeper's device, with a copy of `values` in host memory or on disk."""
     layout = Layout.of(values)._replace(offset=0, conj=False, neg=False)
     flat = Layout(layout.dtype, (layout.span,), (1,))
     cell = Cell(keeper, Value(layout.end_bytes, layout.dtype, weight=weight))
-    cell.version.host = keeper.device.stage(flat, values.as_strided(flat.shape, flat.stride))
+    stage(keeper.device, cell.version, values.as_strided(flat.shape, flat.stride))
     return wrap(cell, layout)
 
 

@@ -35,6 +35,7 @@ def adam(
     square: torch.Tensor,
     scale: torch.Tensor | None,
     h: AdamStep,
+    scratch: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Update one parameter and its moments with eager's arithmetic, bit for bit.
 
@@ -49,7 +50,7 @@ def adam(
         else:
             getattr(operands[0], name)(*operands[1:], **options)
 
-    scratch = torch.empty_like(param)
+    scratch = torch.empty_like(param) if scratch is None else scratch
     penalty = h.weight_decay != 0 and not h.decoupled
     if scale is not None or penalty or grad.dtype != param.dtype:
         grad = scratch.copy_(grad)

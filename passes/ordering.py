@@ -1,0 +1,92 @@
+"""Add an event wherever one queue touches what another has, unless earlier events order them already."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from partitioner.passes.instructions import ROUTES, Action, Finish, Instruction, Record, Tier, Wait, Work
+from partitioner.passes.policy import Places
+from partitioner.passes.recompute import Step
+from partitioner.passes.split import FRAMES
+from partitioner.passes.tiles import open_windows
+from partitioner.runtime.events import Queue
+
+_Buffer = tuple[Tier, int]
+_START = -1  # stands for the work that the compute queue had before this schedule
+# Allocating and freeing count as writes by the compute queue, which for the disk's queues means that the
+# caller waits. The pool itself orders a host buffer's next owner after any work in flight.
+_BOOKKEEPING = {
+    Action.ALLOCATE: (Queue.COMPUTE, Tier.DEVICE),
+    Action.FREE: (Queue.COMPUTE, Tier.DEVICE),
+    Action.EVICT: (Queue.COMPUTE, Tier.HOST),
+    Action.FREE_DISK: (Queue.COMPUTE, Tier.DISK),
+    Action.FREE_HOST: (None, Tier.HOST),
+    Action.RESERVE_HOST: (None, Tier.HOST),
+    Action.RESERVE_DISK: (None, Tier.DISK),
+}
+
+
+def _off_device(names: Iterable[int]) -> list[_Buffer]:
+    return [(tier, name) for name in names for tier in (Tier.HOST, Tier.DISK)]
+
+
+def _accesses(work: Work) -> tuple[Queue | None, list[_Buffer], list[_Buffer]]:
+    """An instruction's queue, reads and writes."""
+    if isinstance(work, Finish):
+        return Queue.COMPUTE, [], [(Tier.DEVICE, name) for name in work.kept]
+    if isinstance(work, Step):
+        op, side = work.op, Tier.HOST if work.host else Tier.DEVICE
+        if op.target in FRAMES:  # all earlier work on the wholes or their windows ends before any later work
+            pieces = [window.piece for window in op.args[1]] if op.target is open_windows else []
+            return Queue.COMPUTE, [], _off_device([*op.reads, *op.makes, *pieces])
+        if work.reuse:
+            return None, [], [(side, name) for name in work.fresh]
+        written = [*work.fresh, *(name for pair in op.writes for name in pair)]
+        return Queue.CPU if work.host else Queue.COMPUTE, [(side, n) for n in op.reads], [(side, n) for n in written]
+    action, name = work
+    if action in ROUTES:
+        queue, source, target = ROUTES[action]
+        return queue, [(source, name)], [(target, name)]
+    if action is Action.DROP_COPY:
+        return None, [], []
+    owner, tier = _BOOKKEEPING[action]
+    return owner, [], [(tier, name)]
+
+
+def insert_waits(instructions: list[Work], places: Places) -> Iterator[Instruction]:
+    # Per queue, the latest instruction on each queue that it follows.
+    seen = {queue: [_START - 1] * len(Queue) for queue in Queue}
+    seen[Queue.COMPUTE][Queue.COMPUTE] = _START
+    done = {_START: (Queue.COMPUTE, seen[Queue.COMPUTE])}
+    writer: dict[_Buffer, int] = {(Tier.DEVICE, name): _START for name, place in places.items() if place.device}
+    readers: defaultdict[_Buffer, dict[Queue, int]] = defaultdict(dict)
+    waits: defaultdict[int, list[Wait]] = defaultdict(list)
+    for i, instruction in enumerate(instructions):
+        queue, reads, writes = _accesses(instruction)
+        if queue is not None:
+            earlier = {writer[buffer] for buffer in reads + writes if buffer in writer}
+            earlier.update(j for buffer in writes for j in readers[buffer].values())
+            for j in sorted(earlier, reverse=True):
+                other, clock = done[j]
+                if seen[queue][other] < j:
+                    waits[i].append(Wait(queue, j))
+                    seen[queue] = list(map(max, seen[queue], clock))
+            seen[queue] = [i if other is queue else j for other, j in zip(Queue, seen[queue], strict=True)]
+            done[i] = queue, seen[queue]
+            for buffer in reads:
+                readers[buffer][queue] = i
+        for buffer in writes:
+            readers.pop(buffer, None)
+            writer[buffer] = i
+            if queue is None:
+                del writer[buffer]
+    awaited = sorted({wait.event for group in waits.values() for wait in group})
+    events = {i: number for number, i in enumerate(awaited)}
+    if _START in events:
+        yield Record(Queue.COMPUTE, events[_START])
+    for i, instruction in enumerate(instructions):
+        yield from (wait._replace(event=events[wait.event]) for wait in waits.get(i, ()))
+        yield instruction
+        if i in events:
+            yield Record(done[i][0], events[i])

@@ -1,0 +1,140 @@
+"""Write out an op's pieces, and put their results together."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Iterable, Mapping, MutableMapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from partitioner.passes.axes import MATMULS, Along, Axis
+from partitioner.passes.ir import TEMPORARY, Op, Ref, Value
+from partitioner.passes.ops import ACCUMULATE, CAST, aten
+from partitioner.runtime.kernels.pieces import norm_of_norms
+from partitioner.runtime.layout import Layout
+from partitioner.runtime.machine import HERE
+
+MAX_PIECES = 64
+COUNTS = (2, 4, 8, 16, 32, MAX_PIECES)
+
+
+def spans(size: int, count: int) -> list[tuple[int, int]]:
+    """At most `count` stretches. Their length is round, which suits vector units and whole pages."""
+    step = -(-size // count)
+    unit = 1024 if step >= 16384 else 16 if step >= 128 else 1
+    step = -(-step // unit) * unit
+    return [(start, min(start + step, size)) for start in range(0, size, step)]
+
+
+class Builder:
+    """New ops, and the temporary values that they pass to each other."""
+
+    def __init__(self, values: MutableMapping[int, Value], first_name: int | None = None) -> None:
+        self.values = values
+        self.ops: list[Op] = []
+        self._next = first_name or max(TEMPORARY, max(values, default=0) + 1)
+
+    def trial(self) -> Builder:
+        """A builder whose values this one never sees."""
+        return Builder(ChainMap({}, self.values), self._next)
+
+    def name(self, value: Value) -> int:
+        self.values[self._next] = value
+        self._next += 1
+        return self._next - 1
+
+    def temporary(self, layout: Layout, label: str) -> Ref:
+        layout = layout._replace(offset=0)
+        return Ref(self.name(Value(layout.end_bytes, layout.dtype, label)), layout)
+
+    def add(
+        self,
+        like: Op,
+        target: Any,
+        args: Iterable[Any],
+        kwargs: Mapping[str, Any] | None = None,
+        outputs: Iterable[Ref | None] = (),
+        writes: Iterable[tuple[int, int]] = (),
+    ) -> None:
+        """Add a part of the work of `like`, whose run-time numbers and source line it shares."""
+        fields = like.phase, like.module, like.source, like.flags, False, like.stage
+        self.ops.append(
+            Op(like.index, target, tuple(args), kwargs or {}, tuple(outputs), tuple(writes), *fields, covers=())
+        )
+
+    def take(self, covers: tuple[int, ...]) -> list[Op]:
+        """The ops added so far. The last one ends the recorded ops in `covers`."""
+        (*ops, last), self.ops = self.ops, []
+        return [*ops, replace(last, covers=covers)]
+
+    def working_set(self, op: Op) -> int:
+        return sum(self.values[name].size for name in op.reads + op.fresh)
+
+
+class Collector:
+    """Runs the pieces of an axis, and builds its result from theirs on the device."""
+
+    def __init__(self, builder: Builder, axis: Axis, count: int) -> None:
+        assert axis.output is not None
+        self.builder, self.axis, self.op, self.count = builder, axis, axis.op, count
+        self.result: Ref = axis.output.ref if isinstance(axis.output, Along) else axis.output
+        self.dtype = self.result.layout.dtype
+        # Sums of 16-bit pieces are kept in float32, as a kernel's own sums are.
+        self.widens = self.dtype in (torch.bfloat16, torch.float16) and axis.output is self.result and axis.norm is None
+        self.so_far: Ref | None = None
+        self._added = self._last = 0
+
+    def add(self, start: int, stop: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        axis, layout = self.axis, self.result.layout
+        if isinstance(axis.output, Along):
+            self._put(layout, layout.narrow(axis.output.dim, start, stop), args, kwargs)
+        elif axis.norm is not None:
+            norms = Layout.contiguous(self.dtype, (self.count,))
+            self._put(norms, layout._replace(offset=self._added), args, kwargs)
+        elif self.so_far is None:
+            self.so_far = self._run(axis.target, layout, args, kwargs)
+            if self.widens:
+                self.so_far = self._run(
+                    CAST, layout._replace(dtype=torch.float32), [self.so_far], {"dtype": torch.float32}
+                )
+        elif axis.target not in MATMULS:
+            self._write(ACCUMULATE, self.so_far.layout, self._run(axis.target, layout, args, kwargs))
+        elif self.widens:
+            self._write(ACCUMULATE, self.so_far.layout, self._run(aten.mm.default, layout, args[-2:]))
+        else:
+            self._write(aten.addmm_.default, layout, *args[-2:])
+        self._added += 1
+        self._last = len(self.builder.ops) - 1
+
+    def finish(self) -> None:
+        builder, result = self.builder, self.result
+        assert self.so_far is not None
+        if self.axis.norm is not None:
+            builder.add(self.op, norm_of_norms, [self.so_far, self.axis.norm], outputs=[result])
+        elif self.widens:
+            builder.add(self.op, CAST, [self.so_far], {"dtype": self.dtype}, [result])
+        elif (last := builder.ops[self._last]).writes:
+            builder.ops[self._last] = replace(last, writes=((last.writes[0][0], result.value),))
+        else:
+            builder.ops[self._last] = replace(last, outputs=(result,))
+
+    def _run(self, target: Any, layout: Layout, args: Iterable[Any], kwargs: dict[str, Any] | None = None) -> Ref:
+        made = self.builder.temporary(layout, self.op.module)
+        self.builder.add(self.op, target, args, kwargs, [made])
+        return made
+
+    def _put(self, whole: Layout, part: Layout, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self.so_far is None:
+            sizes = list(whole.shape), list(whole.stride)
+            self.so_far = self._run(aten.empty_strided.default, whole, sizes, {"dtype": self.dtype, "device": HERE})
+        piece = self._run(self.axis.target, Layout.contiguous(self.dtype, part.shape), args, kwargs)
+        self._write(aten.copy_.default, part, piece)
+
+    def _write(self, target: Any, layout: Layout, *args: Any) -> None:
+        assert self.so_far is not None
+        old = self.so_far.value
+        new = self.builder.name(self.builder.values[old])
+        self.builder.add(self.op, target, [Ref(old, layout), *args], writes=[(old, new)])
+        self.so_far = self.so_far._replace(value=new)

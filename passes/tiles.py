@@ -1,0 +1,119 @@
+"""Run one op in tiles, so that its large operands and its result only visit the device a window at a time.
+
+Two marker ops frame the tiles. `open_windows` needs the large values off the device, and makes each window
+there a value of its own, which the scheduler then moves as it moves any other. `close_windows` needs the
+written windows back, and makes the new versions of the wholes.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from partitioner.passes.axes import Along, Axis
+from partitioner.passes.ir import Op, Ref, Value
+from partitioner.passes.pieces import MAX_PIECES, Builder, Collector, spans
+from partitioner.runtime.kernels.adam import adam
+from partitioner.runtime.layout import Layout
+
+MIN_TILE_BYTES = 128 << 10  # over all of a tile's windows: a smaller transfer is mostly latency
+STREAMED_SHARE = 8  # an operand that is less than this fraction of the largest stays whole
+
+
+class Window(NamedTuple):
+    piece: int
+    whole: int
+    start: int  # in bytes
+
+
+def open_windows(wholes: list[Ref], windows: tuple[Window, ...], written: tuple[int, ...]) -> None:
+    raise NotImplementedError("a marker in schedules")
+
+
+def close_windows(wholes: list[Ref], pieces: list[Ref]) -> None:
+    raise NotImplementedError("a marker in schedules")
+
+
+def _is_outermost(along: Along) -> bool:
+    """Whether each stretch of the dimension is a range of bytes that no other stretch shares."""
+    layout = along.ref.layout
+    return bool(layout.stride[along.dim] >= layout.narrow(along.dim, 0, 1).span)
+
+
+class Tiling:
+    """Which values an axis would stream, and into how many tiles at most."""
+
+    def __init__(self, axis: Axis, values: Mapping[int, Value]) -> None:
+        self.axis, self.op = axis, axis.op
+        uses: defaultdict[int, set[Along | Ref]] = defaultdict(set)
+        for leaf in (*axis.leaves(), axis.output):
+            ref = leaf.ref if type(leaf) is Along else leaf
+            if type(ref) is Ref and leaf is not None:
+                uses[ref.value].add(leaf)
+        sizes = {
+            name: values[name].size
+            for name, (leaf, *others) in uses.items()
+            if not others and type(leaf) is Along and _is_outermost(leaf) and values[name].size
+        }
+        # A write to a whole on the device could not be undone, or finished, after an error between tiles.
+        self.written = dict(self.op.writes)
+        largest = max(sizes.values(), default=0)
+        self.streamed = {
+            name for name, size in sizes.items() if name in self.written or size * STREAMED_SHARE >= largest
+        }
+        possible = self.streamed.issuperset(self.written)
+        self.most = possible * min(MAX_PIECES, axis.size, sum(sizes[name] for name in self.streamed) // MIN_TILE_BYTES)
+
+    def write(self, builder: Builder, count: int, sample: bool = False) -> list[Op]:
+        """A `sample` has only the first two tiles, which need as much room as any."""
+        axis, op, output = self.axis, self.op, self.axis.output
+        stretches = spans(axis.size, count)
+        streams_result = isinstance(output, Along) and output.ref.value in self.streamed
+        collector = None if output is None or streams_result else Collector(builder, axis, len(stretches))
+        # The result goes by another name until it is whole. Adam's is only scratch.
+        drafts = {
+            builder.name(builder.values[name]): name for name in op.fresh if streams_result and op.target is not adam
+        }
+        given: list[Window] = []
+        made: list[Window] = []
+
+        def window(ref: Ref, pieces: dict[int, Ref], windows: list[Window]) -> Ref:
+            if ref.value not in self.streamed and ref.value not in drafts:
+                return ref
+            if ref.value not in pieces:
+                pieces[ref.value] = builder.temporary(ref.layout, builder.values[ref.value].label)
+                windows.append(
+                    Window(pieces[ref.value].value, ref.value, ref.layout.offset * ref.layout.dtype.itemsize)
+                )
+            return pieces[ref.value]
+
+        for start, stop in stretches[: 2 if sample else None]:
+            pieces: dict[int, Ref] = {}
+            args, kwargs = axis.bind(start, stop, functools.partial(window, pieces=pieces, windows=given))
+            if collector:
+                collector.add(start, stop, args, kwargs)
+                continue
+            outputs, writes = [], []
+            if isinstance(output, Along):
+                layout = output.ref.layout.narrow(output.dim, start, stop)
+                outputs = [window(Ref(name, layout), {}, made) for name in drafts] or [builder.temporary(layout, "")]
+            for old in (w for w in given[-len(pieces) :] if w.whole in self.written):
+                made.append(old._replace(piece=builder.name(builder.values[old.piece])))
+                writes.append((old.piece, made[-1].piece))
+            builder.add(op, axis.target, args, kwargs, outputs, writes)
+        if collector:
+            collector.finish()
+
+        def refs(names: list[int]) -> list[Ref]:
+            return [Ref(name, Layout.flat(builder.values[name].dtype, builder.values[name].nbytes)) for name in names]
+
+        wholes = sorted(self.streamed.intersection(op.reads))
+        changed = (*self.written.items(), *drafts.items())
+        builder.add(op, close_windows, [refs([*wholes, *drafts]), refs([w.piece for w in made])], writes=changed)
+        args = refs(wholes), (*given, *made), tuple(old for old, _ in changed)
+        fresh = refs([*drafts, *(w.piece for w in given)])
+        builder.ops.insert(0, replace(builder.ops[-1], target=open_windows, args=args, outputs=tuple(fresh), writes=()))
+        return builder.take(op.completes)

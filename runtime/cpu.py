@@ -1,0 +1,163 @@
+"""The back end for a machine without a GPU: RAM is the fast tier, and the disk is the only other one.
+
+`malloc` keeps what is freed, and filling pages that it maps afresh is slower than most kernels. So large
+values live in mappings of our own, which are reused, and kernels write their results straight into those.
+"""
+
+from __future__ import annotations
+
+import functools
+import mmap
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from partitioner.runtime import memory, private
+from partitioner.runtime.buffers import Buffer, DeviceBuffer, Operand
+from partitioner.runtime.kernels.adam import adam
+from partitioner.runtime.ledger import LedgerDevice
+
+MIN_MAPPED_BYTES = 256 << 10
+# Left out of every plan, for the tape and the plans themselves, and for kernels' code and scratch.
+RESERVE_BYTES, RESERVE_SHARE = 128 << 20, 1 / 4
+HEAP_SLACK_BYTES = 16 << 20  # freed memory that `malloc` may keep
+_COPY_BYTES = 4 << 20
+_WRITE_IN_PLACE = (
+    "mm",
+    "addmm",
+    "bmm",
+    "cat",
+    "nll_loss_backward",
+    "_softmax",
+    "_softmax_backward_data",
+    "_log_softmax",
+    "_log_softmax_backward_data",
+)
+aten: Any = torch.ops.aten
+
+Into = Callable[..., torch.Tensor]  # takes the result's memory, and then the op's arguments
+_BY_HAND: dict[Any, Into] = {
+    aten.empty_strided.default: lambda out, *_, **__: out,
+    aten.empty.memory_format: lambda out, *_, **__: out,
+    aten.zeros_like.default: lambda out, *_, **__: out.zero_(),
+    aten.clone.default: lambda out, source, **_: out.copy_(source),
+    aten._to_copy.default: lambda out, source, **_: out.copy_(source),
+    adam: lambda out, *args: adam(*args, scratch=out),  # type: ignore[misc]
+}
+
+
+@functools.cache
+def _writer(target: Any) -> Into | None:
+    """A form of an op that writes into given memory, where that is the same kernel."""
+    if target in _BY_HAND:
+        return _BY_HAND[target]
+    if not isinstance(target, private.OpOverload) or target.namespace != "aten":
+        return None
+    if torch.Tag.pointwise not in target.tags and target.overloadpacket.__name__ not in _WRITE_IN_PLACE:
+        return None
+    wanted = [(a.name, str(a.type)) for a in private.schema(target).arguments]
+    for overload in (getattr(target.overloadpacket, name) for name in target.overloadpacket.overloads()):
+        *given, last = private.schema(overload).arguments or [None]
+        same = last is not None and last.is_out and [(a.name, str(a.type)) for a in given] == wanted
+        if same and last is not None and torch.Tag.generated not in overload.tags:  # a generated one copies
+            return functools.partial(_call_with_out, overload, last.name)
+    return None
+
+
+def _call_with_out(overload: Any, name: str, out: torch.Tensor, /, *args: Any, **kwargs: Any) -> torch.Tensor:
+    overload(*args, **kwargs, **{name: out})
+    return out
+
+
+class CpuDevice(LedgerDevice):
+    name = "cpu"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._idle: deque[mmap.mmap] = deque()  # the longest idle first
+        self._most = 0  # that the ledger has held
+        self._other_bytes = 0  # the rest of the process, when the heap was last trimmed
+
+    def total_bytes(self) -> int:
+        return memory.system_bytes()[0]
+
+    def available_bytes(self) -> int:
+        return max(1, memory.share_bytes() + self.own.nbytes)
+
+    def reserve_bytes(self, budget: int) -> int:
+        return min(RESERVE_BYTES, int(budget * RESERVE_SHARE))
+
+    def limit_host(self, host_budget: int, spill_dir: Path | None) -> None:
+        self.disk.configure(spill_dir, host_budget)
+        self.host_room = 0
+
+    def takes_staged(self, nbytes: int) -> bool:
+        return not nbytes or self.own.nbytes + self.outside_bytes() + nbytes <= self.capacity // 2
+
+    def pin(self, address: int, nbytes: int) -> bool:
+        return False
+
+    def unpin(self, address: int) -> None:
+        pass
+
+    def allocate(self, nbytes: int, where: torch.device | None = None) -> DeviceBuffer:
+        return super().allocate(nbytes) if nbytes < MIN_MAPPED_BYTES else self.take(self._mapped(nbytes), nbytes)
+
+    def run(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], out: Sequence[Operand | None]) -> Any:
+        nbytes = sum([operand.slot.nbytes for operand in out if operand is not None])
+        if nbytes >= MIN_MAPPED_BYTES:
+            writer, first = _writer(target), out[0]
+            if writer and first and len(out) == 1 and first.layout.dense and not any(first.layout[3:]):
+                return writer(Buffer(self._mapped(nbytes), nbytes).view(first.layout), *args, **kwargs)
+            self._make_way(nbytes)
+        return target(*args, **kwargs)
+
+    def export(self, storage: torch.UntypedStorage) -> torch.UntypedStorage:
+        if storage.resizable():
+            return storage
+        self._make_way(_COPY_BYTES)
+        source = Buffer(storage, storage.nbytes()).raw()
+        plain = torch.empty_like(source)
+        for start in range(0, len(source), _COPY_BYTES):
+            part = source[start : start + _COPY_BYTES]
+            plain[start : start + _COPY_BYTES] = part
+            memory.advise(part.data_ptr(), len(part), getattr(mmap, "MADV_DONTNEED", 0))
+        return plain.untyped_storage()
+
+    def trim(self) -> None:
+        super().trim()
+        self._idle.clear()
+        memory.trim_heap()
+
+    def settle(self) -> None:
+        self._make_way(0)
+
+    def _mapped(self, nbytes: int) -> torch.UntypedStorage:
+        size = memory.whole_pages(nbytes)
+        region = next((region for region in reversed(list(self._idle)) if len(region) == size), None)
+        if region is None:
+            self._make_way(size)
+            region = memory.map_pages(size)
+        else:
+            self._idle.remove(region)
+        storage = memory.storage_over(region, nbytes)
+        weakref.finalize(storage, self._idle.append, region).atexit = False
+        return storage
+
+    def _make_way(self, nbytes: int) -> None:
+        """Give back memory that nothing uses, so that the process can grow by `nbytes`."""
+        used = self.ledger.nbytes
+        self._most = max(self._most, used + nbytes)
+        room = min(self.capacity - self.reserve_bytes(self.capacity) - self.outside_bytes(), self._most * 5 // 4)
+        idle = sum(map(len, list(self._idle)))
+        while self._idle and used + idle + nbytes > room:
+            idle -= len(self._idle.popleft())
+        other = memory.resident_bytes() - used - idle
+        if other > self._other_bytes + max(HEAP_SLACK_BYTES, (self.capacity - self._most) // 4):
+            memory.trim_heap()
+            self._other_bytes = memory.resident_bytes() - used - idle
+        self._other_bytes = min(self._other_bytes, other)

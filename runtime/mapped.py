@@ -1,0 +1,77 @@
+"""Plain CPU tensors whose memory is a nameless file, for the state dict of a model that RAM cannot hold."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+
+from partitioner.runtime import memory
+from partitioner.runtime.spill import claim, explained, nameless_file
+
+MIN_BYTES = 1 << 20  # a process may only have some 65,000 mappings
+SWEEP_SECONDS = 0.02
+SWEEP_BYTES = 16 << 20  # growth of the process that starts a sweep
+
+
+class _Sweeper:
+    """Pages that someone has read count as the process's until they are unmapped, which loses nothing."""
+
+    def __init__(self) -> None:
+        self._storages: list[weakref.ref[torch.UntypedStorage]] = []
+        self._lock = threading.Lock()
+        self._thread: threading.Thread | None = None
+
+    def watch(self, storage: torch.UntypedStorage) -> None:
+        with self._lock:
+            self._storages.append(weakref.ref(storage))
+            if self._thread is None or not self._thread.is_alive():
+                self._thread = threading.Thread(target=self._run, name="partitioner-sweep", daemon=True)
+                self._thread.start()
+
+    def _run(self) -> None:
+        least = memory.resident_bytes()
+        while True:
+            time.sleep(SWEEP_SECONDS)
+            with self._lock:
+                references = self._storages = [ref for ref in self._storages if ref() is not None]
+                if not references:
+                    self._thread = None
+                    return
+            if (resident := memory.resident_bytes()) > least + SWEEP_BYTES:
+                for reference in list(references):
+                    _unmap(reference())
+                least = memory.resident_bytes()
+            least = min(least, resident)
+
+
+def _unmap(storage: torch.UntypedStorage | None) -> None:
+    if storage is not None and storage.filename is not None:  # `share_memory_` may have moved it
+        memory.advise(storage.data_ptr(), storage.nbytes(), mmap.MADV_DONTNEED)
+
+
+_SWEEPER = _Sweeper()
+
+
+def suits(nbytes: int) -> bool:
+    return nbytes >= MIN_BYTES and sys.platform == "linux"
+
+
+def copy_of(parts: Iterable[torch.Tensor], nbytes: int, directory: Path) -> torch.Tensor:
+    with nameless_file(directory) as file:
+        claim(file.fileno(), 0, nbytes, directory)
+        for part in parts:
+            left = part.numpy().data
+            with explained("write a copy of a tensor", directory):
+                while left:
+                    left = left[os.write(file.fileno(), left) :]
+        data = torch.from_file(f"/proc/self/fd/{file.fileno()}", shared=True, size=nbytes, dtype=torch.uint8)
+    _SWEEPER.watch(data.untyped_storage())
+    return data

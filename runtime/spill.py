@@ -1,0 +1,214 @@
+"""Spill files. They have no name, so nobody else can open them, and they go with the process however it ends."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import errno
+import os
+import re
+import shutil
+import tempfile
+import warnings
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from partitioner.runtime.errors import UnsupportedError, format_bytes
+from partitioner.runtime.memory import PAGE, map_pages, whole_pages
+
+_RAM_FILE_SYSTEMS = ("tmpfs", "ramfs", "devtmpfs")
+
+
+def is_in_ram(directory: Path) -> bool:
+    try:
+        mounts = [line.split() for line in Path("/proc/self/mounts").read_text(errors="surrogateescape").splitlines()]
+    except OSError:
+        return False
+    kinds = {Path(re.sub(r"\\([0-7]{3})", lambda m: chr(int(m[1], 8)), row[1])): row[2] for row in mounts}
+    real = directory.resolve()
+    return next((kinds[path] for path in (real, *real.parents) if path in kinds), "") in _RAM_FILE_SYSTEMS
+
+
+def default_directory() -> Path:
+    """The user's cache folder, or failing that a temporary one: the first that is on a real disk."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "partitioner"
+    fallback = Path(tempfile.gettempdir())
+    for directory in (cache, Path("/var/tmp"), fallback):
+        with contextlib.suppress(OSError):
+            if directory.is_absolute() and not is_in_ram(directory):
+                directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+                if os.access(directory, os.W_OK | os.X_OK):
+                    return directory
+    return fallback
+
+
+@contextlib.contextmanager
+def explained(doing: str, directory: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OSError(
+            error.errno,
+            f"partitioner could not {doing} in {directory}: {error.strerror or error}. "
+            "Free some space there, choose another spill_dir, or raise the budgets so that less is spilled",
+        ) from error
+
+
+def nameless_file(directory: Path) -> IO[bytes]:
+    with explained("create a spill file", directory):
+        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        return tempfile.TemporaryFile(buffering=0, prefix="partitioner-", dir=directory)
+
+
+def claim(descriptor: int, start: int, nbytes: int, directory: Path) -> None:
+    """Take disk space now, so that a full disk cannot fail a write that is under way."""
+    with explained(f"take {format_bytes(nbytes)} more of disk", directory):
+        if hasattr(os, "posix_fallocate"):
+            try:
+                os.posix_fallocate(descriptor, start, nbytes)
+                return
+            except OSError as error:
+                if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
+                    raise
+        os.ftruncate(descriptor, start + nbytes)
+
+
+class Extent:
+    """Bytes of a spill file, which are free again when this object dies. A window is a part of its `parent`."""
+
+    __slots__ = ("accesses", "file", "nbytes", "offset", "parent")
+
+    def __init__(self, file: SpillFile, offset: int, nbytes: int, parent: Extent | None = None) -> None:
+        self.file, self.offset, self.nbytes, self.parent = file, offset, nbytes, parent
+        self.accesses: Any = None  # for a back end that checks ordering
+
+    def window(self, start: int, nbytes: int) -> Extent:
+        return Extent(self.file, self.offset + start, nbytes, self)
+
+    def __del__(self) -> None:
+        if self.parent is None and self.nbytes:
+            self.file.returned.append((self.offset, whole_pages(self.nbytes)))
+
+
+class SpillFile:
+    def __init__(self, directory: Path) -> None:
+        if not hasattr(os, "preadv"):
+            raise UnsupportedError("spilling to disk needs a POSIX system. Raise the budgets, or use WSL.")
+        self.directory = directory
+        self._file = nameless_file(directory)
+        self._process = os.getpid()
+        self._size = 0
+        self._free: list[tuple[int, int]] = []  # (offset, bytes), in order
+        self.returned: deque[tuple[int, int]] = deque()  # extents die on any thread, so they only append here
+        self.direct = self._try_direct()
+        if is_in_ram(directory):
+            warnings.warn(
+                f"{directory} is in RAM (tmpfs), so spilling there saves no memory. Give a spill_dir on a real disk.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+    def __del__(self) -> None:
+        if hasattr(self, "_file"):
+            self._file.close()
+
+    def _try_direct(self) -> bool:
+        """Direct I/O keeps the file out of the page cache, and takes a tenth of the CPU time."""
+        import fcntl
+
+        descriptor = self._file.fileno()
+        flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | os.O_DIRECT)
+            os.pwrite(descriptor, map_pages(PAGE), 0)
+        except (AttributeError, OSError):
+            fcntl.fcntl(descriptor, fcntl.F_SETFL, flags)
+            return False
+        return True
+
+    def check_process(self) -> None:
+        if os.getpid() != self._process:
+            raise UnsupportedError(
+                "a forked process uses a tensor that is spilled to disk, where its parent may overwrite it. "
+                "Copy the tensor with .clone() before the fork."
+            )
+
+    def allocate(self, nbytes: int) -> Extent:
+        self.check_process()
+        self._collect()
+        size = whole_pages(nbytes)
+        if not size:
+            return Extent(self, 0, 0)
+        fits = [(length, i) for i, (_, length) in enumerate(self._free) if length >= size]
+        if fits:
+            offset, length = self._free.pop(min(fits)[1])
+            if length > size:
+                bisect.insort(self._free, (offset + size, length - size))
+            return Extent(self, offset, nbytes)
+        offset = self._end_in_use()
+        claim(self._file.fileno(), self._size, offset + size - self._size, self.directory)
+        self._resized(offset, offset + size)
+        return Extent(self, offset, nbytes)
+
+    def in_use(self) -> int:
+        self._collect()
+        return self._size - sum(length for _, length in self._free)
+
+    def check_space(self, nbytes: int) -> None:
+        """Raise unless `nbytes` more can be spilled."""
+        free = self._size - self.in_use() + shutil.disk_usage(self.directory).free
+        if nbytes > free:
+            with explained(f"spill {format_bytes(nbytes)} more", self.directory):
+                raise OSError(errno.ENOSPC, f"only {format_bytes(free)} is free")
+
+    def trim(self) -> None:
+        self._collect()
+        end = self._end_in_use()
+        if os.getpid() == self._process:
+            os.ftruncate(self._file.fileno(), end)
+            self._resized(end, end)
+
+    def read(self, offset: int, pages: memoryview) -> None:
+        """The offset, the length and the memory's address are whole pages, here and in `write`."""
+        with explained("read its spill file", self.directory):
+            done = 0
+            while done < len(pages):
+                count = os.preadv(self._file.fileno(), [pages[done:]], offset + done)
+                if not count:
+                    raise OSError(errno.EIO, "it ends early")
+                done += count
+            self._uncache(offset, done)
+
+    def write(self, offset: int, pages: memoryview) -> None:
+        with explained("write its spill file", self.directory):
+            done = 0
+            while done < len(pages):
+                done += os.pwrite(self._file.fileno(), pages[done:], offset + done)
+            if not self.direct:
+                os.fsync(self._file.fileno())  # only clean pages can be dropped, and this reports a failed write
+            self._uncache(offset, done)
+
+    def _uncache(self, offset: int, nbytes: int) -> None:
+        if not self.direct and hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(self._file.fileno(), offset, nbytes, os.POSIX_FADV_DONTNEED)
+
+    def _end_in_use(self) -> int:
+        return self._free[-1][0] if self._free and sum(self._free[-1]) == self._size else self._size
+
+    def _resized(self, old_end_in_use: int, size: int) -> None:
+        if old_end_in_use < self._size:
+            self._free.pop()
+        self._size = size
+
+    def _collect(self) -> None:
+        while self.returned:
+            offset, length = self.returned.popleft()
+            i = bisect.bisect(self._free, (offset, length))
+            if i < len(self._free) and self._free[i][0] == offset + length:
+                length += self._free.pop(i)[1]
+            if i and sum(self._free[i - 1]) == offset:
+                i -= 1
+                offset, length = self._free[i][0], length + self._free.pop(i)[1]
+            self._free.insert(i, (offset, length))

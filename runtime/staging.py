@@ -1,0 +1,84 @@
+"""Put values in and take them out, from the calling thread and between schedules."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+import torch
+
+from partitioner.runtime import mapped
+from partitioner.runtime.buffers import Buffer, Slot
+from partitioner.runtime.device import Device
+from partitioner.runtime.events import Queue
+from partitioner.runtime.layout import Layout
+from partitioner.runtime.pool import size_class
+
+PART_BYTES = 8 << 20  # a large value passes through RAM this much at a time
+
+
+def parts_of(data: torch.Tensor) -> Iterator[torch.Tensor]:
+    return (data[start : start + PART_BYTES] for start in range(0, len(data), PART_BYTES))
+
+
+def stage(device: Device, slot: Slot, source: torch.Tensor) -> None:
+    """Give a slot a copy of a contiguous, one-dimensional tensor, wherever the budgets leave room."""
+    data = source.detach().resolve_conj().resolve_neg()
+    stage_parts(device, slot, [data.view(torch.uint8)] if len(data) else [])
+
+
+def stage_parts(device: Device, slot: Slot, parts: Iterable[torch.Tensor], to_disk: bool = False) -> None:
+    """The same from rows of bytes, which need not all be in memory at once."""
+    nbytes, start = slot.nbytes, 0
+    target: Buffer
+    if not (to_disk and nbytes) and device.takes_staged(nbytes):
+        target = slot.device = device.allocate(nbytes)
+    elif not (to_disk and nbytes) and device.pool.in_use() + size_class(nbytes) <= device.host_room:
+        target = slot.host = device.idle_host_buffer(nbytes)
+    else:
+        extent = device.disk.file.allocate(nbytes)
+        for part in parts:
+            for piece in [part] if part.is_cpu else (piece.cpu() for piece in parts_of(part)):
+                device.disk.transfer(Queue.DISK_OUT, extent.window(start, len(piece)), piece)
+                start += len(piece)
+        slot.disk = extent
+        return
+    for part in parts:
+        target.raw()[start : start + len(part)].copy_(part)
+        start += len(part)
+    device.note(slot)
+
+
+def read_into(device: Device, slot: Slot, start: int, target: torch.Tensor) -> None:
+    """Copy bytes of a value that is present into a row of bytes on the CPU."""
+    window = Layout(torch.uint8, (len(target),), (1,), start)
+    if slot.host is not None:
+        target.copy_(device.settled(slot.host).view(window))
+    elif slot.device is not None:
+        device.access(Queue.COMPUTE, (slot.device,), ())
+        target.copy_(slot.device.view(window))
+    else:
+        assert slot.disk is not None
+        device.disk.transfer(Queue.DISK_IN, slot.disk.window(start, len(target)), target)
+
+
+def read_parts(device: Device, slot: Slot, start: int, nbytes: int) -> Iterator[torch.Tensor]:
+    """Each part lasts until the next is asked for."""
+    buffer = torch.empty(min(nbytes, PART_BYTES), dtype=torch.uint8, device="cpu")
+    for done in range(0, nbytes, PART_BYTES):
+        part = buffer[: nbytes - done]
+        read_into(device, slot, start + done, part)
+        yield part
+
+
+def download(device: Device, slot: Slot, layout: Layout, may_map: bool = False) -> torch.Tensor:
+    """A CPU tensor with memory of its own, holding a view of a value that is present.
+
+    With `may_map`, and once RAM has proved short, that memory is a file's. All of a model can then be held.
+    """
+    start, nbytes = layout.offset * layout.dtype.itemsize, layout.span * layout.dtype.itemsize
+    if may_map and mapped.suits(nbytes) and device.disk.in_use():
+        data = mapped.copy_of(read_parts(device, slot, start, nbytes), nbytes, device.disk.file.directory)
+    else:
+        data = torch.empty(nbytes, dtype=torch.uint8, device="cpu")
+        read_into(device, slot, start, data)
+    return Buffer(data.untyped_storage(), nbytes).view(layout._replace(offset=0))
