@@ -11,7 +11,8 @@ import torch
 
 from partitioner import trainers
 from partitioner.driver import placing
-from partitioner.options import Options, choices, parse_device, parse_options
+from partitioner.driver.checkpoints import Weights
+from partitioner.options import Options, choices, parse_device, parse_directory, parse_options
 from partitioner.runtime.errors import UnsupportedError
 from partitioner.steps import CompiledStep, compile_class, compile_model, disabled, open_device
 
@@ -97,15 +98,31 @@ def _parse(function: str, options: Mapping[str, Any]) -> Options:
     return parse_options(**options)
 
 
-def place(model: M, device: str | torch.device, *, dtype: torch.dtype | None = None) -> M:
-    """Make a model report `device` while its bytes stay in host memory. Returns the same model."""
+def place(
+    model: M,
+    device: str | torch.device,
+    *,
+    dtype: torch.dtype | None = None,
+    weights: Weights | None = None,
+    spill_dir: str | os.PathLike[str] | None = None,
+) -> M:
+    """Make a model report `device` while its bytes stay in RAM or on disk. Returns the same model.
+
+    A model built on `meta` gets its values one tensor at a time: from `weights`, which is a Hugging Face name, a
+    folder or safetensors files, or else from its own initialisers.
+    """
     _check_model("place", model)
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise TypeError(f"dtype must be a floating-point torch.dtype, not {dtype!r}.")
-    name = parse_device(device)
-    if disabled():
+    name, directory = parse_device(device), parse_directory(spill_dir)
+    if disabled() and weights is None and not any(t.is_meta for t in (*model.parameters(), *model.buffers())):
         return model.to("cpu" if name == "virtual" else name, dtype)
-    placing.place(model, open_device(name), dtype)
+    owner = open_device(name)
+    placing.place(
+        model, owner, dtype, weights, owner.device.limits._replace(spill_dir=directory) if directory else None
+    )
+    if disabled():
+        release(model).to(owner.device.reported)
     return model
 
 

@@ -8,7 +8,8 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from partitioner.demo.report import MEASURED_STEPS, run_demo
+from partitioner.demo.report import run_demo
+from partitioner.demo.training import MEASURED_STEPS
 from partitioner.runtime.errors import BudgetError, UnsupportedError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -16,7 +17,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 
 @app.callback()
 def main() -> None:
-    """Train PyTorch models inside a GPU memory budget."""
+    """Train PyTorch models inside a memory budget."""
 
 
 @app.command()
@@ -28,13 +29,15 @@ def demo(
         str | None, typer.Option(help='Such as "30MiB".', show_default="at most a fifth of eager's peak")
     ] = None,
     device: Annotated[
-        str | None, typer.Option(help='"cuda", "cuda:1" or "virtual".', show_default="the GPU if there is one")
+        str | None, typer.Option(help='"cuda", "cuda:1", "cpu" or "virtual".', show_default="the GPU if there is one")
     ] = None,
-    steps: Annotated[int, typer.Option(min=MEASURED_STEPS + 1, help="Training steps.")] = 50,
+    steps: Annotated[
+        int | None, typer.Option(min=MEASURED_STEPS + 1, help="Training steps.", show_default="50, or 12 on cpu")
+    ] = None,
 ) -> None:
     """Train a small GPT eagerly and then inside a budget, and compare memory and losses."""
     try:
         run_demo(Console(markup=False, highlight=False, emoji=False, soft_wrap=True), text, budget, device, steps)
-    except (ValueError, BudgetError, UnsupportedError) as error:
+    except (ValueError, OSError, BudgetError, UnsupportedError) as error:
         typer.echo(f"error: {error}", err=True)
         raise typer.Exit(2) from None

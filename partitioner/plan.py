@@ -77,7 +77,8 @@ class Plan:
                 tally["tiled"] += op.target is open_windows
                 tally["chunked"] += op.target is label_weight
                 if op.index >= 0 and op.completes:
-                    tally["recomputed" if step.again else "cpu ops" if step.host else "device ops"] += 1
+                    on_cpu = step.host and op.movable
+                    tally["recomputed" if step.again else "cpu ops" if on_cpu else "device ops"] += 1
                 if op.target is adam:
                     tally["cpu updates" if step.host else "device updates"] += op.refs[0].layout.numel
                 if op.target is quantize:

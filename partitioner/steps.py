@@ -18,6 +18,7 @@ from partitioner.driver.owner import OWNERS, Owner, any_in_call, owner_of
 from partitioner.options import Options
 from partitioner.plan import Plan, Stats
 from partitioner.runtime import private
+from partitioner.runtime.errors import UnsupportedError
 from partitioner.trace import foreign
 from partitioner.trace.tensor import Managed
 
@@ -80,6 +81,11 @@ class Runner:
         if self.owner is None:
             self.owner = open_device(self.options.device or _infer_device(private.tree_tensors(tensors), any_gpu))
         return self.owner
+
+    def place(self, model: torch.nn.Module) -> None:
+        owner = self.find_device(list(model.parameters()), any_gpu=True)
+        account = self.account or owner.open_account(self.options, self.stats, self._publish)
+        placing.place(model, owner, limits=account.limits)
 
     def open(self, tensors: Any = ()) -> tuple[Owner, Account]:
         owner = self.find_device(tensors)
@@ -147,7 +153,11 @@ def compile_model(model: torch.nn.Module, options: Options | Runner) -> None:
             model.to(runner.options.device or "cuda")
         runner.show_on(model)
         return
-    placing.place(model, runner.find_device(list(model.parameters()), any_gpu=True), None)
+    for name in (name for name, param in model.named_parameters() if param.is_meta):
+        raise UnsupportedError(
+            f"{name} has no values yet. Give the model some with partitioner.place, then compile it."
+        )
+    runner.place(model)
     reference = weakref.ref(model)
 
     def call(*args: Any, **kwargs: Any) -> Any:

@@ -12,7 +12,7 @@ import functools
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -25,10 +25,17 @@ from partitioner.runtime.workers import Workers
 STREAMS = (Queue.COPY_IN, Queue.COPY_OUT, Queue.COMPUTE)
 
 
+class Limits(NamedTuple):
+    budget: int
+    host_budget: int
+    spill_dir: Path | None
+
+
 class Device(abc.ABC):
     name: str
     reported: torch.device  # what the user's tensors say
     native: torch.device  # where kernels really run
+    limits: Limits  # the latest
 
     def __init__(self) -> None:
         self.pool = HostPool(self)
@@ -73,6 +80,11 @@ class Device(abc.ABC):
     def takes_staged(self, nbytes: int) -> bool:
         """Whether a value from the user's RAM should go straight to the fast tier."""
         return False
+
+    def impose(self, limits: Limits) -> None:
+        self.limits = limits
+        self.begin(limits.budget)
+        self.limit_host(limits.host_budget, limits.spill_dir)
 
     def limit_host(self, host_budget: int, spill_dir: Path | None) -> None:
         self.host_room = self.pool.limit = host_budget - self.disk.configure(spill_dir, host_budget)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Protocol
@@ -49,7 +50,7 @@ class _Lane:
             self.bounce = torch.frombuffer(map_pages(self.size), dtype=torch.uint8)
             self._pinned = self._link.pin(self.bounce.data_ptr(), self.size)
 
-    def transfer(self, extent: Extent, data: torch.Tensor) -> None:
+    def transfer(self, extent: Extent, data: torch.Tensor, keep_alive: object) -> None:
         file, nbytes, done = extent.file, extent.nbytes, 0
         reading = self.queue is Queue.DISK_IN
         if data.is_cpu and not data.data_ptr() % PAGE and not extent.offset % PAGE and nbytes >= PAGE:
@@ -84,12 +85,12 @@ class _Lane:
 class Disk:
     def __init__(self, link: Link) -> None:
         self.lanes = {queue: _Lane(queue, link) for queue in (Queue.DISK_IN, Queue.DISK_OUT)}
-        self._directory: Path | None = None
+        self.directory: Path | None = None
         self._files: dict[Path | None, SpillFile] = {}
 
     def configure(self, directory: Path | None, ram_bytes: int) -> int:
         """Spill to `directory` from now on. Returns how much of `ram_bytes` the bounce buffers may take."""
-        self._directory = directory
+        self.directory = directory
         size = min(max(ram_bytes // BOUNCE_SHARE // PAGE * PAGE, MIN_BOUNCE_BYTES), MAX_BOUNCE_BYTES)
         for lane in self.lanes.values():
             if lane.size != size:
@@ -99,9 +100,9 @@ class Disk:
 
     @property
     def file(self) -> SpillFile:
-        if self._directory not in self._files:
-            self._files[self._directory] = SpillFile(self._directory or default_directory())
-        return self._files[self._directory]
+        if self.directory not in self._files:
+            self._files[self.directory] = SpillFile(self.directory or default_directory())
+        return self._files[self.directory]
 
     @property
     def ram_bytes(self) -> int:
@@ -119,7 +120,7 @@ class Disk:
         extent.file.check_process()
         lane = self.lanes[queue]
         lane.prepare()
-        return lane.workers.submit(lambda _=keep_alive: lane.transfer(extent, data))  # type: ignore[misc]
+        return lane.workers.submit(functools.partial(lane.transfer, extent, data, keep_alive))
 
     def transfer(self, queue: Queue, extent: Extent, data: torch.Tensor) -> None:
         """Read or write, and wait. No schedule may be running."""

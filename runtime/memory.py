@@ -14,6 +14,7 @@ import torch
 
 PAGE = mmap.PAGESIZE
 HUGE_PAGE = 2 << 20
+MADV_PAGEOUT = 21  # reclaim pages now. Unlike MADV_DONTNEED it never loses what was written to them.
 USABLE_SHARE = 0.8  # of available RAM, for a default budget. The rest is for the user's code and the system.
 _UNKNOWN = 1 << 50
 _LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
@@ -44,6 +45,16 @@ def advise(address: int, nbytes: int, advice: int) -> None:
     start, end = whole_pages(address), (address + nbytes) // PAGE * PAGE
     if _LIBC is not None and start < end:
         _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), advice)
+
+
+def file_mappings() -> set[tuple[int, int]]:
+    """The address and size of each private, writable mapping of a file, which is how checkpoints are read."""
+    try:
+        rows = [line.split() for line in Path("/proc/self/maps").read_bytes().splitlines()]
+    except OSError:
+        return set()
+    ranges = (row[0].split(b"-") for row in rows if row[1] == b"rw-p" and row[4] != b"0")
+    return {(int(start, 16), int(end, 16) - int(start, 16)) for start, end in ranges}
 
 
 def trim_heap() -> None:

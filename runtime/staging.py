@@ -11,6 +11,7 @@ from partitioner.runtime.buffers import Buffer, Slot
 from partitioner.runtime.device import Device
 from partitioner.runtime.events import Queue
 from partitioner.runtime.layout import Layout
+from partitioner.runtime.memory import map_pages
 from partitioner.runtime.pool import size_class
 
 PART_BYTES = 8 << 20  # a large value passes through RAM this much at a time
@@ -63,7 +64,7 @@ def read_into(device: Device, slot: Slot, start: int, target: torch.Tensor) -> N
 
 def read_parts(device: Device, slot: Slot, start: int, nbytes: int) -> Iterator[torch.Tensor]:
     """Each part lasts until the next is asked for."""
-    buffer = torch.empty(min(nbytes, PART_BYTES), dtype=torch.uint8, device="cpu")
+    buffer = torch.frombuffer(map_pages(min(nbytes, PART_BYTES)), dtype=torch.uint8)  # it would fragment the heap
     for done in range(0, nbytes, PART_BYTES):
         part = buffer[: nbytes - done]
         read_into(device, slot, start + done, part)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import sys
 import time
 from pathlib import Path
 
@@ -12,25 +13,31 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 
 from partitioner.demo.text import read_text, tokenize
-from partitioner.demo.training import SHAPES, Training, eager_peak
+from partitioner.demo.training import MEASURED_STEPS, SHAPES, Training, eager_peak, process_peak
 from partitioner.options import parse_budget, parse_device
 from partitioner.runtime.errors import format_bytes
 
-MEASURED_STEPS = 2  # eager reaches its peak on the second, when the optimizer's state exists
 # The default budget: the smaller of these shares of eager's peak, and of weights, gradients and state.
 EAGER_SHARE, STATE_SHARE = 0.2, 0.5
 LOSS_ROWS = 6
+STEPS, STEPS_ON_CPU = 50, 12
 
 
-def run_demo(console: Console, text: Path | None, budget: str | None, device: str | None, steps: int) -> None:
+def run_demo(console: Console, text: Path | None, budget: str | None, device: str | None, steps: int | None) -> None:
     parse_budget(budget)
     device = parse_device(device or ("cuda" if torch.cuda.is_available() else "virtual"))
     shape = SHAPES[device.partition(":")[0]]
-    tokens, vocabulary = tokenize(read_text(text), at_least=shape.length + 1)
+    steps = steps or (STEPS_ON_CPU if device == "cpu" else STEPS)
+    if device == "cpu" and sys.platform != "linux":
+        raise ValueError("the demo measures RAM through /proc, which only Linux has. Use --device virtual.")
+    contents = read_text(text)
+    tokens, vocabulary = tokenize(contents, at_least=shape.length + 1)
     eager = Training(tokens, vocabulary, device, steps, budget=None)
     state_bytes, parameters = eager.state_bytes, sum(p.numel() for p in eager.model.parameters())
     if device == "virtual":
         console.print("Device: virtual, a stand-in GPU. It computes on the CPU, keeps a GPU's rules, and saves no RAM.")
+    elif device == "cpu":
+        console.print("Device: cpu. What does not fit the budget in RAM goes to disk.")
     else:
         console.print(f"Device: {device}, {torch.cuda.get_device_name(device)}.")
     console.print(
@@ -46,6 +53,8 @@ def run_demo(console: Console, text: Path | None, budget: str | None, device: st
     eager_seconds = _train(console, "eager", eager, eager_losses, steps)
     del eager
     gc.collect()
+    if device == "cpu":
+        eager_bytes = process_peak(contents, None)
 
     default_budget = int(min(EAGER_SHARE * eager_bytes, STATE_SHARE * state_bytes))
     ours = Training(tokens, vocabulary, device, steps, budget or default_budget)
@@ -53,8 +62,14 @@ def run_demo(console: Console, text: Path | None, budget: str | None, device: st
     seconds = _train(console, "partitioner", ours, losses, steps)
     console.print(f"\n{ours.step.plan}\n")
 
-    measured = ours.step.stats.peak_bytes
-    memory = Table("Device memory", "", "", box=None, header_style="bold")
+    measured = process_peak(contents, budget or default_budget) if device == "cpu" else ours.step.stats.peak_bytes
+    memory = Table(
+        "Process memory (VmHWM), beyond Python and PyTorch" if device == "cpu" else "Device memory",
+        "",
+        "",
+        box=None,
+        header_style="bold",
+    )
     memory.add_row("eager's peak, measured", format_bytes(eager_bytes), "")
     memory.add_row("weights, gradients and optimizer state", format_bytes(state_bytes), "")
     memory.add_row("budget", format_bytes(ours.step.plan._budget), "")

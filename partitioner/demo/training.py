@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import math
+import multiprocessing
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import torch
@@ -12,12 +14,15 @@ from torch.nn import functional
 
 from partitioner import api
 from partitioner.demo.gpt import GPT, Shape
-from partitioner.runtime import private
+from partitioner.demo.text import tokenize
+from partitioner.runtime import memory, private
 from partitioner.runtime.ledger import Ledger
 
-# On a GPU the model is larger, so that the libraries' workspaces are a small part of the budget.
-SHAPES = {"virtual": Shape(6, 256, 4, 8, 96), "cuda": Shape(12, 768, 12, 16, 256)}
-LEARNING_RATE = {"virtual": 1e-3, "cuda": 3e-4}
+# On a GPU the model is larger, so that the libraries' workspaces are a small part of the budget. On the
+# CPU it is larger so that the code that PyTorch loads is.
+SHAPES = {"virtual": Shape(6, 256, 4, 8, 96), "cpu": Shape(8, 512, 8, 8, 160), "cuda": Shape(12, 768, 12, 16, 256)}
+LEARNING_RATE = {"virtual": 1e-3, "cpu": 5e-4, "cuda": 3e-4}
+MEASURED_STEPS = 2  # eager reaches its peak on the second, when the optimizer's state exists
 STATE_COPIES = 4  # weights, gradients and Adam's two moments
 
 
@@ -65,6 +70,24 @@ class Training:
         size = self.shape.length + 1
         starts = torch.randint(len(self.tokens) - size + 1, (self.shape.batch, 1), generator=self._batches)
         return float(self.step(self.tokens[starts + torch.arange(size)]))
+
+
+def process_peak(text: str, budget: int | str | None) -> int:
+    """What training on `cpu` adds to a fresh process's RAM, by the kernel's high-water mark from the second step on."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(_process_peak, text, budget).result()
+
+
+def _process_peak(text: str, budget: int | str | None) -> int:
+    tokens, vocabulary = tokenize(text, at_least=1)
+    torch.optim.SGD([torch.zeros(1)])  # the first optimizer imports much of PyTorch
+    memory.trim_heap()
+    before = memory.resident_bytes()
+    training = Training(tokens, vocabulary, "cpu", MEASURED_STEPS, budget)
+    training.advance()
+    memory.reset_peak_resident()
+    training.advance()
+    return memory.peak_resident_bytes() - before
 
 
 class _LiveStorages(private.DispatchMode):

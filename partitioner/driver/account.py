@@ -10,7 +10,7 @@ from typing import NamedTuple
 from partitioner.driver.planner import Entry, Planner
 from partitioner.driver.segments import Segment, prune_recipes
 from partitioner.plan import Part, Plan, Stats
-from partitioner.runtime.device import Device
+from partitioner.runtime.device import Device, Limits
 from partitioner.runtime.errors import BudgetError, format_bytes
 from partitioner.trace.storage import Version
 from partitioner.trace.tape import Tape
@@ -27,9 +27,12 @@ class Account:
     learned_reserve: int = 0
     parts: list[Part] = field(default_factory=list)  # of the step in progress
 
+    @property
+    def limits(self) -> Limits:
+        return Limits(self.budget, self.host_budget, self.spill_dir)
+
     def impose(self, device: Device) -> None:
-        device.begin(self.budget)
-        device.limit_host(self.host_budget, self.spill_dir)
+        device.impose(self.limits)
         self.planner.host_room = device.host_room
 
 

@@ -72,7 +72,7 @@ class Owner:
         self._lock = Guard()
         self._stray = self.open_account(parse_options(), Stats(), lambda plan: None)  # for ops between steps
         self._account = self._last = self._stray
-        device.limit_host(self._stray.host_budget, None)
+        self._stray.impose(device)
         # A step may span calls: a model's forward, then backward, then the optimizer. Its unit stays open meanwhile.
         self._open = False
         self._dry: DryRun | None = None
@@ -112,6 +112,17 @@ class Owner:
                 return self._finish(result, escaped=True, keep_open=keep_open)
             finally:
                 self._end(account)
+
+    def call_aside(self, account: Account, step: Callable[[], Any]) -> None:
+        """Run work of our own under a budget that does not outlast it."""
+        last, limits = self._last, self.device.limits
+        try:
+            self.call(account, step)
+        finally:
+            self.use(last)
+            with private.unrecorded():
+                self.device.impose(limits)
+                self.device.trim()
 
     def resume(self, step: Callable[[], Any], keep_open: bool) -> Any:
         """Run the next part of a step, such as its backward pass, under the last budget."""

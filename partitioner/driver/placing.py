@@ -6,10 +6,14 @@ from collections.abc import Iterator
 
 import torch
 
+from partitioner.driver import checkpoints
+from partitioner.driver.filling import Filler
+from partitioner.driver.initialising import initialise
 from partitioner.driver.owner import OWNERS, Owner, any_in_call
 from partitioner.passes.ir import Value
 from partitioner.runtime import private
 from partitioner.runtime.buffers import Buffer
+from partitioner.runtime.device import Limits
 from partitioner.runtime.errors import UnsupportedError
 from partitioner.runtime.layout import Layout
 from partitioner.runtime.staging import stage
@@ -29,18 +33,34 @@ def _refuse_in_call(what: str) -> None:
         raise UnsupportedError(f"partitioner.{what} cannot be called inside a compiled step. Call it between steps.")
 
 
-def place(model: torch.nn.Module, owner: Owner, dtype: torch.dtype | None) -> None:
+def place(
+    model: torch.nn.Module,
+    owner: Owner,
+    dtype: torch.dtype | None = None,
+    weights: checkpoints.Weights | None = None,
+    limits: Limits | None = None,
+) -> None:
+    """`limits` say how much of the model may stay in RAM, and where the rest goes. The default is the latest."""
     _refuse_in_call("place")
     for name, tensor in _tensors(model):
-        if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
-            raise UnsupportedError(f"{name} has no values yet. Initialise the model on the CPU, then place it.")
+        if torch.nn.parameter.is_lazy(tensor):
+            raise UnsupportedError(f"{name} has no shape yet. Call the model once, then place it.")
         known = type(tensor) is Managed or owner.device.native_tensor(tensor) is not None
         if not known or tensor.layout is not torch.strided:
             raise UnsupportedError(f"{name} is not a plain dense tensor, so it cannot be placed.")
+    on_meta = any(tensor.is_meta for _, tensor in _tensors(model))
+    if weights is not None and not on_meta:
+        raise ValueError('weights= is for a model built under torch.device("meta"), and this one has values already.')
     if any(type(t) is Managed and (dtype or t._cell.keeper is not owner) for _, t in _tensors(model)):
         release(model)
-    if dtype is not None:
+    if limits is not None:
+        owner.finish_all()
+        with private.unrecorded():
+            owner.device.impose(limits)
+    if dtype is not None and not (weights is not None and checkpoints.is_hugging_face(model)):
         model.to(dtype)
+    if on_meta:
+        _fill(model, owner, dtype, weights)
     # Tensors that share a storage go on sharing it. A storage is held only while some tensor awaits it.
     sharers: dict[int, list[tuple[str, torch.Tensor]]] = {}
     storages = []
@@ -52,6 +72,23 @@ def place(model: torch.nn.Module, owner: Owner, dtype: torch.dtype | None) -> No
         storages.clear()
         for group in sharers.values():
             _place_group(owner, group)
+
+
+def _fill(model: torch.nn.Module, owner: Owner, dtype: torch.dtype | None, weights: checkpoints.Weights | None) -> None:
+    """Give the tensors on `meta` their values, on disk. A step brings back what its budgets have room for."""
+    empty = {name: tensor for name, tensor in _tensors(model) if tensor.is_meta}
+    storages: dict[torch.UntypedStorage, str] = {}
+    for name, tensor in empty.items():
+        if (other := storages.setdefault(private.storage(tensor), name)) != name:
+            raise UnsupportedError(f"{name} and {other} are views of one tensor on meta. Tie them, or make them apart.")
+    sizes = (t.numel() * (dtype if dtype and t.is_floating_point() else t.dtype).itemsize for t in empty.values())
+    owner.device.disk.file.check_space(sum(sizes))
+    filler = Filler(owner)
+    with filler.all_or_nothing():
+        if weights is None:
+            initialise(model, filler, empty)
+        else:
+            checkpoints.load(model, filler, weights, dtype)
 
 
 def _place_group(owner: Owner, group: list[tuple[str, torch.Tensor]]) -> None:

@@ -1,0 +1,86 @@
+"""Run a model's own initialisers on tensors that stay on disk."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from partitioner.driver.filling import Filler
+from partitioner.options import parse_options
+from partitioner.plan import Stats
+from partitioner.runtime.errors import UnsupportedError
+from partitioner.trace.tensor import Managed
+
+# The initialisers run as a compiled call, with this much of the device or room for so many of the largest tensor.
+MIN_ROOM_BYTES, LARGEST_AT_ONCE = 64 << 20, 3
+HOST_BYTES = 16 << 20
+
+
+def _takes(function: Any, *args: Any) -> bool:
+    try:
+        inspect.signature(function).bind(*args)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def initialise(model: torch.nn.Module, filler: Filler, wanted: Mapping[str, torch.Tensor]) -> None:
+    """Give values to the `wanted` tensors. Modules that have a parameter with values already are left alone."""
+    ids = {id(tensor) for tensor in wanted.values()}
+
+    def tensors(module: torch.nn.Module) -> list[torch.Tensor]:
+        return [*module.parameters(), *module.buffers()]
+
+    blank = {m for m in model.modules() if all(p.is_meta for p in m.parameters()) and ids & set(map(id, tensors(m)))}
+    touched = {id(tensor): tensor for module in blank for tensor in tensors(module) if tensor.is_meta}
+    names = {id(tensor): name for name, tensor in wanted.items()}
+    for key, tensor in touched.items():
+        filler.put(tensor, filler.blank(tensor), names.get(key, ""))
+    before = {key: tensor._cell.version for key, tensor in touched.items() if type(tensor) is Managed}
+
+    def run() -> None:
+        with torch.no_grad():
+            _reset(model, blank, set())
+            _refine(model, blank, None)
+
+    owner, device = filler.owner, filler.owner.device
+    room = max(MIN_ROOM_BYTES, LARGEST_AT_ONCE * max((tensor.nbytes for tensor in touched.values()), default=0))
+    budget = room + device.own.nbytes + device.outside_bytes()
+    host_budget = budget if device.name == "cpu" else HOST_BYTES + device.pool.in_use()
+    options = parse_options(budget, host_budget=host_budget, spill_dir=device.disk.directory)
+    owner.call_aside(owner.open_account(options, Stats(), lambda plan: None), run)
+    for tensor in tensors(model):
+        unwritten = type(tensor) is Managed and tensor._cell.version is before.get(id(tensor)) and tensor.numel()
+        if id(tensor) in ids and (unwritten or tensor.is_meta):
+            raise UnsupportedError(
+                f"{names[id(tensor)]} has no values, and no initialiser gave it any. Set it in a reset_parameters "
+                "method of its module, or pass weights=."
+            )
+
+
+def _reset(module: torch.nn.Module, blank: set[torch.nn.Module], seen: set[torch.nn.Module]) -> None:
+    """Children first, which is the order in which constructors draw their random numbers."""
+    seen.add(module)
+    for child in module.children():
+        if child not in seen:
+            _reset(child, blank, seen)
+    reset = getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
+    if module in blank and reset is not None:
+        reset()
+
+
+def _refine(module: Any, blank: set[torch.nn.Module], each: Callable[[torch.nn.Module], object] | None) -> None:
+    """A model's scheme for all its modules: `init_weights()`, or `_init_weights(module)` as Hugging Face has."""
+    per_module = getattr(module, "_init_weights", None)
+    whole = per_module if hasattr(module, "from_pretrained") else getattr(module, "init_weights", per_module)
+    if module in blank and whole is not None and _takes(whole):
+        whole()
+        return
+    each = per_module if per_module is not None and _takes(per_module, module) else each
+    for child in module.children():
+        _refine(child, blank, each)
+    if module in blank and each is not None:
+        each(module)

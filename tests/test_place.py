@@ -1,0 +1,233 @@
+"""Models that start on `meta`: from initialisers and from checkpoints, and back to files."""
+
+import hashlib
+import json
+
+import peft
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file, save_model
+from torch import nn
+
+import partitioner
+from partitioner.runtime import mapped, staging
+from support import assert_same, on_cpu, plain_step
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.norm = nn.Linear(64, 64), nn.BatchNorm1d(64)
+        self.attention = nn.MultiheadAttention(64, 4)
+        self.second, self.head = nn.Linear(64, 64), nn.Linear(64, 10)
+        self.second.weight = self.first.weight
+        self.conv = nn.Conv2d(3, 8, 3).to(memory_format=torch.channels_last)
+
+    def forward(self, x):
+        x = self.norm(self.first(x))
+        return self.head(self.second(self.attention(x, x, x)[0]).relu())
+
+
+def on_meta(build):
+    with torch.device("meta"):
+        return build()
+
+
+def llama(**options):
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+    return transformers.LlamaConfig(vocab_size=128, **sizes, **options)
+
+
+def digests(folder):
+    return {path.name: hashlib.sha256(path.read_bytes()).digest() for path in folder.iterdir()}
+
+
+def all_tensors(model):
+    return on_cpu(dict([*model.named_parameters(), *model.named_buffers()]))
+
+
+@pytest.mark.parametrize("device", ["cpu", "virtual"])
+def test_own_initialisers_draw_what_the_constructor_would(device):
+    def build():
+        return nn.Sequential(nn.Embedding(50, 16, padding_idx=1), nn.Linear(16, 8), nn.BatchNorm1d(8), nn.LSTM(8, 8))
+
+    torch.manual_seed(1)
+    want = all_tensors(build()), torch.rand(1)
+    torch.manual_seed(1)
+    model = partitioner.place(on_meta(build), device)
+    assert_same((all_tensors(model), torch.rand(1)), want)
+
+
+def test_a_models_own_scheme_comes_after_its_layers_defaults_and_spares_what_has_values(target):
+    class Scheme(nn.Sequential):
+        def _init_weights(self, module):
+            if isinstance(module, nn.Linear):
+                nn.init.constant_(module.weight, 2.0)
+
+    model = Scheme(nn.Linear(4, 4), nn.Linear(4, 4, device="meta"))
+    before = model[0].weight.tolist()
+    partitioner.place(model, target.name)
+    assert model[1].weight.device == target.device
+    assert (model[0].weight.tolist(), model[1].weight.tolist()) == (before, [[2.0] * 4] * 4)
+    assert 0 < model[1].bias.abs().max() <= 0.5
+
+
+def test_a_hugging_face_model_initialises_itself():
+    model = partitioner.place(on_meta(lambda: transformers.LlamaForCausalLM(llama(tie_word_embeddings=True))), "cpu")
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert model.model.layers[1].mlp.up_proj.weight.std().item() == pytest.approx(0.02, rel=0.1)
+    assert_same(model.model.rotary_emb.inv_freq, transformers.LlamaForCausalLM(llama()).model.rotary_emb.inv_freq)
+    assert model.model.norm.weight.tolist() == [1.0] * 32
+
+
+def test_a_tensor_that_no_initialiser_sets_is_refused_and_the_model_stays_on_meta():
+    model = on_meta(lambda: nn.ParameterDict({"position": nn.Parameter(torch.randn(4))}))
+    with pytest.raises(partitioner.UnsupportedError, match=r"position has no values.*reset_parameters"):
+        partitioner.place(model, "cpu")
+    assert model["position"].is_meta
+    assert isinstance(model["position"], nn.Parameter)
+
+
+@pytest.mark.parametrize("form", ["file", "folder", "files", "index"])
+def test_safetensors_load_train_and_are_never_written(tiered, tmp_path, monkeypatch, form):
+    monkeypatch.setattr("partitioner.driver.filling.PART_BYTES", 5000)
+    eager = Net()
+    state = {key: value.contiguous() for key, value in eager.state_dict().items() if key != "second.weight"}
+    files = {key: f"{i % (1 if form == 'file' else 2)}.safetensors" for i, key in enumerate(state)}
+    for name in set(files.values()):
+        save_file({key: state[key] for key in state if files[key] == name}, tmp_path / name)
+    if form == "index":
+        (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}), "utf-8-sig")
+    weights = {"file": str(tmp_path / "0.safetensors"), "folder": tmp_path, "files": list(tmp_path.iterdir())}
+    before = digests(tmp_path)
+
+    model = on_meta(Net)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    partitioner.place(model, tiered.name, weights=weights.get(form, tmp_path / "model.safetensors.index.json"))
+    assert_same(all_tensors(model), all_tensors(eager))
+    assert model.second.weight is model.first.weight
+    assert model.conv.weight.stride() == eager.conv.weight.stride()
+    step = tiered.compile(plain_step(model, optimizer), tiered.fixed_bytes() + 300_000)
+    x, y = tiered.batch(8)
+    step(x, y)
+    plain_step(eager, torch.optim.SGD(eager.parameters(), 0.1))(x.cpu(), y.cpu())
+    assert_same(all_tensors(model), all_tensors(eager), exact=False)
+    assert digests(tmp_path) == before
+
+
+def test_weights_are_cast_and_outlive_their_file(tmp_path):
+    eager = nn.Linear(8, 8)
+    save_model(eager, tmp_path / "a.safetensors")
+    model = partitioner.place(nn.Linear(8, 8, device="meta"), "cpu", dtype=torch.bfloat16, weights=tmp_path)
+    (tmp_path / "a.safetensors").write_bytes(b"")
+    assert_same(all_tensors(model), all_tensors(eager.bfloat16()))
+
+
+@pytest.mark.parametrize(
+    ("state", "error", "message"),
+    [
+        ({"weight": torch.ones(8, 8)}, ValueError, "lacks bias"),
+        ({"weight": torch.ones(8, 8), "bias": torch.ones(8), "x": torch.ones(1)}, ValueError, "has unknown x"),
+        ({"weight": torch.ones(8, 9), "bias": torch.ones(8)}, ValueError, r"weight is \[8, 9\] in the checkpoint"),
+        (b"version https://git-lfs", ValueError, "not a whole safetensors file"),
+        (None, FileNotFoundError, "no file or folder"),
+    ],
+)
+def test_a_checkpoint_that_does_not_fit_is_refused(tmp_path, state, error, message):
+    path, model = tmp_path / "a.safetensors", nn.Linear(8, 8, device="meta")
+    if state is not None:
+        path.write_bytes(state) if isinstance(state, bytes) else save_file(state, path)
+    with pytest.raises(error, match=message):
+        partitioner.place(model, "cpu", weights=path)
+    assert model.weight.is_meta
+
+
+def test_weights_need_a_model_on_meta_and_compile_needs_values(tmp_path):
+    with pytest.raises(ValueError, match="has values already"):
+        partitioner.place(nn.Linear(2, 2), "cpu", weights=tmp_path)
+    with pytest.raises(TypeError, match="Hugging Face name"):
+        partitioner.place(nn.Linear(2, 2, device="meta"), "cpu", weights={"weight": torch.ones(2, 2)})
+    with pytest.raises(partitioner.UnsupportedError, match=r"partitioner\.place"):
+        partitioner.compile(nn.Linear(2, 2, device="meta"), device="cpu")
+
+
+def test_disabled_it_gives_a_plain_model(tmp_path, monkeypatch):
+    monkeypatch.setenv("PARTITIONER_DISABLE", "1")
+    eager = nn.Linear(8, 8)
+    save_model(eager, tmp_path / "a.safetensors")
+    model = partitioner.place(nn.Linear(8, 8, device="meta"), "cpu", weights=tmp_path)
+    assert type(model.weight) is nn.Parameter
+    assert torch.equal(model.weight, eager.weight)
+
+
+MIXTRAL = transformers.MixtralConfig(  # its experts are saved one by one, and merged on loading
+    vocab_size=128, hidden_size=32, intermediate_size=16, num_hidden_layers=1, num_attention_heads=4,
+    num_key_value_heads=2, num_local_experts=3,
+)  # fmt: skip
+
+
+@pytest.mark.parametrize("config", [llama(tie_word_embeddings=True), MIXTRAL], ids=["llama", "mixtral"])
+@pytest.mark.parametrize("form", ["folder", "files"])
+def test_hugging_face_folders_load_and_save_as_from_pretrained_does(tmp_path, monkeypatch, config, form):
+    monkeypatch.setattr(mapped, "MIN_BYTES", 1024)
+    monkeypatch.setattr(staging, "PART_BYTES", 5000)
+    auto = transformers.AutoModelForCausalLM
+    auto.from_config(config).save_pretrained(tmp_path / "in", max_shard_size="30KB")
+    want = all_tensors(auto.from_pretrained(tmp_path / "in", dtype=torch.bfloat16))
+    weights = tmp_path / "in" if form == "folder" else sorted(tmp_path.glob("in/*.safetensors"))
+    model = partitioner.place(on_meta(lambda: auto.from_config(config)), "cpu", dtype=torch.bfloat16, weights=weights)
+    assert_same(all_tensors(model), want)
+    assert model.state_dict()["lm_head.weight"].untyped_storage().filename is not None  # it takes no RAM
+    model.save_pretrained(tmp_path / "out")
+    assert_same(all_tensors(auto.from_pretrained(tmp_path / "out")), want)
+
+
+def test_an_edit_to_a_state_dict_in_a_file_reaches_the_model_and_the_reverse(monkeypatch):
+    monkeypatch.setattr(mapped, "MIN_BYTES", 1024)
+    model = partitioner.place(nn.Linear(64, 64, device="meta"), "cpu")
+    weight = model.state_dict()["weight"]
+    weight.fill_(2)
+    assert model.weight.sum().item() == 2 * 64 * 64
+    model.weight.data.add_(1)
+    assert weight.unique().tolist() == [3]
+
+
+def test_another_models_checkpoint_is_refused_and_a_new_head_is_initialised(tmp_path):
+    transformers.LlamaModel(llama()).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"lacks lm_head\.weight"):
+        partitioner.place(on_meta(lambda: transformers.LlamaForCausalLM(llama())), "cpu", weights=tmp_path)
+    model = partitioner.place(
+        on_meta(lambda: transformers.LlamaForSequenceClassification(llama())), "cpu", weights=tmp_path
+    )
+    assert 0 < model.score.weight.abs().max() < 0.2
+
+
+def test_a_name_on_the_hub_then_lora(tmp_path):
+    name, auto = "distilbert/distilgpt2", transformers.AutoModelForCausalLM
+    tokens = torch.arange(100, 164).view(2, 32)
+
+    def run(model, wrap, folder):
+        torch.manual_seed(0)
+        model = peft.get_peft_model(model.eval(), peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True))
+        optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 0.1)
+
+        @wrap
+        def step():
+            loss = model(tokens, labels=tokens).loss
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            return loss.detach()
+
+        losses = [step(), step()]
+        model.save_pretrained(folder)
+        base = json.loads((folder / "adapter_config.json").read_text())["base_model_name_or_path"]
+        return base, (losses, load_file(folder / "adapter_model.safetensors"))
+
+    model = partitioner.place(
+        on_meta(lambda: auto.from_config(transformers.AutoConfig.from_pretrained(name))), "cpu", weights=name
+    )
+    base, got = run(model, partitioner.compile(budget="64MiB"), tmp_path / "ours")
+    assert base == name
+    assert_same(got, run(auto.from_pretrained(name), lambda step: step, tmp_path / "eager")[1], exact=False)
