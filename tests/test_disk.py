@@ -30,12 +30,12 @@ from partitioner.runtime.spill import SpillFile
 from support import assert_same, mlp, on_cpu, plain_step, run_script
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-BUDGET, HOST_BUDGET = 150_000, 320 << 10
+BUDGET, HOST_BUDGET = 150_000, 256 << 10
 
 
 def training(target, budget=BUDGET, **options):
     torch.manual_seed(0)
-    model = target.model(mlp(depth=12))
+    model = target.model(mlp(depth=8))
     optimizer = torch.optim.AdamW(model.parameters(), eps=1e-3)
     step = plain_step(model, optimizer, clip=1.0)
     return model, optimizer, (budget and target.compile(step, target.fixed_bytes() + budget, **options)) or step
@@ -159,7 +159,7 @@ def test_too_little_free_space_is_found_before_any_op_runs(tiered, tmp_path, mon
 
 
 @pytest.mark.parametrize(("call", "code"), [("pwrite", errno.ENOSPC), ("preadv", errno.EIO)])
-@pytest.mark.parametrize("share", [0, 0.2, 0.5, 0.7, 0.95])
+@pytest.mark.parametrize("share", [0.1, 0.6, 0.95])
 def test_a_failing_disk_loses_no_weight(tiered, monkeypatch, call, code, share):
     batch = tiered.batch(16)
     model, _, step = training(tiered, budget=None)

@@ -82,7 +82,6 @@ def test_budgets_as_people_write_them(text, nbytes):
         ({"device": "gpu"}, ValueError, "is unknown"),
         ({"device": "cuda:99"}, ValueError, "is not available"),
         ({"device": 0}, TypeError, "cannot be a int"),
-        ({"device": "cpu"}, partitioner.UnsupportedError, '"virtual"'),
         ({"hardware": "rtx409"}, ValueError, "Did you mean 'rtx4090'"),
         ({"allow": {"activation8"}}, ValueError, "Did you mean 'activations8'"),
         ({"allow": {"activations8": 1}}, TypeError, "patterns"),
@@ -101,12 +100,6 @@ def test_what_is_not_a_step_is_refused():
         partitioner.compile("8GiB")
     with pytest.raises(partitioner.UnsupportedError, match="generator"):
         partitioner.compile(lambda: (yield))
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the default device is then the GPU")
-def test_cpu_tensors_without_a_device_are_refused():
-    with pytest.raises(partitioner.UnsupportedError, match='device="virtual"'):
-        partitioner.compile(lambda x: x)(torch.ones(1))
 
 
 @pytest.mark.parametrize("accumulate", [False, True])

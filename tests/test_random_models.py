@@ -43,7 +43,7 @@ def test_same_training_inside_the_budget(target, seed):
         attempt(round(smallest * (max(ample, smallest) / smallest) ** rng.random()))
 
 
-@pytest.mark.parametrize("seed", SEEDS[::3])
+@pytest.mark.parametrize("seed", SEEDS if "TEST_SEEDS" in os.environ else SEEDS[:4])
 def test_same_training_in_pieces_and_on_disk(tiered, small_pieces, seed):
     whole_step = seed % 4 > 0
     want = on_cpu(script(seed, tiered, lambda step: step))

@@ -88,7 +88,7 @@ class Executor:
                 self._close(account, segment, later)
             except OSError as error:
                 if not segment.started:  # the disk failed while we made room
-                    self._stop_at(min((record.time for record in tape.pending()), default=tape.tick()), error, False)
+                    self._stop_at(self._first_pending(), error, interrupted=False)
                 raise
             finally:
                 del segment, later  # a traceback must not keep their memory
@@ -219,8 +219,11 @@ class Executor:
         if self.device.workers.error is not None:
             error = self.device.drain()
             assert error is not None
-            error.add_note(_INTERRUPTED)
+            self._stop_at(self._first_pending(), error, interrupted=True)
             raise error
+
+    def _first_pending(self) -> int:
+        return min((record.time for record in self.tape.pending()), default=self.tape.tick())
 
     def _start_measuring(self, account: Account, outside: int) -> None:
         """Shed what is over the budget already, as on a first call. The peak counts from there."""
