@@ -19,6 +19,7 @@ from partitioner.passes.chunks import CHUNK_COUNTS, Chunks, Pick, in_chunks
 from partitioner.passes.ir import Graph, Op, Phase, Ref, map_refs
 from partitioner.passes.ops import NLL, aten
 from partitioner.passes.pieces import Builder
+from partitioner.passes.transposed import classes_last
 from partitioner.runtime.kernels.pieces import label_weight, reduce_loss
 from partitioner.runtime.layout import Layout, rounded
 
@@ -30,9 +31,13 @@ Members = list[Axis | Pick]
 
 
 def chunk_losses(graph: Graph) -> Graph:
-    for seed in [op for op in graph.ops if op.target in _SEEDS and graph.sizes[op.fresh[0]] >= MIN_LOGITS_BYTES]:
+    seeds = [op for op in graph.ops if op.target in _SEEDS and graph.sizes[op.fresh[0]] >= MIN_LOGITS_BYTES]
+    for seed in seeds:
         if seed in graph.position:
-            graph = _Region(_split_reductions(graph, seed), seed).rewritten() or graph
+            restated, seed, moved = classes_last(graph, seed)
+            region = _Region(_split_reductions(restated, seed), seed)
+            if (rewritten := region.rewritten()) and region.wide.keys() >= moved:
+                graph = rewritten
     return graph
 
 
@@ -116,15 +121,16 @@ class _Region:
             name = todo.pop()
             maker = graph.producer.get(name)
             made = maker.outputs[0] if maker and maker.fresh == (name,) and not maker.folded else None
-            matrix = as_rows(made) if made and made.layout.is_contiguous else None
-            if name in self.wide or maker is None or matrix is None or matrix.layout.shape[1] != self.width:
+            if name in self.wide or maker is None or made is None or not made.layout.dense or made.layout.offset:
                 continue
-            self.wide[name] = matrix.layout
+            if (self.width, 1) not in zip(made.layout.shape, made.layout.stride, strict=True):
+                continue
+            self.wide[name] = Layout.contiguous(made.layout.dtype, (made.layout.numel // self.width, self.width))
             for op in (maker, *graph.readers[name]):
                 by_rows = op.target is aten.slice_backward.default or any(type(a.output) is Along for a in axes(op))
                 if by_rows and op.target not in MATMULS:
                     todo += op.fresh
-                    todo += [r.value for r in op.refs if r.layout.span > self.width and r.layout.stride[-1] == 1]
+                    todo += [r.value for r in op.refs if r.layout.span > self.width and 1 in r.layout.stride]
 
     def _shrink(self) -> None:
         """Give up the values that must be whole after all."""
@@ -190,7 +196,7 @@ class _Region:
         ):
             return None
         shape = result.layout.shape
-        if source.layout.shape[-1] != self.width:
+        if source.layout.shape[-1] != self.width or not result.layout.is_contiguous:
             return None
         rows = np.arange(result.layout.numel // self.width).reshape(*shape[:-1], 1)
         taken = rows[(slice(None),) * (dim % len(shape)) + (slice(*bounds),)]

@@ -81,6 +81,7 @@ class _Sequencer:
         return Program(self.values, steps, frozenset(live), graph.deliver, recipes, self.policy.away)
 
     def _emit(self, op: Op, again: bool) -> None:
+        assert not op.folded, "a value that runs in chunks is needed whole"
         for old, _ in op.writes:
             self._protect(old)
         host = self._on_host(op)

@@ -79,6 +79,7 @@ class CpuDevice(LedgerDevice):
     def __init__(self) -> None:
         super().__init__()
         self._idle: deque[mmap.mmap] = deque()  # the longest idle first
+        self._mappings: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._most = 0  # that the ledger has held
         self._other_bytes = 0  # the rest of the process, when the heap was last trimmed
 
@@ -117,7 +118,7 @@ class CpuDevice(LedgerDevice):
         return target(*args, **kwargs)
 
     def export(self, storage: torch.UntypedStorage) -> torch.UntypedStorage:
-        if storage.resizable():
+        if storage not in self._mappings:
             return storage
         self._make_way(_COPY_BYTES)
         source = Buffer(storage, storage.nbytes()).raw()
@@ -145,6 +146,7 @@ class CpuDevice(LedgerDevice):
         else:
             self._idle.remove(region)
         storage = memory.storage_over(region, nbytes)
+        self._mappings.add(storage)
         weakref.finalize(storage, self._idle.append, region).atexit = False
         return storage
 

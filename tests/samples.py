@@ -78,7 +78,7 @@ def _run(wrap, module, function, arguments):
     return values, list(module.state_dict().values()) if module else [], torch.rand(1)
 
 
-def judge(name, samples):
+def judge(name, samples, device="virtual"):
     """The worst outcome over an entry's samples, and why. None if eager itself runs none of them."""
     outcomes = {}
     with warnings.catch_warnings():
@@ -90,7 +90,7 @@ def judge(name, samples):
             except Exception:
                 continue
             try:
-                got = _run(partitioner.compile(device="virtual"), *sample)
+                got = _run(partitioner.compile(device=device), *sample)
             except Exception as error:
                 outcomes[REFUSED if isinstance(error, partitioner.UnsupportedError) else CRASHED] = repr(error)
                 continue

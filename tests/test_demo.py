@@ -1,4 +1,6 @@
+import functools
 import re
+import sys
 
 import pytest
 import torch
@@ -15,15 +17,28 @@ def demo(*args):
     return CliRunner().invoke(app, ["demo", *map(str, args)])
 
 
+def size_in(output, label):
+    number, unit = re.search(rf"{label}\s+([\d.]+) (\w+)", output).groups()
+    return float(number) * UNITS[unit]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_demo_on_cpu_measures_the_process():
+    result = demo("--steps", 3, "--device", "cpu")
+    assert result.exit_code == 0, result.output
+    ours, budget, eager = (
+        size_in(result.output, x) for x in ("our peak, measured", "budget", "eager's peak, measured")
+    )
+    assert budget / 2 < ours <= budget * 1.05 + (64 << 20) < eager / 3
+    assert "VmHWM" in result.output
+
+
 @pytest.mark.parametrize("device", ["virtual", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_the_demo_trains_in_a_quarter_of_eagers_memory(device):
     result = demo("--steps", 4, "--device", device)
     assert result.exit_code == 0, result.output
 
-    def size(label):
-        number, unit = re.search(rf"{label}\s+([\d.]+) (\w+)", result.output).groups()
-        return float(number) * UNITS[unit]
-
+    size = functools.partial(size_in, result.output)
     ours = size("our peak, measured")
     assert ours <= size("eager's peak, measured") / 4
     assert ours < size("weights, gradients and optimizer state")

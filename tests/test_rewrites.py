@@ -1,9 +1,11 @@
 """Chunked losses, sums in place, early updates and tiles: eager's results, in less memory."""
 
 import gc
+import itertools
 
 import pytest
 import torch
+import transformers as hf
 from torch import nn
 from torch.nn import functional as F
 
@@ -12,6 +14,7 @@ from partitioner.passes.ir import Phase
 from partitioner.passes.tiles import open_windows
 from partitioner.runtime.kernels.adam import adam
 from partitioner.runtime.kernels.pieces import add_to_rows, label_weight
+from partitioner.runtime.machine import Machine
 from support import AMPLE, assert_same, mlp, on_cpu, plain_step, smallest_budget, steps_of
 
 aten = torch.ops.aten
@@ -46,6 +49,10 @@ LOSSES = {
     "ignoring_a_class": lambda model, logits, y: flat(logits, y.clamp(min=7), ignore_index=7),
     "smoothed": lambda model, logits, y: flat(logits, y, label_smoothing=0.1),
     "weighted_and_smoothed": lambda model, logits, y: flat(logits, y, weight=model.class_weights, label_smoothing=0.2),
+    "transposed": lambda model, logits, y: F.cross_entropy(logits.transpose(1, 2), y),
+    "transposed_with_everything": lambda model, logits, y: F.cross_entropy(
+        logits[:, :-1].transpose(1, 2), y[:, 1:], model.class_weights, reduction="none", label_smoothing=0.1
+    ).mean(),
     "soft_capped": lambda model, logits, y: flat(torch.tanh(logits / 3) * 3, y),
     "gradient_depends_on_loss": lambda model, logits, y: flat(logits, y) ** 2,
     "with_z_loss": lambda model, logits, y: flat(logits, y) + 1e-2 * logits.logsumexp(-1).square().mean(),
@@ -106,16 +113,18 @@ def test_the_logits_never_exist(target, small_pieces, loss):
         assert rows <= BATCH * LENGTH  # forward and backward share each chunk
 
 
-def test_one_shifted_sequence(target, small_pieces):
-    check_in_less_than_the_logits(target, step_with(LOSSES["shifted"]), rows=1, tied=False)
+@pytest.mark.parametrize("loss", ["shifted", "transposed"])
+def test_one_sequence(target, small_pieces, loss):
+    check_in_less_than_the_logits(target, step_with(LOSSES[loss]), rows=1, tied=False)
 
 
 def test_chunks_under_autocast(cpu, small_pieces):
     check_in_less_than_the_logits(cpu, step_with(LOSSES["shifted"], autocast=True), tolerance=2e-2, bias=True)
 
 
-def test_chunks_across_a_sync(target, small_pieces):
-    check_in_less_than_the_logits(target, step_with(LOSSES["shifted"], lambda logits, loss: loss.item()))
+@pytest.mark.parametrize("loss", ["shifted", "transposed"])
+def test_chunks_across_a_sync(target, small_pieces, loss):
+    check_in_less_than_the_logits(target, step_with(LOSSES[loss], lambda logits, loss: loss.item()))
 
 
 def test_chunks_beside_an_accuracy(target, small_pieces):
@@ -236,3 +245,69 @@ def test_the_smallest_budget_that_is_named_works_with_chunks_and_tiles_together(
     budget, (_, got) = smallest_budget(lambda b: train(tiered, lambda s: tiered.compile(s, b), make_step, calls=1))
     assert_same(got, want, exact=False)
     assert budget - tiered.fixed_bytes() < LOGITS_BYTES / 8
+
+
+def test_verify_accepts_pieces_even_where_adam_magnifies_their_rounding(cpu, small_pieces):
+    model = LanguageModel()
+    # Batch norm cancels the bias before it, so that bias's gradient is rounding and nothing else.
+    model.body = nn.Sequential(model.body, nn.BatchNorm1d(LENGTH), nn.Linear(WIDTH, WIDTH))
+    model.table = nn.Sequential(model.table, nn.Conv1d(LENGTH, LENGTH, 1), nn.BatchNorm1d(LENGTH))
+    step = step_with(LOSSES["shifted"])(model, torch.optim.AdamW(model.parameters()))
+    step = cpu.compile(step, LOGITS_BYTES // 6, verify=True)
+    step(*batch(cpu))
+    assert count(step, label_weight) == 1
+
+
+def test_verify_catches_a_wrong_chunk(cpu, small_pieces, monkeypatch):
+    monkeypatch.setattr("partitioner.passes.losses._MEAN", 2)
+    with pytest.raises(partitioner.UnsupportedError, match=r"nll_loss_forward.* differs"):
+        train(cpu, lambda step: cpu.compile(step, LOGITS_BYTES // 2, verify=True), step_with(LOSSES["plain"]))
+
+
+def test_a_write_in_tiles_is_not_run_twice_when_memory_runs_out(small_pieces, monkeypatch):
+    model = partitioner.place(nn.Linear(256, 256, bias=False), "cpu")
+    before, launch, launches = torch.tensor(model.weight.tolist()), Machine.launch, itertools.count()
+
+    def flaky(*args, **kwargs):
+        if next(launches) == 5:
+            raise torch.OutOfMemoryError
+        launch(*args, **kwargs)
+
+    monkeypatch.setattr(Machine, "launch", flaky)
+    with pytest.raises(torch.OutOfMemoryError) as raised:
+        partitioner.compile(lambda: model.weight.data.add_(1), budget=100_000, device="cpu")()
+    assert "only partly written" in raised.value.__notes__[0]
+    assert (torch.tensor(model.weight.tolist()) - before).round().unique().tolist() == [0, 1]
+
+
+TINY = {
+    "vocab_size": 4000,
+    "hidden_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "intermediate_size": 16,
+}
+HUGGING_FACE = {
+    "gpt2": lambda: hf.GPT2LMHeadModel(hf.GPT2Config(**TINY, bos_token_id=0, eos_token_id=0)),
+    "gemma2": lambda: hf.Gemma2ForCausalLM(hf.Gemma2Config(**TINY, num_key_value_heads=1, head_dim=8)),
+    "bert": lambda: hf.BertForMaskedLM(hf.BertConfig(**TINY)),
+}
+
+
+@pytest.mark.parametrize(("name", "bf16"), [("gpt2", False), ("gemma2", True), ("bert", False)])
+def test_hugging_faces_losses_are_chunked_through_its_trainer(tmp_path, name, bf16):
+    data = [dict.fromkeys(["input_ids", "labels"], row) for row in torch.randint(4000, (8, 64))]
+
+    def run(wrap):
+        torch.manual_seed(0)
+        quiet = {"logging_steps": 1, "save_strategy": "no", "disable_tqdm": True, "report_to": []}
+        arguments = hf.TrainingArguments(
+            tmp_path, per_device_train_batch_size=4, max_steps=2, use_cpu=True, bf16=bf16, **quiet
+        )
+        trainer = wrap(hf.Trainer(HUGGING_FACE[name](), arguments, train_dataset=data))
+        trainer.train()
+        return trainer, [entry[key] for entry in trainer.state.log_history[:2] for key in ("loss", "grad_norm")]
+
+    trainer, got = run(lambda trainer: partitioner.attach(trainer, budget=4 * 64 * 4000 * 2, device="cpu"))
+    assert got == pytest.approx(run(lambda trainer: trainer)[1], rel=1e-2 if bf16 else 1e-4)
+    assert count(trainer, label_weight) == 1

@@ -1,12 +1,17 @@
 """A seeded share of PyTorch's operator and module samples. `tests/benchmarks/operators.py` runs them all."""
 
+import os
 import random
 
 import pytest
 
+from partitioner.passes import split, tiles
+from partitioner.runtime import cpu
 from samples import MATCH, REFUSED, judge, module_cases, operator_cases
 
 ONCE_WRONG = {"sgn", "sparse.mm.reduce", "tensor_split", "nn.CTCLoss.train"}
+BY_RULE = "addmm mm softmax log_softmax sum mean amax argmax logsumexp linalg.vector_norm masked_fill clone to".split()  # noqa: SIM905
+BY_RULE += ["nn.functional.embedding", "nn.functional.nll_loss", "nn.functional.cross_entropy", "zeros_like"]
 
 
 @pytest.mark.parametrize(("cases", "count"), [(operator_cases, 150), (module_cases, 40)])
@@ -16,3 +21,21 @@ def test_samples_match_eager_or_are_refused(cases, count):
     verdicts = {name: verdict for name in sorted(names) if (verdict := judge(name, everything[name]))}
     assert {name: why for name, (kind, why) in verdicts.items() if kind not in (MATCH, REFUSED)} == {}
     assert sum(kind == MATCH for kind, _ in verdicts.values()) >= 0.95 * len(verdicts) >= 0.9 * count
+
+
+def test_samples_match_eager_on_cpu_with_every_op_in_tiles_that_can_be(monkeypatch):
+    rng, tiled = random.Random(0), set()
+
+    def always(splitter, op, room):
+        tilings = splitter._tilings(op, splitter.builder)
+        tiled.update(tiling.axis.target for tiling in tilings)
+        return rng.choice(tilings).write(splitter.builder, 3) if tilings else [op]
+
+    monkeypatch.setattr(split._Splitter, "expand", always)
+    for module, name in ((split, "MIN_TILE_BYTES"), (tiles, "MIN_TILE_BYTES"), (cpu, "MIN_MAPPED_BYTES")):
+        monkeypatch.setattr(module, name, 1)
+    everything = dict(operator_cases(per_entry=8))
+    names = {*rng.sample(sorted(everything), len(everything) if os.environ.get("TEST_ALL_SAMPLES") else 30), *BY_RULE}
+    verdicts = {name: verdict for name in sorted(names) if (verdict := judge(name, everything[name], "cpu"))}
+    assert {name: why for name, (kind, why) in verdicts.items() if kind != MATCH} == {}
+    assert len(tiled) > 20

@@ -18,6 +18,8 @@ from partitioner.driver.reference import Reference
 from partitioner.driver.segments import Segment
 from partitioner.passes.ir import Phase
 from partitioner.passes.recompute import Program
+from partitioner.passes.split import FRAMES
+from partitioner.passes.tiles import open_windows
 from partitioner.plan import Part, Stats
 from partitioner.runtime import private
 from partitioner.runtime.errors import BudgetError, format_bytes
@@ -192,7 +194,10 @@ class Executor:
         self._mark_run(segment, [r for r in segment.records if r.index in finished], range(len(unit.records)))
         scheduled = {index for step in program.steps for index in step.op.completes}
         recovery.drop_folded(self.recorder, unit, scheduled, segment.records)
-        if isinstance(error, torch.OutOfMemoryError) and may_retry:
+        frame = next((step.op for step in reversed(ran) if step.op.target in FRAMES), None)
+        if frame and frame.target is open_windows and set(frame.reads).intersection(frame.args[2]):
+            error.add_note(_TORN.format(unit.records[frame.index].origin[1]))  # running it again would be wrong
+        elif isinstance(error, torch.OutOfMemoryError) and may_retry:
             raise _Retry from error
         index = machine.current
         if index is not None and index >= 0:
@@ -253,13 +258,18 @@ class Executor:
                 stacklevel=2,
             )
         stats.peak_bytes = max(stats.peak_bytes, peak)
-        stats.host_peak_bytes = max(stats.host_peak_bytes, self.device.host_peak_bytes())
+        host_peak = self.device.host_peak_bytes()
+        if host_peak > max(account.host_budget, stats.host_peak_bytes):
+            over = f"{format_bytes(host_peak)}, over the host_budget of {format_bytes(account.host_budget)}"
+            warnings.warn(f"host memory peaked at {over}. This is a bug in partitioner.", RuntimeWarning, stacklevel=2)
+        stats.host_peak_bytes = max(stats.host_peak_bytes, host_peak)
 
 
 class _Retry(Exception):
     """The device ran out of memory that the budget allowed. Plan the rest again, with more in reserve."""
 
 
+_TORN = "partitioner: this interrupted a write in tiles, recorded at {}, so that tensor may be only partly written."
 _INTERRUPTED = (
     "partitioner: this interrupted an optimizer's update, so some weights may be a step ahead of the others. "
     "Resume from a checkpoint."

@@ -25,6 +25,10 @@ from partitioner.trace.shapes import flatten, map_leaves, meta_tensor
 # Relative error of a whole tensor, in units of its dtype's epsilon, with a floor for float32's.
 # The CPU update rounds differently from eager's, and some GPU kernels add in no fixed order.
 TOLERANCE_EPS, MIN_TOLERANCE = 4, 1e-4
+# Pieces add up in another order. Adam magnifies that where a gradient is zero but for rounding, so a result of
+# theirs may also differ by this multiple of what it moves by when each sum is off by one unit in the last place.
+NOISE_MARGIN = 10
+_SUMS = ("mm", "addmm", "sum", "linalg_vector_norm", "_foreach_norm", "embedding_dense_backward", "nll_loss_forward")
 _CPU = torch.device("cpu")
 
 
@@ -48,9 +52,21 @@ class Reference:
         return Buffer(data.untyped_storage(), version.nbytes, -lowest)
 
     def compare(self, program: Program, make_room: Callable[[int], None], room: int) -> None:
-        graph = self.graph
         if any(name < 0 for name in program.values):
             return  # something was quantized, which the user allowed to change results
+        noisy = None
+        if any(step.op.covers is not None for step in program.steps):
+            given = self.memory
+            self.memory = {name: Buffer(b.storage.clone(), b.nbytes, b.base) for name, b in given.items()}
+            self._run_all(make_room, room, torch.Generator().manual_seed(0))
+            noisy, self.memory = self.memory, given
+        self._run_all(make_room, room, None)
+        for name in sorted(self.graph.live):
+            if name in self.graph.producer and self.segment.versions[name].present:
+                self._check(name, self.graph.producer[name], noisy[name] if noisy else None)
+
+    def _run_all(self, make_room: Callable[[int], None], room: int, noise: torch.Generator | None) -> None:
+        graph = self.graph
         ops = [op.replay if op.done else op for op in graph.ops]
         on_cpu = {op for op in ops if op and graph.working_set(op) > room}
         if self.device.native != _CPU:
@@ -60,14 +76,16 @@ class Reference:
         try:
             for op in filter(None, ops):
                 self._run(op, _CPU if op in on_cpu else self.device.native)
+                for output in op.outputs if noise and op.facts.name in _SUMS else ():
+                    if output and output.layout.dtype.is_floating_point:
+                        values = self.memory[output.value].view(output.layout)
+                        units = torch.randint(-1, 2, values.shape, generator=noise, dtype=values.dtype)
+                        values.addcmul_(values.clone(), units, value=torch.finfo(values.dtype).eps)
                 for name in op.reads + op.makes:
                     if last_read.get(name, op) is op and name not in graph.live:
                         self.memory.pop(name, None)
         finally:
             private.set_flags(flags)
-        for name in sorted(graph.live):
-            if name in graph.producer and self.segment.versions[name].present:
-                self._check(name, graph.producer[name])
 
     def _run(self, op: Op, where: torch.device) -> None:
         unit = self.segment.unit
@@ -100,7 +118,7 @@ class Reference:
                 elif result is not None:
                     buffer.view(output.layout).copy_(result)
 
-    def _check(self, name: int, op: Op) -> None:
+    def _check(self, name: int, op: Op, noisy: Buffer | None) -> None:
         value = self.graph.values[name]
         first = self.graph.producer.get(self.graph.storage[name])
         uninitialised = first is not None and "empty" in first.facts.name
@@ -114,9 +132,13 @@ class Reference:
         if inexact:
             finite = want.isfinite()
             wide = torch.complex128 if value.dtype.is_complex else torch.float64
-            want_finite, got_finite = want[finite].to(wide), got[finite].to(wide)
-            error = float((got_finite - want_finite).norm() / want_finite.norm().clamp_min(1e-30))
-            tolerance = max(MIN_TOLERANCE, TOLERANCE_EPS * torch.finfo(value.dtype).eps)
+            exact = want[finite].to(wide)
+
+            def distance(values: torch.Tensor) -> float:
+                return float((values[finite].to(wide) - exact).norm() / exact.norm().clamp_min(1e-30))
+
+            error, tolerance = distance(got), max(MIN_TOLERANCE, TOLERANCE_EPS * torch.finfo(value.dtype).eps)
+            tolerance += NOISE_MARGIN * distance(noisy.view(layout)) if noisy else 0
             same = error <= tolerance and (uninitialised or torch.equal(finite, got.isfinite()))
         else:
             error = float((got != want).float().mean()) if got.numel() else 0.0
