@@ -78,6 +78,8 @@ class Costs:
         self._kernel: dict[Op, float] = {}
 
     def kernel(self, op: Op) -> float:
+        if op.covers == ():  # each candidate schedule has pieces of its own, by the thousand
+            return kernel_seconds(op, self.hardware)
         if op not in self._kernel:
             self._kernel[op] = kernel_seconds(op, self.hardware)
         return self._kernel[op]

@@ -23,7 +23,7 @@ from partitioner.runtime.ledger import LedgerDevice
 
 MIN_MAPPED_BYTES = 256 << 10
 # Left out of every plan, for the tape and the plans themselves, and for kernels' code and scratch.
-RESERVE_BYTES, RESERVE_SHARE = 128 << 20, 1 / 4
+RESERVE_BYTES, RESERVE_SHARE = 128 << 20, 1 / 2
 HEAP_SLACK_BYTES = 16 << 20  # freed memory that `malloc` may keep
 _COPY_BYTES = 4 << 20
 _WRITE_IN_PLACE = (

@@ -64,7 +64,7 @@ def run_demo(console: Console, text: Path | None, budget: str | None, device: st
 
     measured = process_peak(contents, budget or default_budget) if device == "cpu" else ours.step.stats.peak_bytes
     memory = Table(
-        "Process memory (VmHWM), beyond Python and PyTorch" if device == "cpu" else "Device memory",
+        "Growth of the process (VmHWM)" if device == "cpu" else "Device memory",
         "",
         "",
         box=None,

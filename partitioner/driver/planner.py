@@ -6,9 +6,10 @@ import hashlib
 import linecache
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from partitioner.driver.expectations import Expectation, Expectations, build_forms
 from partitioner.driver.segments import Segment
@@ -22,6 +23,8 @@ from partitioner.passes.policy import LINEAR, Places, Policy
 from partitioner.passes.residency import NEVER
 from partitioner.passes.solve import RESIDENT, memory
 from partitioner.plan import Stats
+from partitioner.runtime.buffers import Slot
+from partitioner.runtime.machine import Machine
 
 SMALL_OPS = 200  # a smaller graph is not worth solving until it comes again
 MAX_SOLVED_OPS = 50_000
@@ -30,6 +33,7 @@ MIN_SHARE = 4  # values that a graph does not use may crowd it down to this frac
 MAX_VARIANTS = 8  # schedules of one graph
 # Other memory that creeps, such as a list of losses, would otherwise cost a new schedule on every call.
 CREEP_SHARE = 128
+COMPILED_LINES = 500  # at a time: Python's compiler takes some 10 KiB of RAM for each line of a function
 
 
 class Runnable:
@@ -40,9 +44,24 @@ class Runnable:
         name = f"<partitioner schedule {hashlib.sha256(source.encode()).hexdigest()[:8]} {id(self):x}>"
         linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name  # for tracebacks
         weakref.finalize(self, linecache.cache.pop, name, None)
-        scope = dict(compiled.code.constants)
-        exec(compile(source, name, "exec"), scope)
-        self.run: Callable[..., None] = scope["run"]
+        lines = source.splitlines()
+        first = next(i for i, line in enumerate(lines) if line.startswith("def run(")) + 1
+        self._stretches = [
+            compile(
+                "\n" * (start - 1) + "\n".join(["if True:", *lines[start : start + COMPILED_LINES], "    pass"]),
+                name,
+                "exec",
+            )
+            for start in range(first, len(lines), COMPILED_LINES)
+        ]
+
+    def run(self, machine: Machine, slots: Sequence[Slot], inputs: Sequence[Any], draws: Sequence[Any]) -> None:
+        scope = {**self.compiled.code.constants, "rt": machine, "slots": slots, "k": inputs, "draws": draws}
+        try:
+            for stretch in self._stretches:
+                exec(stretch, scope)
+        finally:
+            scope.clear()  # a traceback must not keep the values
 
     def suits(self, room: int, host_room: int) -> bool:
         peak, host_peak, disk_peak, _ = self.compiled.footprint

@@ -21,7 +21,7 @@ import partitioner
 from partitioner.demo.text import read_text
 
 NAME, BATCH, LENGTH, MIB = "openai-community/gpt2", 4, 512, 1 << 20
-BUDGETS = [8000, 4000, 2000, 1000, 700, 500, 350, 200, 120]
+BUDGETS = [8000, 4000, 2000, 1000, 500, 300, 200, 49]  # the last is the floor
 
 
 def train(setting, calls):
