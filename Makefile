@@ -27,6 +27,8 @@ bench: $(VENV)/dev
 	$(BIN)/python tests/benchmarks/recording.py
 	PYTHONPATH=tests $(BIN)/python tests/benchmarks/operators.py
 	PYTHONPATH=tests $(BIN)/python tests/benchmarks/models.py
+	$(BIN)/python tests/benchmarks/gpt2_memory.py
+	$(BIN)/python tests/benchmarks/larger_than_ram.py
 
 $(VENV)/installed: pyproject.toml $(CONSTRAINTS)
 	$(PYTHON) -m venv $(VENV)

@@ -13,7 +13,6 @@ import threading
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
@@ -150,6 +149,20 @@ def _as_folder(source: str | Path | list[Path]) -> Iterator[str]:
         yield folder
 
 
+@contextlib.contextmanager
+def _one_by_one() -> Iterator[None]:
+    """Hugging Face's loader threads would convert every tensor at once."""
+    name = "HF_DEACTIVATE_ASYNC_LOAD"
+    before, os.environ[name] = os.environ.get(name), "1"
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = before
+
+
 def _load_hugging_face(model: Any, filler: Filler, source: str, dtype: torch.dtype | None) -> None:
     """Only `from_pretrained` knows how each model's keys are renamed and merged, so it loads a twin for us."""
     thread = threading.get_ident()
@@ -160,11 +173,9 @@ def _load_hugging_face(model: Any, filler: Filler, source: str, dtype: torch.dty
             with private.unrecorded():
                 become(param, filler.copy(param, param))
 
-    # Its loader's threads would convert every tensor at once.
-    one_by_one = mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1")
     bare = Path(source).is_dir() and not Path(source, "config.json").exists()
     options = {"generation_config": model.generation_config} if bare and model.can_generate() else {}
-    with one_by_one, register_module_parameter_registration_hook(to_disk), torch.device("cpu"):
+    with _one_by_one(), register_module_parameter_registration_hook(to_disk), torch.device("cpu"):
         twin, report = type(model).from_pretrained(
             source, config=model.config, dtype=dtype or model.dtype, output_loading_info=True, **options
         )

@@ -85,7 +85,7 @@ class Owner:
         host_budget = options.host_budget.resolve(memory.system_bytes()[0])
         if device.name == "cpu":  # its fast tier is the host's RAM
             budget = host_budget = min(budget, host_budget or budget)
-        host_budget = host_budget or max(MIN_HOST_BYTES, memory.share_bytes() + device.pool.held_bytes)
+        host_budget = max(MIN_HOST_BYTES, host_budget or memory.share_bytes() + device.pool.held_bytes)
         planner = Planner(options, options.hardware or profile, stats)
         return Account(planner, budget, host_budget, options.spill_dir, stats, publish)
 
