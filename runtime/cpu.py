@@ -92,6 +92,11 @@ class CpuDevice(LedgerDevice):
     def reserve_bytes(self, budget: int) -> int:
         return min(RESERVE_BYTES, int(budget * RESERVE_SHARE))
 
+    def caveats(self, budget: int) -> list[str]:
+        if self.reserve_bytes(budget) == RESERVE_BYTES:
+            return []
+        return ["a budget this small bounds the tensors only. Plans, and kernels' code and scratch, may take more RAM."]
+
     def limit_host(self, host_budget: int, spill_dir: Path | None) -> None:
         self.disk.configure(spill_dir, host_budget)
         self.host_room = 0

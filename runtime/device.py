@@ -130,6 +130,10 @@ class Device(abc.ABC):
     def begin(self, budget: int) -> None:
         """Prepare to run under a budget."""
 
+    def caveats(self, budget: int) -> list[str]:
+        """What the user should know of a budget on this device."""
+        return []
+
     def reserve_bytes(self, budget: int) -> int:
         """Room to leave, where possible, for what a plan cannot foresee."""
         return 0

@@ -236,6 +236,7 @@ class Owner:
         recorder, stats = self.recorder, account.stats
         stats.bytes_to_device, stats.bytes_to_host = self.device.bytes_to_device, self.device.bytes_to_host
         notes = [note for key, note in recorder.ownership.notes.items() if key in recorder.parameters]
+        notes += self.device.caveats(account.budget)
         del account.parts[:-MAX_PARTS]
         if account.parts:
             account.publish(Plan(account.parts, account.budget, self.device.name, account.planner.hardware.name, notes))
