@@ -5,8 +5,9 @@ from pathlib import Path
 if not Path(__file__).with_name("runtime").is_dir():  # a checkout without symlinks
     __path__.append(str(Path(__file__).parents[1]))
 
+from partitioner import nn, optim
 from partitioner.api import attach, compile, place, release
 from partitioner.plan import Plan
 from partitioner.runtime.errors import BudgetError, UnsupportedError
 
-__all__ = ["BudgetError", "Plan", "UnsupportedError", "attach", "compile", "place", "release"]
+__all__ = ["BudgetError", "Plan", "UnsupportedError", "attach", "compile", "nn", "optim", "place", "release"]

@@ -26,6 +26,8 @@ class _Options(TypedDict, total=False):
     device: str | torch.device | None
     hardware: str | None
     allow: Collection[str] | Mapping[str, Collection[str]]
+    keep: Collection[str] | Mapping[str, Collection[str]]
+    delay_after: int
     verify: bool
     host_budget: int | str | None
     spill_dir: str | os.PathLike[str] | None
@@ -58,7 +60,10 @@ def compile(target: Any = None, /, **options: Any) -> Any:
     host_budget: the same for host RAM. The default is this process's share of what is available.
     spill_dir: the folder for what exceeds the budgets. The default is a cache folder on a real disk.
     hardware: the profile that prices the plan, such as "rtx4090".
-    allow: lossy options that the solver may use: {"activations8"}, or a dict to module name patterns.
+    allow: lossy options that the solver may use, or a dict from each to name patterns. They are "state8",
+        "activations8", "weights8", "weights4" and "delayed_update".
+    keep: the same, for options to use whatever they gain, such as an earlier run's `plan.lossy`.
+    delay_after: the updates before "delayed_update" starts. The default is 40.
     verify: also run each new schedule op by op, and raise if the results differ.
     """
     parsed = _parse("compile", options)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import fnmatch
+import functools
 import math
 import numbers
 import operator
@@ -18,8 +19,10 @@ from typing import Any
 import torch
 
 from partitioner.passes.hardware import PROFILES, Hardware
+from partitioner.passes.precision import ACTIVATIONS8, DELAYED, STATE8, WEIGHTS4, WEIGHTS8
 
-LOSSY = ("activations8",)
+LOSSY = (STATE8, ACTIVATIONS8, WEIGHTS8, WEIGHTS4, DELAYED)
+DELAY_AFTER = 40  # updates, as in ZeRO-Offload
 MIN_HOST_BYTES = 64 << 10
 _DEVICES = 'Use "cuda", "cuda:1", "cpu" or "virtual".'
 _UNITS = {"": 1, "b": 1} | {
@@ -45,14 +48,26 @@ class Options:
     budget: Budget
     device: str | None
     hardware: Hardware | None
-    allow: Mapping[str, tuple[str, ...]]  # lossy option -> patterns for module names
+    allow: Mapping[str, frozenset[str]]  # lossy option -> patterns for names, those of `keep` among them
     verify: bool
     host_budget: Budget
     spill_dir: Path | None
+    keep: Mapping[str, frozenset[str]]
+    delay_after: int
 
-    def allows(self, option: str, module: str) -> bool:
-        names = module, module.partition(".")[2]  # with and without the root's class name
-        return any(fnmatch.fnmatchcase(n, pattern) for pattern in self.allow.get(option, ()) for n in names)
+    def allows(self, option: str, name: str, parameter: bool = False) -> bool:
+        return option in self.allow and _matches(self.allow[option], name, parameter)
+
+    def keeps(self, option: str, parameter: str) -> bool:
+        return option in self.keep and _matches(self.keep[option], parameter, True)
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _matches(patterns: frozenset[str], name: str, parameter: bool) -> bool:
+    """A parameter also answers to its module's name, and each name counts with and without the root's class."""
+    full = [name, name.rpartition(".")[0]][: 1 + parameter]
+    names = [*full, *(each.partition(".")[2] for each in full if "." in each)]
+    return name in patterns or any(fnmatch.fnmatchcase(each, pattern) for pattern in patterns for each in names)
 
 
 def parse_options(
@@ -63,7 +78,13 @@ def parse_options(
     verify: Any = False,
     host_budget: Any = None,
     spill_dir: Any = None,
+    keep: Any = (),
+    delay_after: Any = None,
 ) -> Options:
+    allowed, kept = _parse_lossy(allow, "allow"), _parse_lossy(keep, "keep")
+    allowed |= {option: patterns.union(allowed.get(option, ())) for option, patterns in kept.items()}
+    if delay_after is not None and (type(delay_after) is not int or delay_after < 0):
+        raise ValueError(f"delay_after={delay_after!r} is not a number of updates, such as {DELAY_AFTER}.")
     if not isinstance(verify, bool):
         raise TypeError(f"verify must be True or False, not {verify!r}.")
     device = None if device is None else parse_device(device)
@@ -74,10 +95,12 @@ def parse_options(
         parse_budget(budget),
         device,
         _parse_hardware(hardware),
-        _parse_allow(allow),
+        allowed,
         verify,
         host,
         parse_directory(spill_dir),
+        kept,
+        DELAY_AFTER if delay_after is None else delay_after,
     )
 
 
@@ -152,20 +175,20 @@ def _parse_hardware(hardware: Any) -> Hardware | None:
     return PROFILES[name]
 
 
-def _parse_allow(allow: Any) -> dict[str, tuple[str, ...]]:
-    if allow is None or isinstance(allow, str):
-        allow = () if allow is None else (allow,)
-    if not isinstance(allow, Collection):
-        raise TypeError(f'allow must be a collection such as {{"activations8"}}, not a {type(allow).__name__}.')
+def _parse_lossy(given: Any, name: str) -> dict[str, frozenset[str]]:
+    if given is None or isinstance(given, str):
+        given = () if given is None else (given,)
+    if not isinstance(given, Collection):
+        raise TypeError(f'{name} must be a collection such as {{"activations8"}}, not a {type(given).__name__}.')
     parsed = {}
-    for option in allow:
+    for option in given:
         if option not in LOSSY:
-            raise ValueError(f"allow has {option!r}, which is not a lossy option. {choices(str(option), LOSSY)}")
-        patterns = allow[option] if isinstance(allow, Mapping) else "*"
+            raise ValueError(f"{name} has {option!r}, which is not a lossy option. {choices(str(option), LOSSY)}")
+        patterns = given[option] if isinstance(given, Mapping) else "*"
         patterns = (patterns,) if isinstance(patterns, str) else patterns
         if not isinstance(patterns, Collection) or not all(isinstance(p, str) for p in patterns):
-            raise TypeError(f'allow[{option!r}] must be patterns for module names, such as ["layers.*"].')
-        parsed[option] = tuple(patterns)
+            raise TypeError(f'{name}[{option!r}] must be patterns for module names, such as ["layers.*"].')
+        parsed[option] = frozenset(patterns)
     return parsed
 
 

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from partitioner.passes.instructions import ROUTES, Action, Move
 from partitioner.passes.ir import Phase
 from partitioner.passes.pipeline import Compiled
+from partitioner.passes.precision import ACTIVATIONS8
 from partitioner.passes.tiles import open_windows
 from partitioner.runtime.errors import format_bytes
-from partitioner.runtime.kernels.adam import adam
 from partitioner.runtime.kernels.packing import quantize
 from partitioner.runtime.kernels.pieces import label_weight
+from partitioner.runtime.kernels.updates import adam, sgd
+
+NAMES_SHOWN = 3
 
 
 @dataclass
@@ -39,9 +42,25 @@ class Part(NamedTuple):
 class Plan:
     """The schedules of one call: one per micro-batch, and one more per sync."""
 
-    def __init__(self, parts: Sequence[Part], budget: int, device: str, hardware: str, notes: Sequence[str]):
-        self._parts = tuple(parts)
+    def __init__(
+        self,
+        parts: Sequence[Part],
+        budget: int,
+        device: str,
+        hardware: str,
+        notes: Sequence[str],
+        lasting: Mapping[str, Sequence[str]],
+    ):
+        self._parts, self._lasting = tuple(parts), lasting
         self._budget, self._device, self._hardware, self._notes = budget, device, hardware, tuple(notes)
+
+    @property
+    def lossy(self) -> dict[str, list[str]]:
+        """Each lossy option in use, with its parameters' names or, for activations, the modules'. `keep` takes it."""
+        programs = [part.compiled.schedule.program for part in self._parts]
+        packed = (p.values[step.op.reads[0]] for p in programs for step in p.steps if step.op.target is quantize)
+        modules = list(dict.fromkeys(value.label for value in packed if value.dtype.is_floating_point))
+        return {option: list(names) for option, names in {**self._lasting, ACTIVATIONS8: modules}.items() if names}
 
     @property
     def peak_bytes(self) -> int:
@@ -79,10 +98,11 @@ class Plan:
                 if op.index >= 0 and op.completes:
                     on_cpu = step.host and op.movable
                     tally["recomputed" if step.again else "cpu ops" if on_cpu else "device ops"] += 1
-                if op.target is adam:
+                if op.target in (adam, sgd):
                     tally["cpu updates" if step.host else "device updates"] += op.refs[0].layout.numel
                 if op.target is quantize:
-                    tally["quantized"] += program.values[op.reads[0]].nbytes
+                    value = program.values[op.reads[0]]
+                    tally["quantized" if value.dtype.is_floating_point else "masks"] += value.nbytes
                 if op.phase is Phase.FORWARD and step.host and op.facts.name == "_to_copy":
                     weights.update(op.fresh)
             fetched: Counter[int] = Counter()
@@ -115,13 +135,20 @@ class Plan:
         if tally["chunked"] or tally["tiled"]:
             rows["in pieces"] = f"{tally['chunked']} of the losses in chunks, {tally['tiled']} of the ops in tiles"
         if tally["cpu updates"] or tally["device updates"]:
-            rows["Adam"] = f"{tally['device updates']:,} parameters on the device, {tally['cpu updates']:,} on the CPU"
+            rows["update"] = (
+                f"{tally['device updates']:,} parameters on the device, {tally['cpu updates']:,} on the CPU"
+            )
         if tally["streamed"]:
             rows["streamed"] = f"{format_bytes(tally['streamed'])} of weights, fetched again for backward"
+        if tally["masks"]:
+            rows["masks"] = f"{format_bytes(tally['masks'])} saved as bits"
+        for option, names in self.lossy.items():
+            more = f" and {len(names) - NAMES_SHOWN} more, in plan.lossy" if len(names) > NAMES_SHOWN else ""
+            rows[option] = f"lossy, for {', '.join(name or 'the step itself' for name in names[:NAMES_SHOWN])}{more}"
         if tally["quantized"]:
-            rows["lossy"] = f"{format_bytes(tally['quantized'])} of activations saved in 8 bits"
+            rows[ACTIVATIONS8] += f" ({format_bytes(tally['quantized'])} saved in 8 bits)"
         lines = [f"Plan for {self._device}: {count} schedule{'s' * (count != 1)}, from {planner}"]
-        lines += [f"  {name:12} {text}" for name, text in rows.items()]
+        lines += [f"  {name:14} {text}" for name, text in rows.items()]
         return "\n".join(lines + [f"  note: {note}" for note in self._notes])
 
     __repr__ = __str__

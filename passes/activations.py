@@ -12,13 +12,16 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+import torch
 
 from partitioner.passes.blocks import block_starts
 from partitioner.passes.cost import Costs
+from partitioner.passes.fragile import fragile_values, with_sources
 from partitioner.passes.ir import Graph, Op, Phase
 from partitioner.passes.mincut import SINK, SOURCE, Network
+from partitioner.passes.ops import CAST
 from partitioner.passes.policy import Leave
-from partitioner.runtime.kernels.int8 import packed_bytes
+from partitioner.runtime.kernels.packing import decode, packed_bytes
 from partitioner.runtime.layout import rounded
 
 MAX_CUTS = 16
@@ -81,6 +84,7 @@ class Activations:
             for name in op.reads:
                 self.uses[name].append(i)
         self.overwritten = {old: i for i, op in enumerate(graph.ops) for old, _ in op.writes}
+        self.fragile = fragile_values(graph)
         self.shared: dict[int, int] = {}  # value -> the first block that reads it
         self.blocks = self._blocks() if self.turn else []
         self._menus: dict[tuple[int, frozenset[int], frozenset[int]], list[Option]] = {}
@@ -180,7 +184,7 @@ class _Menu:
                     kept += sizes[name]
                 elif how is Leave.PACK:
                     value = self.graph.values[name]
-                    small = rounded(packed_bytes(value.nbytes // value.dtype.itemsize))
+                    small = rounded(packed_bytes(value.nbytes // value.dtype.itemsize, value.dtype))
                     lives.append((max(idle[0] - 1, 0), min(idle[1] + 1, len(positions)), small))
                     kept += small
                 elif hidden:  # it is still here when forward ends, and back when backward begins
@@ -203,10 +207,13 @@ class _Menu:
             for count in {int(np.searchsorted(link, min(covers))), len(large)} - {0}:
                 exposed = sum(max(0.0, float(link[count - 1]) - cover) for cover in covers)
                 yield option(large[:count], Leave.SWAP, exposed + self._issue_seconds(count), hidden=True)
-        packable = [name for name in large if self._packable(name)]
-        for count in {min(2, len(packable)), len(packable)} - {0}:
-            traffic = 1.5 * sum(sizes[name] for name in packable[:count]) / hardware.memory_bytes_per_second
-            yield option(packable[:count], Leave.PACK, 2 * max(traffic, count * hardware.issue_seconds))
+        masks = [name for name in large if self.graph.values[name].dtype is torch.bool]
+        exact = with_sources(self.parent.fragile, recomputed)
+        lossy = [name for name in large if name not in exact and self._may_quantize(name)]
+        for count in sorted({0, min(2, len(lossy)), len(lossy)}):
+            if packing := masks + lossy[:count]:
+                traffic = 1.5 * sum(sizes[name] for name in packing) / hardware.memory_bytes_per_second
+                yield option(packing, Leave.PACK, 2 * max(traffic, len(packing) * hardware.issue_seconds))
 
     def _issue_seconds(self, swaps: int) -> float:
         """A swap is two copies and their events. Python's time to issue them hides behind long kernels."""
@@ -215,12 +222,13 @@ class _Menu:
         spare = sum(self.parent.seconds(window) - issue * len(window) for window in windows)
         return max(4 * swaps * issue - spare, swaps * issue / 100)
 
-    def _packable(self, name: int) -> bool:
+    def _may_quantize(self, name: int) -> bool:
         op, dtype = self.graph.producer[name], self.graph.values[name].dtype
-        statistic = name in op.fresh[1:]  # as of a norm or of attention
-        cast_weight = any(self.graph.values[read].weight for read in op.reads) and op.movable
+        sources = [self.graph.producer.get(read) for read in op.reads if op.target is CAST]
+        decoded = any(maker and maker.target is decode for maker in (op, *sources))
+        weight = decoded or (any(self.graph.values[read].weight for read in op.reads) and op.movable)
         wide = dtype.is_floating_point and dtype.itemsize in (2, 4)
-        return wide and not (statistic or cast_weight or op.facts.fragile) and self.parent.may_pack(op)
+        return wide and not weight and name not in self.parent.fragile and self.parent.may_pack(op)
 
     def _timeline(self, recomputed: list[Op]) -> tuple[np.ndarray, dict[int, list[int]], dict[int, list[int]]]:
         """The block's steps, and when each value is in use in forward and in backward, as [start, stop)."""

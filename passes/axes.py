@@ -13,6 +13,8 @@ import torch
 
 from partitioner.passes.ir import Op, Ref
 from partitioner.passes.ops import CAST, LOOKUP, LOOKUP_BACKWARD, NLL, aten
+from partitioner.runtime.kernels.coded import BLOCKS, block_of
+from partitioner.runtime.kernels.packing import decode
 from partitioner.runtime.kernels.pieces import add_to_rows, gradient_of_rows, lookup_rows
 from partitioner.runtime.layout import Layout
 from partitioner.runtime.machine import ShapeOf
@@ -36,6 +38,11 @@ class Along(NamedTuple):
 
     ref: Any  # a Ref, or a ShapeOf
     dim: int
+    unit: int = 1  # of its indices to one of the axis, where that counts blocks
+
+    def stretch(self, start: int, stop: int) -> Layout:
+        layout: Layout = self.ref.layout
+        return layout.narrow(self.dim, start * self.unit, min(stop * self.unit, layout.shape[self.dim]))
 
 
 class Span(enum.Enum):
@@ -67,7 +74,7 @@ class Axis:
                 return start if leaf is Span.START else stop - start
             if type(leaf) is not Along:
                 return leaf
-            stretch = leaf.ref._replace(layout=leaf.ref.layout.narrow(leaf.dim, start, stop))
+            stretch = leaf.ref._replace(layout=leaf.stretch(start, stop))
             return place(stretch) if type(stretch) is Ref else ShapeOf(stretch.layout._replace(offset=0))
 
         return _mapped(piece, self.args, self.kwargs)
@@ -87,6 +94,8 @@ def axes(op: Op) -> list[Axis]:
     if op.random or len(results) > 1 or any(not ref.layout.numel for ref in (*op.refs, *results)):
         return []
     result = results[0] if results else None
+    if op.target is decode or (op.facts.update and any(ref.layout.dtype == torch.uint8 for ref in op.refs)):
+        return list(_by_blocks(op, result))
     if op.facts.elementwise and op.target not in _NORMS:
         return list(_elementwise(op, result))
     if op.target in MATMULS:
@@ -159,6 +168,24 @@ def _elementwise(op: Op, result: Ref | None) -> Iterator[Axis]:
     if op.target in _TAKE_A_FORMAT or op.facts.like:
         kwargs["memory_format"] = torch.contiguous_format
     yield Axis(op, views[main.layout].shape[0], op.target, args, kwargs, result and cut(result))
+
+
+def _by_blocks(op: Op, result: Ref | None) -> Iterator[Axis]:
+    """An op between coded tensors, with a row to a block, and dense ones."""
+    rows = next(ref.layout for ref in op.refs if ref.layout.dtype == torch.uint8)
+    plain = [ref.layout for ref in op.refs if ref.layout.dtype != torch.uint8 and ref.layout.numel > 1]
+    numel = result.layout.numel if result else plain[0].numel
+    block = next(block for block in BLOCKS if block * rows.shape[0] >= numel and block >= block_of(rows))
+
+    def cut(leaf: Any) -> Any:
+        if type(leaf) not in (Ref, ShapeOf) or leaf.layout.numel == 1:
+            return leaf
+        if leaf.layout.dtype == torch.uint8:
+            return Along(leaf, 0)
+        return Along(leaf._replace(layout=leaf.layout._replace(shape=(numel,), stride=(1,))), 0, block)
+
+    if all(layout.dense and layout.same_order(plain[0]) for layout in plain):
+        yield Axis(op, rows.shape[0], op.target, *_mapped(cut, op.args, op.kwargs), result and cut(result))
 
 
 def _matmul(op: Op, result: Ref | None) -> Iterator[Axis]:

@@ -8,11 +8,10 @@ from dataclasses import replace
 from partitioner.passes.chunks import CHUNK_COUNTS
 from partitioner.passes.hardware import Hardware
 from partitioner.passes.ir import Graph, Op
-from partitioner.runtime.kernels.adam import adam
 
-# On the device Adam is eager's eight or so passes, which read or write 21 parameter-sized arrays.
-# The CPU kernel is one pass.
-_DEVICE_ADAM_ARRAYS = 21
+# On the device an exact update is eager's passes: so many kernels, which read or write so many parameter-sized arrays.
+# The CPU's kernel is one pass, and so is the device's for coded state.
+_EAGER_UPDATES = {"adam": (8, 21), "sgd": (3, 8)}
 _MATMULS = ("mm", "addmm", "addmm_", "bmm", "baddbmm", "_addmm_activation")
 
 
@@ -39,7 +38,7 @@ def moved_bytes(op: Op) -> int:
     written = {old for old, _ in op.writes}
     read = sum(ref.layout.touched_bytes * (2 if ref.value in written else 1) for ref in op.refs)
     made = sum(ref.layout.touched_bytes for ref in op.outputs if ref is not None)
-    if op.target is adam:
+    if op.facts.update:
         return read  # its one result is scratch
     if op.facts.name in ("embedding", "lookup_rows"):
         return 2 * made
@@ -52,9 +51,10 @@ def kernel_seconds(op: Op, hardware: Hardware) -> float:
     if op.inner:  # each chunk launches every kernel, and passes over the projection and its gradient
         each = len(op.inner) * hardware.issue_seconds + moved_bytes(op) / hardware.memory_bytes_per_second
         return sum(kernel_seconds(inner, hardware) for inner in op.inner) + CHUNK_COUNTS[0] * each
-    if op.target is adam:
-        traffic = _DEVICE_ADAM_ARRAYS * op.refs[0].layout.touched_bytes
-        return 8 * hardware.kernel_seconds + traffic / hardware.memory_bytes_per_second
+    if op.facts.update and op.fresh:
+        kernels, arrays = _EAGER_UPDATES[op.facts.name]
+        traffic = arrays * op.refs[0].layout.touched_bytes
+        return kernels * hardware.kernel_seconds + traffic / hardware.memory_bytes_per_second
     seconds = moved_bytes(op) / hardware.memory_bytes_per_second
     if arithmetic := flops(op):
         narrow = op.refs[0].layout.dtype.itemsize <= 2

@@ -19,7 +19,6 @@ from partitioner.passes.tiles import close_windows, open_windows
 from partitioner.runtime import private
 from partitioner.runtime.errors import format_bytes
 from partitioner.runtime.events import Queue
-from partitioner.runtime.kernels.adam import adam
 from partitioner.runtime.layout import Layout
 from partitioner.runtime.machine import HERE, ShapeOf
 
@@ -101,8 +100,8 @@ class _Writer:
             self.lines.append(f"rt.close({op.index}, [{wholes}], {writes})")
             return
         args = f"({''.join(self._argument(arg, op) + ', ' for arg in op.args).removesuffix(' ')})"
-        if step.host and op.target is adam:
-            self.lines.append(f"rt.host_adam({op.index}, {args}, {writes}, copy={step.copy})")
+        if step.host and op.facts.update:
+            self.lines.append(f"rt.host_update({op.index}, {args}, {writes}, copy={step.copy})")
             return
         parts = [str(op.index), self._target(op.target), args]
         if op.kwargs:

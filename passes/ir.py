@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from partitioner.passes.ops import RUNNING_STATISTICS, Facts, facts
+from partitioner.runtime.kernels.coded import Coding
 from partitioner.runtime.layout import Layout, rounded
 
 
@@ -54,6 +55,16 @@ class Value:
     label: str = ""
     lent: bool = False  # one of the user's plain tensors: it cannot move, and is counted apart
     weight: bool = False
+    coding: Coding | None = None  # its bytes are codes for the values that its tensors show
+
+    def coded(self, coding: Coding) -> Value:
+        return replace(self, nbytes=coding.rows.end_bytes, dtype=torch.uint8, coding=coding)
+
+    @property
+    def exact(self) -> Value:
+        """What it stands for."""
+        coding = self.coding
+        return self if coding is None else replace(self, nbytes=coding.flat.end_bytes, dtype=coding.dtype, coding=None)
 
     @property
     def size(self) -> int:

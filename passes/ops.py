@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from partitioner.runtime import private
-from partitioner.runtime.kernels.adam import adam
+from partitioner.runtime.kernels.packing import decode
 from partitioner.runtime.kernels.raw import raw_kernel
+from partitioner.runtime.kernels.updates import adam, hand_over, sgd
 
 aten: Any = torch.ops.aten
 CAST = aten._to_copy.default
@@ -22,41 +23,39 @@ NORMS = ("_foreach_norm", "linalg_vector_norm")
 SCALINGS = (aten.mul_.Tensor, aten._foreach_mul_.Tensor)
 
 
-def _names(text: str) -> frozenset[str]:
+def names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
 # These read their first argument's shape and never its values.
-_LIKE = _names(
+_LIKE = names(
     "empty_like zeros_like ones_like full_like rand_like randn_like randint_like "
     "new_empty new_empty_strided new_zeros new_ones new_full"
 )
-_FACTORIES = _names("empty empty_strided zeros ones full scalar_tensor")
+_FACTORIES = names("empty empty_strided zeros ones full scalar_tensor")
 # One pass over memory, with a CPU kernel, though not tagged pointwise.
-_STREAMING = _names(
+_STREAMING = names(
     "_to_copy copy_ clone fill_ zero_ stack cat sum mean max min amax amin any all norm linalg_vector_norm "
     "_fused_adam_ _fused_adamw_ _fused_sgd_ _fused_adagrad_"
 )
 # Each element of the result depends on the same element of each operand, though the op is not tagged pointwise.
-_ELEMENTWISE = _names(
+_ELEMENTWISE = names(
     "_to_copy copy_ clone fill_ zero_ masked_fill masked_fill_ empty_like zeros_like ones_like full_like "
     "_fused_adam_ _fused_adamw_ _fused_sgd_ _fused_adagrad_"
 )
 # Besides pointwise ops: their numbers never change an output's shape or dtype, except by their type.
-_FREE_SCALARS = _names(
+_FREE_SCALARS = names(
     "fill_ fill full full_like new_full scalar_tensor masked_fill masked_fill_ addmm addmm_ baddbmm "
     "bernoulli_ uniform_ normal_ native_dropout native_dropout_backward native_batch_norm cudnn_batch_norm "
     "_fused_adam_ _fused_adamw_ _fused_sgd_ _fused_adagrad_"
 )
 # In training mode (argument 5) these write their running statistics, though their schemas say not.
-_BATCH_NORMS = _names("native_batch_norm cudnn_batch_norm miopen_batch_norm")
+_BATCH_NORMS = names("native_batch_norm cudnn_batch_norm miopen_batch_norm")
 RUNNING_STATISTICS, TRAINING = (3, 4), 5
-_ALWAYS_WRITE_STATISTICS = _names("batch_norm_update_stats batch_norm_gather_stats batch_norm_gather_stats_with_counts")
-_NORMALIZERS = _names("native_layer_norm native_group_norm native_batch_norm")
-_UNDECLARED_VIEWS = _names("_unsafe_view unsafe_split unsafe_split_with_sizes")
+_ALWAYS_WRITE_STATISTICS = names("batch_norm_update_stats batch_norm_gather_stats batch_norm_gather_stats_with_counts")
+_NORMALIZERS = names("native_layer_norm native_group_norm native_batch_norm")
+_UNDECLARED_VIEWS = names("_unsafe_view unsafe_split unsafe_split_with_sizes")
 _LIST_PREFIXES = ("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad", "_amp_foreach_")
-# Backward exponentiates or divides by these results, which magnifies a quantization error.
-_FRAGILE = _names("_log_softmax _softmax _safe_softmax logsumexp rsqrt sqrt reciprocal log linalg_vector_norm")
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,20 +77,25 @@ class Facts:
     replayable: bool = False
     batch_norm: bool = False
     normalizes: bool = False
-    fragile: bool = False
+    update: bool = False  # one of the ops of `kernels/updates.py`. Any result is scratch.
     composite: bool = False
     collective: bool = False
 
 
 _OWN_OPS: dict[Any, Facts] = {
-    adam: Facts(
-        "adam",
-        arguments=("param", "grad", "mean", "square", "scale", "h"),
-        written=frozenset({"param", "mean", "square"}),
-        scalars=frozenset({"h"}),
-        streaming=True,
-        elementwise=True,
-    ),
+    **{
+        update: Facts(
+            update.__name__,
+            arguments=("param", "grad", "first", "second", "scale", "h", "shown"),
+            written=frozenset({"param", "first", "second", "shown"}),
+            scalars=frozenset({"h"}),
+            streaming=True,
+            elementwise=True,
+            update=True,
+        )
+        for update in (adam, sgd, hand_over)
+    },
+    decode: Facts("decode", arguments=("rows", "book", "like"), scalars=frozenset({"book"}), replayable=True),
     # Nothing says what a raw kernel writes, so it may write any of its tensors.
     raw_kernel: Facts(
         "raw_kernel", arguments=("launch", "tensors"), written=frozenset({"tensors"}), scalars=frozenset({"launch"})
@@ -119,7 +123,8 @@ def facts(target: Any) -> Facts:
         written=frozenset(["running_mean", "running_var"] if name in _ALWAYS_WRITE_STATISTICS else written),
         scalars=frozenset(a.name for a in schema.arguments if free and str(a.type) in numeric),
         returned=tuple(
-            next((n for n, names in written.items() if info and names == info.before_set), None) for info in aliasing
+            next((n for n, aliases in written.items() if info and aliases == info.before_set), None)
+            for info in aliasing
         ),
         view=any(info and not info.is_write for info in aliasing) or name in _UNDECLARED_VIEWS,
         reshapes_in_place=torch.Tag.inplace_view in tags or name == "set_",
@@ -135,7 +140,6 @@ def facts(target: Any) -> Facts:
         replayable=builtin and torch.Tag.nondeterministic_bitwise not in tags,
         batch_norm=name in _BATCH_NORMS,
         normalizes=name in _NORMALIZERS,
-        fragile=name in _FRAGILE,
         collective="c10d" in target.namespace,
         composite=private.is_composite(target),
     )

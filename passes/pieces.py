@@ -89,7 +89,7 @@ class Collector:
     def add(self, start: int, stop: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         axis, layout = self.axis, self.result.layout
         if isinstance(axis.output, Along):
-            self._put(layout, layout.narrow(axis.output.dim, start, stop), args, kwargs)
+            self._put(layout, axis.output.stretch(start, stop), args, kwargs)
         elif axis.norm is not None:
             norms = Layout.contiguous(self.dtype, (self.count,))
             self._put(norms, layout._replace(offset=self._added), args, kwargs)

@@ -18,7 +18,6 @@ from partitioner.passes.ir import Graph, Op, Phase
 from partitioner.passes.mincut import SINK, SOURCE, Network
 from partitioner.passes.ops import CAST
 from partitioner.passes.policy import Leave, Policy
-from partitioner.runtime.kernels.adam import adam
 
 # Scalars such as the clip scale cost nothing to keep or to move, and would join every parameter's
 # part of the network to every other's.
@@ -121,7 +120,7 @@ def _visits(graph: Graph) -> dict[int, dict[Phase, _Visit]]:
     chosen |= {first[name] for op in graph.ops if op.movable for name in op.reads + op.fresh}
     chosen |= {first[name] for name in graph.live - graph.deliver}
     chosen |= {first[name] for op in graph.ops if op.phase is Phase.UPDATE for name in op.reads}
-    chosen -= {op.fresh[0] for op in graph.ops if op.target is adam}  # scratch: the CPU kernel has none
+    chosen -= {name for op in graph.ops if op.facts.update for name in op.fresh}  # scratch: the CPU kernel has none
     visits: defaultdict[int, dict[Phase, _Visit]] = defaultdict(dict)
     for op in graph.ops:
         for name in op.reads + op.makes:
@@ -147,7 +146,7 @@ def _copies(graph: Graph, host_ops: frozenset[int]) -> dict[int, torch.dtype]:
     """The CPU updates whose weights the next forward will cast, also on the CPU."""
     on_host = [op for op in graph.ops if op.index in host_ops]
     cast = {graph.storage[op.reads[0]]: dtype for op in on_host if (dtype := copy_dtype(graph, op))}
-    updates = ((op, op.refs[0]) for op in on_host if op.target is adam)
+    updates = ((op, op.refs[0]) for op in on_host if op.facts.update)
     return {
         op.index: cast[graph.storage[name]]
         for op, (name, layout) in updates

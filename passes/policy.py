@@ -9,13 +9,15 @@ from typing import NamedTuple
 
 import torch
 
+MIN_GAIN = 0.02  # of a step's modelled time, for a lossy option to be worth its error
+
 
 class Leave(enum.Enum):
     """How a value stops taking device memory while nothing needs it."""
 
     DROP = "recomputed"
     SWAP = "swapped out"
-    PACK = "quantized to 8 bits"
+    PACK = "packed: a mask into bits, and floats into 8 bits"
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +33,7 @@ class Policy:
     leaves: Mapping[int, tuple[tuple[int, Leave], ...]] = field(default_factory=dict)  # after each op
     copies: Mapping[int, torch.dtype] = field(default_factory=dict)  # updates that write a 16-bit copy
     solved: bool = False  # False leaves every choice to the linear-time planner
+    placed: bool = False  # though not solved, `host_ops` says which ops run on the CPU
     form: int | None = None  # how far the graph is rewritten: a level of `forms.py`
 
 

@@ -16,9 +16,7 @@ from partitioner.passes.ir import TEMPORARY, Graph, Op, Phase, Ref, Value, packe
 from partitioner.passes.ops import LOOKUP, NORMS
 from partitioner.passes.placement import copy_dtype
 from partitioner.passes.policy import Leave, Places, Policy
-from partitioner.runtime.kernels.adam import adam
-from partitioner.runtime.kernels.int8 import packed_bytes
-from partitioner.runtime.kernels.packing import dequantize, quantize
+from partitioner.runtime.kernels.packing import dequantize, packed_bytes, quantize
 from partitioner.runtime.layout import Layout, rounded
 
 
@@ -32,7 +30,7 @@ class Step(NamedTuple):
 
     @property
     def fresh(self) -> tuple[int, ...]:
-        return () if self.host and self.op.target is adam else self.op.fresh  # the CPU kernel has no scratch
+        return () if self.host and self.op.facts.update else self.op.fresh  # the CPU kernel has no scratch
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,10 +107,10 @@ class _Sequencer:
         if op.index in self.policy.host_ops or self.graph.working_set(op) > self.room:
             return True
         # Without a solver, an update or a norm goes to its data rather than the reverse.
-        state = [old for old, _ in op.writes[op.target is adam :]]
+        state = [old for old, _ in op.writes[op.facts.update :]]
         if not state and op.phase is Phase.UPDATE and op.facts.name in NORMS:
             state = list(op.reads)
-        return not self.policy.solved and bool(state) and self.on_host.issuperset(state)
+        return not (self.policy.solved or self.policy.placed) and bool(state) and self.on_host.issuperset(state)
 
     def _leave(self, op: Op) -> None:
         swaps = []
@@ -138,7 +136,7 @@ class _Sequencer:
     def _pack(self, name: int, after: Op) -> None:
         value = self.values[name]
         wide = Layout.flat(value.dtype, value.nbytes)
-        nbytes = packed_bytes(wide.numel)
+        nbytes = packed_bytes(wide.numel, wide.dtype)
         if name >= TEMPORARY or name in self.graph.needed or value.size + rounded(nbytes) > self.room:
             return
         self.values[packed(name)] = Value(nbytes, torch.uint8, value.label)

@@ -9,9 +9,7 @@ import torch
 
 from partitioner.passes.ir import Graph, Op, Phase, Ref
 from partitioner.passes.ops import CAST, SCALINGS
-from partitioner.runtime.kernels.adam import adam
-
-GRAD, SCALE = 1, 4  # arguments of `adam`
+from partitioner.runtime.kernels.updates import GRAD, SCALE, hand_over
 
 
 def rewrite(graph: Graph) -> Graph:
@@ -37,7 +35,7 @@ def fold_gradients(graph: Graph) -> Graph:
         return name not in graph.live and all(op in besides for op in graph.readers[name])
 
     for update in graph.ops:
-        if update.target is not adam or update.done:
+        if not update.facts.update or update.target is hand_over or update.done or update.args[SCALE] is not None:
             continue
         grad, scale = update.args[GRAD], None
         scaling = maker(grad, update)

@@ -16,7 +16,7 @@ from partitioner.passes.cost import Costs
 from partitioner.passes.forms import PLAIN, Forms
 from partitioner.passes.ir import Graph, Op
 from partitioner.passes.placement import Placement
-from partitioner.passes.policy import LINEAR, Place, Places, Policy
+from partitioner.passes.policy import LINEAR, MIN_GAIN, Leave, Place, Places, Policy
 from partitioner.passes.recompute import sequence
 from partitioner.passes.residency import NEVER, plan_residency
 from partitioner.passes.schedule import HEADROOM_SHARE, schedule
@@ -56,15 +56,43 @@ def memory(graph: Graph, policy: Policy) -> np.ndarray:
 
 def solve(forms: Forms, room: int, costs: Costs, may_pack: Callable[[Op], bool]) -> Policy:
     """A policy for a whole micro-batch, as if it ran again and again."""
+    return _resident(forms, room) or _fastest(forms, room, costs, may_pack)[0]
+
+
+def price(forms: Forms, room: int, costs: Costs, may_pack: Callable[[Op], bool]) -> tuple[float, bool]:
+    """The modelled time of that policy, and whether it keeps everything on the device."""
+    if forms.least_floor()[0] > room:
+        return np.inf, False
+    policy = _resident(forms, room)
+    if policy is None:
+        return _fastest(forms, room, costs, may_pack)[1], False
+    graph = forms.graphs[policy.form or PLAIN]
+    return simulate(schedule(graph, steady_places(graph, policy), policy, room, costs), costs, repeated=True), True
+
+
+def _resident(forms: Forms, room: int) -> Policy | None:
     for level, graph in forms.graphs.items():
         if memory(graph, RESIDENT).max() <= room:
             return RESIDENT if level == PLAIN else replace(RESIDENT, form=level)
+    return None
+
+
+def _fastest(forms: Forms, room: int, costs: Costs, may_pack: Callable[[Op], bool]) -> tuple[Policy, float]:
+    policy, seconds = _search(forms, room, costs, may_pack)
+    values = forms.graphs[policy.form or PLAIN].values
+    packed = (name for leaves in policy.leaves.values() for name, how in leaves if how is Leave.PACK)
+    if any(values[name].dtype.is_floating_point for name in packed):
+        exact, exact_seconds = _search(forms, room, costs, lambda op: False)
+        if seconds > exact_seconds * (1 - MIN_GAIN):
+            return exact, exact_seconds
+    return policy, seconds
+
+
+def _search(forms: Forms, room: int, costs: Costs, may_pack: Callable[[Op], bool]) -> tuple[Policy, float]:
     room, host_room = max(room, forms.least_floor()[0]), forms.host_room
     levels = forms.fitting(room)
-    best, best_seconds = (
-        replace(LINEAR, form=levels[-1]),
-        _linear_seconds(forms.graphs[levels[-1]], room, costs, host_room),
-    )
+    linear, best_seconds = _linear(forms.graphs[levels[-1]], room, costs, host_room)
+    best = replace(linear, form=levels[-1])
     # The leanest form is nearly always the fastest, so the plainest gets less patience and the others none.
     for level, patience in {levels[0]: 1, levels[-1]: 3}.items():
         graph = forms.graphs[level]
@@ -77,18 +105,23 @@ def solve(forms: Forms, room: int, costs: Costs, may_pack: Callable[[Op], bool])
                 best, best_seconds = replace(policy, form=level), time
             if misses == patience:
                 break
-    return best
+    return best, best_seconds
 
 
-def _linear_seconds(graph: Graph, room: int, costs: Costs, host_room: int) -> float:
-    """The linear-time planner's time, starting from where its own run would leave the inputs."""
+def _linear(graph: Graph, room: int, costs: Costs, host_room: int) -> tuple[Policy, float]:
+    """The linear-time planner's choices and time, starting from where its own run would leave the inputs.
+
+    Left to itself it sends an update to wherever the state happens to be, and would never reach that steady state.
+    """
     places = steady_places(graph, LINEAR)
     program = split(sequence(graph, places, LINEAR, room), room)
     end = len(program.steps)
     kept = {graph.storage[stay.value] for stay in plan_residency(program, places, room).stays if stay.last == end}
     evicted = {graph.storage[name] for name in graph.live if not graph.values[name].lent} - kept
     settled = steady_places(graph, Policy(away=frozenset(evicted)), host_room)
-    return simulate(schedule(graph, settled, LINEAR, room, costs, host_room), costs, repeated=True)
+    steady = schedule(graph, settled, LINEAR, room, costs, host_room)
+    host_ops = frozenset(step.op.index for step in steady.program.steps if step.host and step.op.movable)
+    return Policy(host_ops, placed=True), simulate(steady, costs, repeated=True)
 
 
 class _Search:

@@ -11,7 +11,6 @@ from partitioner.passes.ir import Graph, Op, Value
 from partitioner.passes.pieces import COUNTS, Builder
 from partitioner.passes.recompute import Program, Step
 from partitioner.passes.tiles import MIN_TILE_BYTES, Tiling, close_windows, open_windows
-from partitioner.runtime.kernels.adam import adam
 
 FRAMES = (open_windows, close_windows)
 TILE_SHARE = 4  # a tile takes this fraction of the spare room, and leaves the rest to its neighbours' transfers
@@ -63,7 +62,7 @@ class _Splitter:
             ops = op.args[1].write(builder, self._chunk_count(op, room), op.completes)
             return [tile for piece in ops for tile in self.expand(piece, room)]
         # Whole updates that fill the room would each wait for their transfers.
-        limit = room // 2 if op.target is adam else room
+        limit = room // 2 if op.facts.update else room
         if builder.working_set(op) <= limit:
             return [op]
         needs = {tiling: self._tiles_need(tiling, tiling.most, builder) for tiling in self._tilings(op, builder)}

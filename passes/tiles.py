@@ -16,7 +16,6 @@ from typing import NamedTuple
 from partitioner.passes.axes import Along, Axis
 from partitioner.passes.ir import Op, Ref, Value
 from partitioner.passes.pieces import MAX_PIECES, Builder, Collector, spans
-from partitioner.runtime.kernels.adam import adam
 from partitioner.runtime.layout import Layout
 
 MIN_TILE_BYTES = 128 << 10  # over all of a tile's windows: a smaller transfer is mostly latency
@@ -73,9 +72,9 @@ class Tiling:
         stretches = spans(axis.size, count)
         streams_result = isinstance(output, Along) and output.ref.value in self.streamed
         collector = None if output is None or streams_result else Collector(builder, axis, len(stretches))
-        # The result goes by another name until it is whole. Adam's is only scratch.
+        # The result goes by another name until it is whole. An update's is only scratch.
         drafts = {
-            builder.name(builder.values[name]): name for name in op.fresh if streams_result and op.target is not adam
+            builder.name(builder.values[name]): name for name in op.fresh if streams_result and not op.facts.update
         }
         given: list[Window] = []
         made: list[Window] = []
@@ -98,7 +97,7 @@ class Tiling:
                 continue
             outputs, writes = [], []
             if isinstance(output, Along):
-                layout = output.ref.layout.narrow(output.dim, start, stop)
+                layout = output.stretch(start, stop)
                 outputs = [window(Ref(name, layout), {}, made) for name in drafts] or [builder.temporary(layout, "")]
             for old in (w for w in given[-len(pieces) :] if w.whole in self.written):
                 made.append(old._replace(piece=builder.name(builder.values[old.piece])))

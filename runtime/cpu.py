@@ -18,7 +18,7 @@ import torch
 
 from partitioner.runtime import memory, private
 from partitioner.runtime.buffers import Buffer, DeviceBuffer, Operand
-from partitioner.runtime.kernels.adam import adam
+from partitioner.runtime.kernels.updates import adam, sgd
 from partitioner.runtime.ledger import LedgerDevice
 
 MIN_MAPPED_BYTES = 256 << 10
@@ -39,14 +39,15 @@ _WRITE_IN_PLACE = (
 )
 aten: Any = torch.ops.aten
 
-Into = Callable[..., torch.Tensor]  # takes the result's memory, and then the op's arguments
+Into = Callable[..., Any]  # takes the result's memory, and then the op's arguments
 _BY_HAND: dict[Any, Into] = {
     aten.empty_strided.default: lambda out, *_, **__: out,
     aten.empty.memory_format: lambda out, *_, **__: out,
     aten.zeros_like.default: lambda out, *_, **__: out.zero_(),
     aten.clone.default: lambda out, source, **_: out.copy_(source),
     aten._to_copy.default: lambda out, source, **_: out.copy_(source),
-    adam: lambda out, *args: adam(*args, scratch=out),  # type: ignore[misc]
+    adam: lambda out, *args: adam(*args, scratch=out),
+    sgd: lambda out, *args: sgd(*args, scratch=out),
 }
 
 

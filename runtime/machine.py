@@ -15,7 +15,7 @@ from partitioner.runtime.device import Device
 from partitioner.runtime.draws import Draw
 from partitioner.runtime.errors import DeviceFault, UnsupportedError
 from partitioner.runtime.events import Queue
-from partitioner.runtime.kernels import adam_cpu
+from partitioner.runtime.kernels import updates_cpu
 from partitioner.runtime.layout import Layout, rounded
 from partitioner.runtime.transfers import CPU, Transfers, Writes, on_device, on_host
 
@@ -133,13 +133,13 @@ class Machine(Transfers):
                 operand.slot.host = buffer
         self._end_host(op, writes)
 
-    def host_adam(self, op: int, args: tuple[Any, ...], writes: Writes, copy: torch.dtype | None = None) -> None:
+    def host_update(self, op: int, args: tuple[Any, ...], writes: Writes, copy: torch.dtype | None = None) -> None:
         """Queue the fused update, which also writes the weights in the `copy` dtype."""
         self.current = op
         written = [self._writable(old) for old, _ in writes]
         slot, layout = args[0]
         reads: list[Buffer] = []
-        (param, grad, mean, square, scale, step), _ = _bind(args, None, on_host, CPU, reads)
+        operands, _ = _bind(args, None, on_host, CPU, reads)
         whole = layout.offset == 0 and layout.dense and layout.end_bytes == slot.nbytes
         copy_view = None
         if copy is not None and whole:
@@ -150,7 +150,7 @@ class Machine(Transfers):
             on_host(slot).copy = copy, buffer
             copy_view = buffer.view(copy_layout)
         workers = self.device.workers
-        tiles = adam_cpu.tiles(param, grad, mean, square, scale, step, copy_view, workers.threads)
+        tiles = updates_cpu.tiles(*operands, copy=copy_view, threads=workers.threads)
         self._begin_host(reads, written)
         futures = workers.submit_tiles([job for _, job in tiles], self._origin(op))
         event = self.record(Queue.CPU)

@@ -309,3 +309,13 @@ def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
 
 PACKING = (torch._pack_padded_sequence, torch._pad_packed_sequence)  # behind `torch.nn.utils.rnn`
 FLEX_ATTENTION_CHECK = "_validate_sdpa_input"  # the first thing that `flex_attention` looks up and calls
+
+
+class takes_loss_scale:
+    """Marks an optimizer's method that says whether a GradScaler should leave unscaling and skipping to `step`."""
+
+    def __init__(self, method: Any) -> None:
+        self._method = method
+
+    def __set_name__(self, owner: Any, name: str) -> None:
+        owner._step_supports_amp_scaling = property(self._method)

@@ -87,9 +87,9 @@ class Extent:
     def window(self, start: int, nbytes: int) -> Extent:
         return Extent(self.file, self.offset + start, nbytes, self)
 
-    def __del__(self) -> None:
+    def __del__(self, page: int = PAGE) -> None:  # at exit, a module's globals may be gone first
         if self.parent is None and self.nbytes:
-            self.file.returned.append((self.offset, whole_pages(self.nbytes)))
+            self.file.returned.append((self.offset, self.nbytes + -self.nbytes % page))
 
 
 class SpillFile:

@@ -29,6 +29,13 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 
 
+@pytest.fixture(autouse=True, scope="module")
+def quick_collections():
+    """Many tests collect garbage, and would each walk the millions of objects that the libraries import."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def virtual(monkeypatch, tmp_path_factory):
     """Fresh devices for every test."""

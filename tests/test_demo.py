@@ -44,7 +44,7 @@ def test_the_demo_trains_in_a_quarter_of_eagers_memory(device):
     assert ours < size("weights, gradients and optimizer state")
     assert f"Device: {device}" in result.output
     assert "from the solver" in result.output
-    assert re.search(r"Adam .*, [1-9][\d,]+ on the CPU", result.output)
+    assert re.search(r"update .*, [1-9][\d,]+ on the CPU", result.output)
     gap = float(re.search(r"Largest difference in loss over 4 steps: (\S+)\.", result.output)[1])
     assert gap < (1e-4 if "float32" in result.output else 2e-2)
 

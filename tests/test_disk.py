@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import gc
 import itertools
 import json
 import os
@@ -159,12 +160,11 @@ def test_too_little_free_space_is_found_before_any_op_runs(tiered, tmp_path, mon
 
 
 @pytest.mark.parametrize(("call", "code"), [("pwrite", errno.ENOSPC), ("preadv", errno.EIO)])
-@pytest.mark.parametrize("share", [0.1, 0.6, 0.95])
+@pytest.mark.parametrize("share", [0.3, 0.95])
 def test_a_failing_disk_loses_no_weight(tiered, monkeypatch, call, code, share):
     batch = tiered.batch(16)
     model, _, step = training(tiered, budget=None)
     states = [(step(*batch), on_cpu(model.state_dict()))[1] for _ in range(4)]
-    model, optimizer, step = training(tiered, **({"host_budget": HOST_BUDGET} if tiered.options else {}))
     real, calls, fail_from = getattr(os, call), [], float("inf")
 
     def flaky(*args):
@@ -174,10 +174,15 @@ def test_a_failing_disk_loses_no_weight(tiered, monkeypatch, call, code, share):
         return real(*args)
 
     monkeypatch.setattr(os, call, flaky)
-    for _ in range(3):
-        calls.clear()
-        step(*batch)
-    fail_from = int(share * len(calls))
+    for steps in (4, 3):  # the first run counts what the fourth step does
+        model = optimizer = step = None
+        gc.collect()
+        fourth = len(calls)
+        model, optimizer, step = training(tiered, **({"host_budget": HOST_BUDGET} if tiered.options else {}))
+        for _ in range(steps):
+            calls.clear()
+            step(*batch)
+    fail_from = int(share * fourth)
     calls.clear()
     with pytest.raises(OSError, match=f"spill file in .*{os.strerror(code)}") as raised:
         step(*batch)

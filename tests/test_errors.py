@@ -12,7 +12,7 @@ from torch import nn
 
 import partitioner
 from partitioner.options import parse_budget
-from partitioner.runtime.kernels import adam_cpu
+from partitioner.runtime.kernels import updates_cpu
 from partitioner.runtime.machine import Machine
 from support import AMPLE, assert_same, check_like_eager, mlp, on_cpu, plain_step
 
@@ -242,7 +242,7 @@ def test_a_workers_error_reaches_the_caller_and_says_what_it_interrupted(monkeyp
     )
     batch = torch.randn(16, 128), torch.randint(10, (16,))
     with monkeypatch.context() as patch:
-        patch.setattr(adam_cpu, "_tile", lambda *_: 1 / 0)
+        patch.setattr(updates_cpu, "_tile", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError) as caught:
             for _ in range(2):
                 step(*batch)

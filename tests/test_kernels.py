@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from int8_cases import CASES, check_against_twins
-from partitioner.runtime.kernels import adam_cpu, int8, int8_cpu
-from partitioner.runtime.kernels.adam import AdamStep, adam
+from partitioner.runtime.kernels import int8, int8_cpu, updates_cpu
+from partitioner.runtime.kernels.updates import AdamStep, adam
 from partitioner.runtime.workers import Workers
 from support import run_script
 
@@ -30,7 +30,7 @@ def test_the_device_update_is_eagers_bit_for_bit(target, dtype, kind, foreach):
 
 
 def on_cpu(workers, *args, copy=None):
-    tiles = adam_cpu.tiles(*args, copy, workers.threads)
+    tiles = updates_cpu.tiles(*args, copy=copy, threads=workers.threads)
     workers.submit_tiles([job for _, job in tiles])
     assert workers.drain() is None
     return tiles
@@ -43,7 +43,7 @@ def on_cpu(workers, *args, copy=None):
      (torch.float32, torch.float16, torch.float16), (torch.bfloat16, torch.bfloat16, None)],
 )  # fmt: skip
 def test_the_cpu_update_matches_its_twin(dtype, grad_dtype, copy_dtype, decoupled):
-    count, workers = 2 * adam_cpu.MIN_TILE + 77, Workers(3)
+    count, workers = 2 * updates_cpu.MIN_TILE + 77, Workers(3)
     got = [torch.randn(count).to(dtype), torch.zeros(count, dtype=dtype), torch.zeros(count, dtype=dtype)]
     copy = copy_dtype and torch.empty(count, dtype=copy_dtype)
     for step in range(1, 4):
@@ -103,7 +103,7 @@ def test_triton_quantization_equals_its_twin_on_a_gpu(case):
     check_against_twins(int8_triton, *case, device="cuda")
 
 
-@pytest.mark.parametrize(("check", "count"), [("interpret", len(CASES)), ("compile", 12)])
+@pytest.mark.parametrize(("check", "count"), [("interpret", 30), ("compile", 28)])
 def test_triton_kernels_without_a_gpu(check, count, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     assert run_script("triton_checks.py", check, interpret=check == "interpret").endswith(f"{count} checked\n")

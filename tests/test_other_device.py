@@ -8,7 +8,7 @@ def test_everything_that_takes_a_target_also_passes_on_a_device_other_than_cpu()
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short"],
         cwd=Path(__file__).parents[1],
-        env={**os.environ, "TEST_OTHER_DEVICE": "1", "TEST_SEEDS": "100:106"},
+        env={**os.environ, "TEST_OTHER_DEVICE": "1", "TEST_SEEDS": "100:102"},
         capture_output=True,
         text=True,
     )

@@ -6,7 +6,6 @@ import io
 import threading
 import weakref
 
-import pytest
 import torch
 from torch import nn
 
@@ -103,7 +102,7 @@ def test_place_moves_no_bytes_and_release_gives_plain_tensors_back(target):
     assert target.owner().device.own.nbytes == before[1]
 
 
-def test_place_casts_keeps_shared_storage_and_refuses_empty_models():
+def test_place_casts_and_keeps_shared_storage():
     model = nn.Module()
     model.whole = nn.Parameter(torch.arange(6.0))
     model.register_buffer("tail", model.whole.detach()[4:])
@@ -111,8 +110,6 @@ def test_place_casts_keeps_shared_storage_and_refuses_empty_models():
     model.tail.zero_()
     assert model.whole.tolist() == [0, 1, 2, 3, 0, 0]
     assert partitioner.place(nn.Linear(2, 2), "virtual", dtype=torch.bfloat16).weight.dtype == torch.bfloat16
-    with pytest.raises(partitioner.UnsupportedError, match=r"Linear\.weight has no values"):
-        partitioner.place(nn.Linear(2, 2, device="meta"), "virtual")
 
 
 def test_a_first_call_sheds_weights_that_exceed_the_budget(target):

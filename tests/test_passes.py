@@ -10,7 +10,7 @@ from partitioner.passes import cost
 from partitioner.passes.blocks import block_starts
 from partitioner.passes.hardware import DEFAULT
 from partitioner.passes.ir import Phase
-from partitioner.runtime.kernels.adam import adam
+from partitioner.runtime.kernels.updates import adam
 from support import latest_graph, mlp
 
 

@@ -13,8 +13,8 @@ from partitioner.passes.cost import Costs
 from partitioner.passes.forms import PLAIN
 from partitioner.passes.ir import Phase
 from partitioner.passes.placement import Placement
-from partitioner.runtime.kernels.adam import adam
 from partitioner.runtime.kernels.packing import quantize
+from partitioner.runtime.kernels.updates import adam
 from support import AMPLE, SCALED, assert_same, latest_graph, mlp, plain_step, steps_of
 
 

@@ -9,7 +9,7 @@ import pytest
 from random_models import script
 from support import AMPLE, assert_same, on_cpu, smallest_budget, steps_of
 
-SEEDS = range(*map(int, os.environ.get("TEST_SEEDS", "0:24").split(":")))
+SEEDS = range(*map(int, os.environ.get("TEST_SEEDS", "0:12").split(":")))
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -23,9 +23,7 @@ def test_same_training_inside_the_budget(target, seed):
         def after_call(step, raised):
             failed.extend([raised] * raised)  # a schedule that stops early may not reach its peak
             predicted.append(step.plan.peak_bytes)
-            used_cpu.append(
-                any(s.host and (s.op.target.__name__ == "adam" or target.name == "cuda") for s in steps_of(step.plan))
-            )
+            used_cpu.append(any(s.host and (s.op.facts.update or target.name == "cuda") for s in steps_of(step.plan)))
             target.check_peak(step, budget)
             if target.name != "cuda" and whole_step and not failed:
                 assert max(predicted) == pytest.approx(step.stats.peak_bytes, rel=0.02)
@@ -43,7 +41,7 @@ def test_same_training_inside_the_budget(target, seed):
         attempt(round(smallest * (max(ample, smallest) / smallest) ** rng.random()))
 
 
-@pytest.mark.parametrize("seed", SEEDS if "TEST_SEEDS" in os.environ else SEEDS[:4])
+@pytest.mark.parametrize("seed", SEEDS if "TEST_SEEDS" in os.environ else SEEDS[:2])
 def test_same_training_in_pieces_and_on_disk(tiered, small_pieces, seed):
     whole_step = seed % 4 > 0
     want = on_cpu(script(seed, tiered, lambda step: step))

@@ -1,5 +1,6 @@
 """Chunked losses, sums in place, early updates and tiles: eager's results, in less memory."""
 
+import contextlib
 import gc
 import itertools
 
@@ -12,8 +13,8 @@ from torch.nn import functional as F
 import partitioner
 from partitioner.passes.ir import Phase
 from partitioner.passes.tiles import open_windows
-from partitioner.runtime.kernels.adam import adam
 from partitioner.runtime.kernels.pieces import add_to_rows, label_weight
+from partitioner.runtime.kernels.updates import adam
 from partitioner.runtime.machine import Machine
 from support import AMPLE, assert_same, mlp, on_cpu, plain_step, smallest_budget, steps_of
 
@@ -76,7 +77,7 @@ def train(target, wrap, make_step, calls=3, rows=BATCH, **options):
 def step_with(loss_function, between=lambda logits, loss: None, autocast=False):
     def make(model, optimizer):
         def step(tokens, labels):
-            with torch.autocast(tokens.device.type, torch.bfloat16, enabled=autocast):
+            with torch.autocast(tokens.device.type, torch.bfloat16) if autocast else contextlib.nullcontext():
                 logits = model(tokens)
                 loss = loss_function(model, logits, labels)
             seen = between(logits, loss)

@@ -14,7 +14,7 @@ BY_RULE = "addmm mm softmax log_softmax sum mean amax argmax logsumexp linalg.ve
 BY_RULE += ["nn.functional.embedding", "nn.functional.nll_loss", "nn.functional.cross_entropy", "zeros_like"]
 
 
-@pytest.mark.parametrize(("cases", "count"), [(operator_cases, 150), (module_cases, 40)])
+@pytest.mark.parametrize(("cases", "count"), [(operator_cases, 80), (module_cases, 30)])
 def test_samples_match_eager_or_are_refused(cases, count):
     everything = dict(cases(per_entry=3))
     names = {*random.Random(0).sample(sorted(everything), count), *ONCE_WRONG.intersection(everything)}

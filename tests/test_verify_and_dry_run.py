@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import partitioner
-from partitioner.runtime.kernels import adam_cpu
+from partitioner.runtime.kernels import updates_cpu
 from random_models import script
 from support import AMPLE, assert_same, mlp, on_cpu, plain_step
 
@@ -21,7 +21,7 @@ def test_verify_passes_correct_schedules_and_changes_nothing(target, seed):
 def test_verify_catches_a_wrong_update(monkeypatch):
     model = mlp(2, 128)
     step = plain_step(model, torch.optim.AdamW(model.parameters(), lr=0.01))
-    monkeypatch.setattr(adam_cpu, "_tile", lambda *args: None)
+    monkeypatch.setattr(updates_cpu, "_tile", lambda *args: None)
     with pytest.raises(partitioner.UnsupportedError, match=r"the result of adam \(support.py:\d+\) differs"):
         partitioner.compile(step, budget=200_000, device="virtual", verify=True)(
             torch.randn(8, 128), torch.randint(10, (8,))

@@ -12,8 +12,8 @@ from partitioner.driver.owner import OWNERS, Owner
 from partitioner.runtime.buffers import Slot
 from partitioner.runtime.errors import DeviceFault
 from partitioner.runtime.events import Queue
-from partitioner.runtime.kernels import adam_cpu
-from partitioner.runtime.kernels.adam import AdamStep
+from partitioner.runtime.kernels import updates_cpu
+from partitioner.runtime.kernels.updates import AdamStep
 from partitioner.runtime.layout import Layout
 from partitioner.runtime.machine import Machine
 from partitioner.runtime.pool import size_class
@@ -137,14 +137,14 @@ def test_a_call_returns_while_its_cpu_update_runs(monkeypatch):
         step(*batch)
     OWNERS["virtual"].device.drain()
     before = model[0][0].weight.tolist()
-    go, kernel, threads = threading.Event(), adam_cpu._tile, []
+    go, kernel, threads = threading.Event(), updates_cpu._tile, []
 
     def held_back(*args):
         threads.append(threading.current_thread())
         assert go.wait(60)
         kernel(*args)
 
-    monkeypatch.setattr(adam_cpu, "_tile", held_back)
+    monkeypatch.setattr(updates_cpu, "_tile", held_back)
     step(*batch)
     assert not OWNERS["virtual"].device.workers.last.done()
     threading.Timer(0.05, go.set).start()
@@ -153,12 +153,12 @@ def test_a_call_returns_while_its_cpu_update_runs(monkeypatch):
 
 
 def test_a_fetch_sends_each_tile_as_soon_as_its_update_ends(monkeypatch):
-    device, layout = VirtualDevice(), Layout.flat(torch.float32, 3 * 4 * adam_cpu.MIN_TILE)
+    device, layout = VirtualDevice(), Layout.flat(torch.float32, 3 * 4 * updates_cpu.MIN_TILE)
     device.workers = device._threads[Queue.CPU] = Workers(3)
     slots = [Slot(layout.end_bytes) for _ in range(7)]
     for slot in slots[:4]:
         stage(device, slot, torch.ones(layout.shape))
-    start, kernel, copy, sent = slots[0].host.storage.data_ptr(), adam_cpu._tile, device.copy, []
+    start, kernel, copy, sent = slots[0].host.storage.data_ptr(), updates_cpu._tile, device.copy, []
     released = [threading.Event() for _ in range(4)]
 
     def one_at_a_time(param, *args):
@@ -170,11 +170,11 @@ def test_a_fetch_sends_each_tile_as_soon_as_its_update_ends(monkeypatch):
         sent.append(len(source))
         released[len(sent)].set()  # the next tile is updated only once this one has gone
 
-    monkeypatch.setattr(adam_cpu, "_tile", one_at_a_time)
+    monkeypatch.setattr(updates_cpu, "_tile", one_at_a_time)
     monkeypatch.setattr(device, "copy", send)
     step = AdamStep(0.5, 0.0, 0.0, 0.0, 0.0, True, 1.0, False)
     writes = list(zip([slots[0], *slots[2:4]], slots[4:], strict=True))
-    Machine(device).host_adam(0, (*(slot[layout] for slot in slots[:4]), None, step), writes)
+    Machine(device).host_update(0, (*(slot[layout] for slot in slots[:4]), None, step), writes)
     released[0].set()
     rt, weight = Machine(device), slots[4]
     rt.allocate(weight)

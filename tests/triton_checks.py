@@ -6,27 +6,65 @@ import subprocess
 import sys
 import tempfile
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+import coded_cases
 from int8_cases import CASES, check_against_twins
-from partitioner.runtime.kernels import int8, int8_triton
+from partitioner.runtime.kernels import coded_triton, int8, int8_triton, updates_triton
 
 
 def interpret():
     for case in CASES:
-        check_against_twins(int8_triton, *case)
-        yield
+        yield check_against_twins(int8_triton, *case)
+    for case in coded_cases.UPDATES:
+        yield coded_cases.check_update(updates_triton.update, *case)
+    for case in coded_cases.DECODES:
+        yield coded_cases.check_decode(coded_triton, *case)
+    yield coded_cases.check_bits(coded_triton, 5003)
+    yield coded_cases.check_the_end_of_a_huge_tensor(
+        lambda block, *operands: updates_triton.update(*operands, first_block=block),
+        lambda block, *operands: coded_triton.decode(*operands, first_block=block),
+    )
+    flags, bits = coded_cases.sparse((1 << 31) + 11, torch.bool), coded_cases.sparse((1 << 28) + 2, torch.uint8)
+    flags[-1] = True
+    coded_triton.convert_bits(flags, bits, True, first_byte=1 << 28)
+    assert bits[-2:].tolist() == [0, 4]
+    yield
+
+
+def variants():
+    """Each is a kernel, the types of its arguments, its constants and its options."""
+    for kernel in (int8_triton.quantize_kernel, int8_triton.dequantize_kernel):
+        for dtype in ("fp32", "bf16", "fp16"):
+            types = {"values": f"*{dtype}", "scales": "*fp32", "codes": "*i8", "numel": "i64"}
+            yield kernel, types, {"BLOCK": int8.BLOCK, "ROWS": int8_triton.ROWS}, int8_triton.OPTIONS
+    for bits, block in ((8, 256), (4, 64)):
+        types = {"values": "*bf16", "rows": "*u8", "book": "*fp32", "numel": "i64", "first_block": "i64"}
+        constants = {"BITS": bits, "BLOCK": block, "ROWS": coded_triton.TILE // block}
+        yield coded_triton.decode_kernel, types, constants, coded_triton.OPTIONS
+    for pack in (True, False):
+        types = {"flags": "*u8", "bits": "*u8", "numel": "i64", "first_byte": "i64"}
+        yield coded_triton.bits_kernel, types, {"PACK": pack, "ROWS": coded_triton.TILE // 8}, coded_triton.OPTIONS
+    numbers = {"numel": "i64", "first_block": "i64"} | dict.fromkeys(
+        ["penalty", "rate", *(f"k{i}" for i in range(6))], "fp32"
+    )
+    for block, state, absent in (
+        (256, "*u8", ["scale", "shown"]), (2048, "*u8", []), (256, "*u8", ["second", "shown"]), (1024, "*fp32", []),
+    ):  # fmt: skip
+        types = {"param": "*fp32", "grad": "*bf16", "first": state, "second": state, "scale": "*fp32", "shown": "*bf16"}
+        constants = updates_triton.shape(block) | {"CODED": state == "*u8"} | dict.fromkeys(absent)
+        options = {"num_warps": constants.pop("num_warps"), "enable_fp_fusion": True}
+        yield updates_triton.update_kernel, types | numbers, constants, options
 
 
 def compile_ahead():
-    kernels = int8_triton.quantize_kernel, int8_triton.dequantize_kernel
-    constants = {"BLOCK": int8.BLOCK, "ROWS": int8_triton.ROWS}
-    for kernel, dtype, capability in itertools.product(kernels, ("fp32", "bf16", "fp16"), (80, 90)):
-        signature = {"values": f"*{dtype}", "scales": "*fp32", "codes": "*i8", "numel": "i64"}
-        source = ASTSource(kernel, signature | dict.fromkeys(constants, "constexpr"), constants)
-        binary = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=int8_triton.OPTIONS)
+    for (kernel, types, constants, options), capability in itertools.product(variants(), (80, 90)):
+        types = types | dict.fromkeys(constants, "constexpr")
+        source = ASTSource(kernel, {name: types[name] for name in kernel.arg_names}, constants)
+        binary = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
         with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
             file.write(binary.asm["cubin"])
             file.flush()

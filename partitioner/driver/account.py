@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from partitioner.driver.planner import Entry, Planner
+from partitioner.driver.precision import Precision
 from partitioner.driver.segments import Segment, prune_recipes
 from partitioner.plan import Part, Plan, Stats
 from partitioner.runtime.device import Device, Limits
@@ -19,6 +20,7 @@ from partitioner.trace.tape import Tape
 @dataclass(eq=False)
 class Account:
     planner: Planner
+    precision: Precision
     budget: int
     host_budget: int
     spill_dir: Path | None

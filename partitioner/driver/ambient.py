@@ -17,7 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from partitioner.driver.owner import OWNERS, Owner, any_in_call
 from partitioner.runtime import private
-from partitioner.trace.tensor import Managed
+from partitioner.trace.tensor import Managed, is_delayed
 
 
 @functools.cache
@@ -120,6 +120,9 @@ def _load_optimizer(original: Any, optimizer: torch.optim.Optimizer, *args: Any,
 def _save_to_state_dict(original: Any, module: torch.nn.Module, destination: Any, prefix: str, keep_vars: bool) -> None:
     before = len(destination)
     original(module, destination, prefix, keep_vars)
+    if any(map(is_delayed, module.parameters(recurse=False))):
+        for owner in list(OWNERS.values()):
+            owner.drain()
     if keep_vars or not OWNERS or (any_in_call() and private.recording()):
         return
     for name in list(itertools.islice(reversed(destination), len(destination) - before)):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,9 +12,10 @@ import torch
 from partitioner.driver import recovery, results
 from partitioner.driver.account import Account, Request, Work, check_floor, split
 from partitioner.passes.cost import Costs
-from partitioner.passes.forms import PLAIN
+from partitioner.passes.forms import PLAIN, Forms
 from partitioner.passes.ir import Input, Ref, Value
 from partitioner.passes.pipeline import compile_graph
+from partitioner.passes.precision import with_changes
 from partitioner.passes.solve import solve, steady_places
 from partitioner.plan import Part, Plan
 from partitioner.runtime import private
@@ -61,13 +63,18 @@ class DryRun:
             work = split(self.recorder.tape, request, account.planner)[first:]
             outside = self.device.outside_bytes()
             check_floor(account, work, outside, 0, self.recorder.ownership.notes.values())
-            parts = self._parts(account, work, outside)
-        return Plan(parts, account.budget, self.device.name, account.planner.hardware.name, list(self.assumptions))
+            with private.unrecorded():
+                taken = {cell: set(options) for cell, options in account.precision.choices.options.items()}
+                parts = self._parts(account, work, outside, taken)
+                lossy = account.precision.listed(taken)
+        profile = account.planner.hardware.name
+        return Plan(parts, account.budget, self.device.name, profile, list(self.assumptions), lossy)
 
-    def _parts(self, account: Account, work: list[Work], outside: int) -> list[Part]:
+    def _parts(self, account: Account, work: list[Work], outside: int, taken: dict[Cell, set[str]]) -> list[Part]:
         """The last micro-batch goes first: it has the update, and so decides where state lives."""
         planner, parts = account.planner, []
         costs = Costs(planner.hardware)
+        priced: weakref.WeakKeyDictionary[Cell, dict[str, int]] = weakref.WeakKeyDictionary()
         resident: dict[Any, int] = {}
         for segment, entry, _ in reversed(work):
             graph = entry.graph  # every form has the same inputs
@@ -75,8 +82,11 @@ class DryRun:
             idle = sum(size for cell, size in resident.items() if cell not in cells.values())
             room = max(entry.floor_bytes, account.budget - outside - self.device.reserve_bytes(account.budget))
             share = entry.share(room, idle)
-            policy = solve(entry.forms, share, costs, planner.may_pack)
-            graph = entry.forms.graphs[policy.form or PLAIN]
+            forms = entry.forms
+            if changes := account.precision.decide(graph, cells, share, len(work), taken, priced):
+                forms = Forms(with_changes(graph, changes), planner.host_room)
+            policy = solve(forms, share, costs, planner.may_pack)
+            graph = forms.graphs[policy.form or PLAIN]
             places = steady_places(graph, policy, planner.host_room)
             compiled = compile_graph(graph, places, policy, share, costs, planner.host_room)
             resident.update({c: graph.sizes[n] for n, c in cells.items() if c and places[n].device})

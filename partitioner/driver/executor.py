@@ -87,7 +87,7 @@ class Executor:
             segment, entry, later = work.pop(0)
             try:
                 self._run_segment(account, segment, entry, spare_bytes, may_retry)
-                self._close(account, segment, later)
+                self._close(account, segment, entry, later)
             except OSError as error:
                 if not segment.started:  # the disk failed while we made room
                     self._stop_at(self._first_pending(), error, interrupted=False)
@@ -99,12 +99,15 @@ class Executor:
         self.last_sync = tape.tick()
         self.recorder.journal.forget_before(min((r.time for r in tape.pending()), default=self.last_sync))
 
+    def _room(self, account: Account, entry: Entry, spare: int) -> int:
+        reserve = self.device.reserve_bytes(account.budget) + account.learned_reserve
+        return max(entry.floor_bytes, account.budget - self.device.outside_bytes() - spare - reserve)
+
     def _run_segment(self, account: Account, segment: Segment, entry: Entry, spare: int, may_retry: bool) -> None:
         device, planner = self.device, account.planner
         outside = device.outside_bytes()
         self._start_measuring(account, outside)
-        reserve = device.reserve_bytes(account.budget) + account.learned_reserve
-        room = max(entry.floor_bytes, account.budget - outside - spare - reserve)
+        room = self._room(account, entry, spare)
         values = entry.graph.values
         places = {name: place for name, place in segment.places().items() if name in values}
         idle = device.own.nbytes - sum(values[name].size for name, place in places.items() if place.device)
@@ -170,14 +173,18 @@ class Executor:
                 self.device.note(version.packed)
         segment.unit.packed = list(dict.fromkeys(ref for ref in segment.unit.packed if ref() is not None))
 
-    def _close(self, account: Account, segment: Segment, later: Collection[Version]) -> None:
+    def _close(self, account: Account, segment: Segment, entry: Entry, later: Collection[Version]) -> None:
         unit = segment.unit
         if not segment.closing:
             return
+        expectation = entry.expectation if segment.whole else None
         if not segment.whole and not unit.broken and unit.records:
             expectation = account.planner.expectations.remember(unit, segment.whole_unit(later))
             own = (version.device for ref in unit.versions if (version := ref()) and not version.value.lent)
             expectation.idle_bytes = self.device.own.nbytes - sum(buffer.charged for buffer in own if buffer)
+        if expectation is not None and account.precision.choices.allowed:
+            room = entry.share(self._room(account, entry, 0), expectation.idle_bytes)
+            account.precision.finished(expectation, unit, room)
         if unit is not self.tape.units[-1]:
             self.tape.units.remove(unit)
 
@@ -206,6 +213,8 @@ class Executor:
             # No op is to blame, so stop at the next one that no rewrite has moved.
             ops = (step.op for step in rest if not step.again and step.op.index >= 0)
             index = next((op.index for op in ops if op.index not in finished and (op.writes or not op.movable)), None)
+        if not rest and worker_error is None and any(r.phase is Phase.UPDATE and r.written for r in segment.records):
+            error.add_note(_COMPLETE)
         time = self.tape.tick() if index is None else unit.records[index].time
         # An update that was made early, or is partly made in tiles, has begun whatever the tape says.
         parts = (unit.records[step.op.index] for step in ran if step.op.writes and step.op.index >= 0)
@@ -270,6 +279,7 @@ class _Retry(Exception):
 
 
 _TORN = "partitioner: this interrupted a write in tiles, recorded at {}, so that tensor may be only partly written."
+_COMPLETE = "partitioner: the optimizer's update had ended by then, so every weight is a step ahead. None is lost."
 _INTERRUPTED = (
     "partitioner: this interrupted an optimizer's update, so some weights may be a step ahead of the others. "
     "Resume from a checkpoint."

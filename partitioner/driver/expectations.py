@@ -39,17 +39,22 @@ class Expectation:
         self.recording, self._forms = recording, forms
         self.idle_bytes = 0  # what else was on the device
         self.uses = 0
+        self.priced = False  # the lossy options have been tried on it
         self._policies: list[tuple[int, Policy]] = []
+
+    def forms(self, host_room: int) -> Forms:
+        if self._forms is None or self._forms.host_room != host_room:
+            self._forms, self._policies = build_forms(self.recording, host_room), []
+        return self._forms
 
     def policy(self, room: int, host_room: int, costs: Costs, may_pack: Callable[[Op], bool]) -> tuple[Policy, bool]:
         """A policy for `room`, and whether it had to be solved for."""
-        if self._forms is None or self._forms.host_room != host_room:
-            self._forms, self._policies = build_forms(self.recording, host_room), []
+        forms = self.forms(host_room)
         low, high = ROOM_TOLERANCE
         for solved_for, policy in self._policies:
             if low * solved_for <= room <= high * solved_for:
                 return policy, False
-        policy = solve(self._forms, room, costs, may_pack)
+        policy = solve(forms, room, costs, may_pack)
         self._policies = [(room, policy), *self._policies[:3]]
         return policy, True
 

@@ -18,6 +18,7 @@ from partitioner.driver.account import Account
 from partitioner.driver.dry_run import DryRun
 from partitioner.driver.executor import Executor
 from partitioner.driver.planner import Planner
+from partitioner.driver.precision import Precision
 from partitioner.options import MIN_HOST_BYTES, Options, parse_options
 from partitioner.passes import hardware
 from partitioner.passes.ir import Phase
@@ -29,16 +30,15 @@ from partitioner.runtime.cuda import CudaDevice
 from partitioner.runtime.device import Device
 from partitioner.runtime.errors import BudgetError, UnsupportedError
 from partitioner.runtime.layout import Layout
-from partitioner.runtime.staging import download
 from partitioner.runtime.virtual import VirtualDevice
-from partitioner.trace import immediate
-from partitioner.trace.dispatch import dispatch
+from partitioner.trace import contents, immediate
+from partitioner.trace.dispatch import dispatch, tensors_in
 from partitioner.trace.gates import Gates
 from partitioner.trace.guard import Guard
 from partitioner.trace.origins import user_line, users_file
 from partitioner.trace.recorder import Recorder
 from partitioner.trace.storage import Cell, Version
-from partitioner.trace.tensor import Managed
+from partitioner.trace.tensor import Managed, is_delayed
 
 # A loss computed outside the step holds about this many tensors the size of the model's output.
 LOSS_COPIES = 3
@@ -87,7 +87,9 @@ class Owner:
             budget = host_budget = min(budget, host_budget or budget)
         host_budget = max(MIN_HOST_BYTES, host_budget or memory.share_bytes() + device.pool.held_bytes)
         planner = Planner(options, options.hardware or profile, stats)
-        return Account(planner, budget, host_budget, options.spill_dir, stats, publish)
+        return Account(
+            planner, Precision(planner, self.recorder), budget, host_budget, options.spill_dir, stats, publish
+        )
 
     def use(self, account: Account) -> None:
         """Make this the last budget, which covers whatever happens to our tensors outside a call."""
@@ -109,7 +111,11 @@ class Owner:
                 except BaseException as error:
                     self._after_error(error)
                     raise
-                return self._finish(result, escaped=True, keep_open=keep_open)
+                result = self._finish(result, escaped=True, keep_open=keep_open)
+                if not self._open or self.recorder.tape.units[-1].phase is Phase.UPDATE:
+                    with private.unrecorded():
+                        account.precision.settle()
+                return result
             finally:
                 self._end(account)
 
@@ -132,6 +138,7 @@ class Owner:
         if any_in_call():
             raise UnsupportedError("dry_run cannot be called inside a compiled step. Call it between steps.")
         with _CALLS, self._lock.deferring():
+            self._take_choices(account)
             self.finish_all()
             with private.unrecorded():
                 account.impose(self.device)
@@ -158,6 +165,7 @@ class Owner:
 
     def _begin(self, account: Account, resumed: bool) -> None:
         device, recorder = self.device, self.recorder
+        self._take_choices(account)
         with private.unrecorded():
             account.impose(device)
         recorder.mirrors.take_edits()
@@ -171,6 +179,12 @@ class Owner:
         self.executor.last_sync = recorder.tape.tick()
         if not account.stats.plans_built and device.outside_bytes() > account.budget // 2:
             self._adopt_everything()
+
+    def _take_choices(self, account: Account) -> None:
+        """Another step, such as an evaluation, has not agreed to weights that are an update behind."""
+        if self.recorder.lossy.choices is not account.precision.choices:
+            self.drain()
+            self.recorder.lossy.choices = account.precision.choices
 
     def _adopt_everything(self) -> None:
         """Weights that the step has not reached yet would otherwise count as memory that cannot move."""
@@ -239,7 +253,10 @@ class Owner:
         notes += self.device.caveats(account.budget)
         del account.parts[:-MAX_PARTS]
         if account.parts:
-            account.publish(Plan(account.parts, account.budget, self.device.name, account.planner.hardware.name, notes))
+            with private.unrecorded():
+                lossy = account.precision.listed()
+            profile = account.planner.hardware.name
+            account.publish(Plan(account.parts, account.budget, self.device.name, profile, notes, lossy))
         self.optimizers.update(recorder.optimizers.values())
         recorder.end_call(self._open)
         self.use(account)
@@ -275,11 +292,13 @@ class Owner:
     def read(self, cell: Cell, layout: Layout, may_map: bool = False) -> torch.Tensor:
         with self._lock:
             if self._dry is not None:
-                return self._dry.read(cell.version, layout)
+                return self._dry.read(self.recorder.lossy.operand(cell, written=False).version, layout)
+            if cell.newer is not None:
+                self.drain()
             self.recorder.mirrors.take_edits([cell])
             self.sync([cell.version])
             with private.unrecorded():
-                return download(self.device, cell.version, layout, may_map)
+                return contents.download(self.device, cell.version, layout, may_map)
 
     def run_outside(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """An op on our tensors between calls, or from another thread. It runs now, under the last budget."""
@@ -289,33 +308,56 @@ class Owner:
         if known.view:
             with private.no_function_modes():
                 return dispatch(recorder, op, args, kwargs)
+        if self.caller is None and any(map(is_delayed, tensors_in(args, kwargs))):
+            self.drain()
+        # On a GPU the user would say `.cpu()` first, which on the virtual device does nothing.
+        may_fall_back = not (known.written or known.random) and self.device.reported.type == "cpu"
+        fallback = functools.partial(immediate.on_cpu, recorder, op, args, kwargs, plain=True)
+        return self._outside(
+            functools.partial(dispatch, recorder, op, args, kwargs), fallback if may_fall_back else None
+        )
+
+    def record(self, action: Callable[[Recorder], None]) -> None:
+        if self.caller == threading.get_ident():
+            with self._lock, private.unrecorded():
+                action(self.recorder)
+        else:
+            self._outside(functools.partial(action, self.recorder))
+
+    def drain(self) -> None:
+        if self.recorder.lossy.delayed:
+            self.record(lambda recorder: recorder.lossy.drain())
+
+    def known_optimizers(self) -> list[torch.optim.Optimizer]:
+        return [*self.optimizers, *self.recorder.optimizers.values()]
+
+    def _outside(self, action: Callable[[], Any], if_too_big: Callable[[], Any] | None = None) -> Any:
+        recorder = self.recorder
         with self._lock.deferring(), private.no_function_modes():
             if self.caller is not None:
-                return self._run_now(op, args, kwargs, keep_open=True)
+                return self._run_now(action, keep_open=True)
             if not self._open:
                 recorder.tape.units[-1].phase = Phase.UPDATE
                 self._stray.parts.clear()
             self.executor.last_sync = recorder.tape.tick()
             was_open, self._open = self._open, False
             try:
-                result = self._run_now(op, args, kwargs, was_open)
+                result = self._run_now(action, was_open)
                 self._keep_open(was_open)
                 return result
             except Exception as error:
                 self._run_what_is_left()
-                too_big = isinstance(error, BudgetError) and not (known.written or known.random)
-                if not too_big or self.device.reported.type != "cpu":
+                if if_too_big is None or not isinstance(error, BudgetError):
                     raise
-                # On a GPU the user would say `.cpu()` first, which on the virtual device does nothing.
-                return immediate.on_cpu(recorder, op, args, kwargs, plain=True)
+                return if_too_big()
             finally:
                 del self._account.parts[:-MAX_PARTS]
                 recorder.end_call(self._open)
                 self._account = self._account if self._open else self._stray
 
-    def _run_now(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], keep_open: bool) -> Any:
+    def _run_now(self, action: Callable[[], Any], keep_open: bool) -> Any:
         first = len(self.recorder.cells)
-        result = dispatch(self.recorder, op, args, kwargs)
+        result = action()
         cells = [cell for reference in self.recorder.cells[first:] if (cell := reference())]
         if cells or any(self.recorder.tape.pending()):
             self._run_all(cells, keep_open)
@@ -325,6 +367,8 @@ class Owner:
         with self._lock:
             if self._dry is not None:
                 return self.read(tensor._cell, tensor._layout)
+            if tensor._cell.newer is not None:
+                self.drain()
             self.sync([tensor._cell.version])
             return self.recorder.mirrors.plain(tensor)
 

@@ -138,7 +138,8 @@ def _plain(tensor: Managed, home: torch.device, storages: dict[Cell, torch.Tenso
     if cell.loan is not None:
         return device.user_tensor(cell.loan.view(layout))
     native = device.native if home == device.reported else home
+    nbytes = cell.version.value.exact.nbytes
     if cell not in storages:
-        storages[cell] = cell.keeper.read(cell, Layout.flat(torch.uint8, cell.version.nbytes)).to(native)
-    values = Buffer(private.storage(storages[cell]), cell.version.nbytes).view(layout)
+        storages[cell] = cell.keeper.read(cell, Layout.flat(torch.uint8, nbytes)).to(native)
+    values = Buffer(private.storage(storages[cell]), nbytes).view(layout)
     return device.user_tensor(values) if home == device.reported else values

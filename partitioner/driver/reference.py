@@ -52,7 +52,7 @@ class Reference:
         return Buffer(data.untyped_storage(), version.nbytes, -lowest)
 
     def compare(self, program: Program, make_room: Callable[[int], None], room: int) -> None:
-        if any(name < 0 for name in program.values):
+        if any(name < 0 and program.values[~name].dtype is not torch.bool for name in program.values):
             return  # something was quantized, which the user allowed to change results
         noisy = None
         if any(step.op.covers is not None for step in program.steps):

@@ -141,8 +141,8 @@ def _view(recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs: dict[str, 
     base: Managed = args[0]
     cell = base._cell
     layouts = base._layout if op in _SAME_VIEW else recorder.shapes.view(op, base._layout, args[1:], kwargs)
-    if op is aten.as_strided.default and cell.loan is None and layouts.end_bytes > cell.version.nbytes:
-        raise RuntimeError(f"as_strided: {layouts} reaches past the end of a storage of {cell.version.nbytes} bytes")
+    if op is aten.as_strided.default and cell.loan is None and layouts.end_bytes > cell.version.value.exact.nbytes:
+        raise RuntimeError(f"as_strided: {layouts} reaches past the end of its storage")
     if torch.is_inference_mode_enabled() != base.is_inference():  # a view is of its base's kind
         with torch.inference_mode(base.is_inference()):
             return map_leaves(lambda layout: wrap(cell, layout), layouts)
@@ -184,7 +184,8 @@ def _resize(recorder: Recorder, tensor: torch.Tensor, layout: Layout) -> None:
             immediate.settled(recorder, tensor).resize_(layout.shape).as_strided_(layout.shape, layout.stride)
         return
     cell = tensor._cell
-    if cell.loan is None and layout.end_bytes > cell.version.nbytes:
+    if cell.loan is None and layout.end_bytes > cell.version.value.exact.nbytes:
+        recorder.lossy.make_exact(cell)
         old = Layout.flat(layout.dtype, cell.version.nbytes)
         size = [layout.end_bytes // layout.dtype.itemsize]
         grown = dispatch(recorder, aten.empty.memory_format, (size,), {"dtype": layout.dtype, "device": tensor.device})

@@ -28,8 +28,8 @@ from partitioner.trace.dispatch import dispatch, tensors_in
 from partitioner.trace.guard import Guard
 from partitioner.trace.immediate import settled
 from partitioner.trace.recorder import Recorder
-from partitioner.trace.tensor import Managed, read
-from partitioner.trace.updates import record_adam
+from partitioner.trace.tensor import Managed, is_delayed, read
+from partitioner.trace.updates import record_adam, record_sgd
 
 # These read a plain tensor's memory without an op.
 _READERS = (
@@ -178,7 +178,9 @@ class Gates:
             self.recorder.parameters[id(param)] = param
             if self.recorder.on_meta is not None:
                 self.recorder.on_meta(param)
-            self.recorder.ownership.adopt(param, label, weight=True)
+            if self.recorder.ownership.adopt(param, label, weight=True):
+                with private.unrecorded():
+                    self.recorder.lossy.choices.on_sight(param)
 
     def _ours_only(self, hook: Callable[..., None]) -> Callable[..., None]:
         def guarded(subject: Any, *_: Any) -> None:
@@ -197,9 +199,13 @@ class Gates:
             foreign.refuse_wrappers(module)
             if recorder.on_meta is not None:
                 recorder.on_meta(module)
+            recorder.lossy.choices.on_sight(module)
             for name, param in module.named_parameters(prefix=recorder.origins.stack[-1]):
                 if _is_parameter(param):
                     self.see_parameter(param, name)
+        evaluating = outermost and not (module.training and torch.is_grad_enabled()) and recorder.lossy.delayed
+        if evaluating and any(map(is_delayed, module.parameters())):
+            recorder.lossy.drain()
 
     def _leave_module(self, module: torch.nn.Module) -> None:
         self.recorder.origins.leave()
@@ -242,9 +248,9 @@ class Gates:
             recorder.journal.save_scheduler(scheduler)
             return original(scheduler, *args, **kwargs)
 
-        def adam(original: Any, *args: Any, **kwargs: Any) -> None:
+        def update(record: Callable[..., None], original: Any, *args: Any, **kwargs: Any) -> None:
             with self.lock:
-                record_adam(recorder, original, *args, **kwargs)
+                record(recorder, original, *args, **kwargs)
 
         def inline_checkpoint(original: Any, function: Any, *args: Any, **kwargs: Any) -> Iterator[None]:
             """The solver decides what to recompute, unless running a module twice changes its state."""
@@ -266,7 +272,8 @@ class Gates:
             yield from (patch(module, name, generator_reader) for name in ("get_rng_state", "initial_seed"))
         yield from (patch(m, "set_rng_state", generator_writer) for m in (torch, torch.cuda, torch.cuda.random))
         yield from (patch(kind, "step", scheduler_step) for kind in _family(LRScheduler) if "step" in vars(kind))
-        yield patch(importlib.import_module("torch.optim.adam"), "adam", adam)
+        for name, record in (("adam", record_adam), ("sgd", record_sgd)):
+            yield patch(importlib.import_module(f"torch.optim.{name}"), name, functools.partial(update, record))
         yield patch(*private.checkpoint_generator(), inline_checkpoint)
         yield from (patch(*gate) for gate in foreign.gates(recorder, self.lock))
 

@@ -67,6 +67,9 @@ def on_device(recorder: Recorder, op: Any, facts: Facts, args: tuple[Any, ...], 
     """An op with sparse operands, without a shape function, or that is about to raise."""
     keeper, device = recorder.keeper, recorder.device
     written = written_tensors(facts, args, kwargs)
+    for tensor in private.tree_tensors((args, kwargs)):
+        if type(tensor) is Managed and (written or tensor._cell.version.value.coding is not None):
+            recorder.lossy.make_exact(tensor._cell)
     if written or facts.random:
         keeper.finish_all()
     cells: dict[int, tuple[Cell, Layout]] = {}

@@ -53,6 +53,22 @@ class Journal:
 
         self._entries.append((self._tape.tick(), undo))
 
+    def save_attribute(self, target: Any, name: str) -> None:
+        self.add(functools.partial(setattr, target, name, getattr(target, name)))
+
+    def save_version(self, cell: Cell, old: Version) -> None:
+        """After a cell has taken the result of a recorded op for its version. If that op has run, it stays."""
+        new = weakref.ref(cell.version)
+
+        def undo(reverted: Reverted) -> None:
+            version, decoded = old, new()
+            while version in reverted:
+                version = reverted[version]
+            if version.present or not (cell.version.present or (decoded and decoded.present)):
+                cell.version = version
+
+        self._entries.append((self._tape.tick(), undo))
+
     def save_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         state = {param: dict(entry) for param, entry in optimizer.state.items()}
 

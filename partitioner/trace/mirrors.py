@@ -15,7 +15,8 @@ import torch
 from partitioner.runtime import private
 from partitioner.runtime.buffers import Buffer
 from partitioner.runtime.layout import Layout
-from partitioner.runtime.staging import download, parts_of, read_into, read_parts, stage
+from partitioner.runtime.staging import parts_of, stage
+from partitioner.trace import contents
 from partitioner.trace.storage import Cell, Keeper, Version
 from partitioner.trace.tensor import Managed
 
@@ -40,8 +41,9 @@ class Mirrors:
         self.refresh([cell])
         with private.unrecorded():
             if cell not in self._mirrors:
-                data = download(self._device, cell.version, Layout.flat(torch.uint8, cell.version.nbytes), may_map=True)
-                self._mirrors[cell], cell.mirrored = _Mirror(data, weakref.ref(cell.version)), True
+                layout = Layout.flat(torch.uint8, cell.latest.value.exact.nbytes)
+                data = contents.download(self._device, cell.latest, layout, may_map=True)
+                self._mirrors[cell], cell.mirrored = _Mirror(data, weakref.ref(cell.latest)), True
             data = self._mirrors[cell].data
             return Buffer(private.storage(data), len(data)).view(tensor._layout).detach()
 
@@ -49,29 +51,29 @@ class Mirrors:
         """Carry over what the user wrote to the copies, and forget the copies that nobody holds."""
         for cell, mirror in self._among(cells):
             with private.unrecorded():
-                if mirror.shows() is cell.version and self._ready(cell) and self._differs(cell, mirror):
-                    edited = Version(cell, cell.version.value)
+                if mirror.shows() is cell.latest and self._ready(cell) and self._differs(cell, mirror):
+                    edited = Version(cell, cell.version.value.exact)
                     stage(self._device, edited, mirror.data)
-                    cell.version, mirror.shows = edited, weakref.ref(edited)
+                    cell.version, cell.newer, mirror.shows = edited, None, weakref.ref(edited)
             if not private.aliases(mirror.data):
                 del self._mirrors[cell]
                 cell.mirrored = False
 
     def refresh(self, cells: Iterable[Cell] | None = None) -> None:
         for cell, mirror in self._among(cells):
-            if mirror.shows() is not cell.version and (cell.version.present or (cells and self._ready(cell))):
+            if mirror.shows() is not cell.latest and (cell.latest.present or (cells and self._ready(cell))):
                 with private.unrecorded():
-                    read_into(self._device, cell.version, 0, mirror.data)
-                mirror.shows = weakref.ref(cell.version)
+                    contents.read_all(self._device, cell.latest, mirror.data)
+                mirror.shows = weakref.ref(cell.latest)
 
     def _ready(self, cell: Cell) -> bool:
-        self._keeper.sync([cell.version])
-        return cell.version.present and cell.loan is None
+        self._keeper.sync([cell.latest])
+        return cell.latest.present and cell.loan is None
 
     def _among(self, cells: Iterable[Cell] | None) -> list[tuple[Cell, _Mirror]]:
         chosen = list(self._mirrors) if cells is None else cells
         return [(cell, self._mirrors[cell]) for cell in chosen if cell.mirrored]
 
     def _differs(self, cell: Cell, mirror: _Mirror) -> bool:
-        ours = read_parts(self._device, cell.version, 0, len(mirror.data))
+        ours = contents.parts(self._device, cell.latest)
         return not all(map(torch.equal, parts_of(mirror.data), ours))

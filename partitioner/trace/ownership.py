@@ -155,6 +155,8 @@ class Ownership:
             raise TypeError(f"Variable data has to be a tensor, but got {type(source).__name__}")
         if type(tensor) is not Managed:
             if type(source) is Managed:
+                cell = source._cell
+                self._keeper.record(lambda recorder: recorder.lossy.make_exact(cell))
                 self._keeper.finish_all()
                 self._keeper.sync([source._cell.version], on_device=True)
                 self.lend(source._cell)

@@ -13,12 +13,14 @@ from partitioner.passes.ops import RUNNING_STATISTICS, TRAINING, Facts, facts
 from partitioner.runtime import private
 from partitioner.runtime.draws import Draw
 from partitioner.runtime.errors import UnsupportedError
-from partitioner.runtime.kernels.adam import AdamStep
+from partitioner.runtime.kernels.books import Book
 from partitioner.runtime.kernels.raw import Launch
+from partitioner.runtime.kernels.updates import AdamStep, SgdStep
 from partitioner.runtime.layout import Layout
 from partitioner.runtime.machine import HERE, ShapeOf
 from partitioner.trace.generators import Stream
 from partitioner.trace.journal import Journal
+from partitioner.trace.lossy import Lossy
 from partitioner.trace.mirrors import Mirrors
 from partitioner.trace.origins import Origin, Origins
 from partitioner.trace.ownership import Ownership
@@ -31,15 +33,16 @@ from partitioner.trace.tensor import Managed, on_host, wrap
 MAX_UNIT_OPS = 100_000
 MAX_COPIED_BYTES = 1 << 30
 STILL_OPEN = 1 << 62  # the end of an optimizer step that has not returned
-_NUMBERS = (int, float, bool, complex, AdamStep, Launch)
+_NUMBERS = (int, float, bool, complex, AdamStep, SgdStep, Book, Launch)
 
 
 class Call:
     """An op's arguments, taken apart into what keys a plan and what is data."""
 
-    __slots__ = ("args", "cells", "inputs", "key", "kwargs", "tensors", "written")
+    __slots__ = ("args", "cells", "inputs", "key", "kwargs", "own", "tensors", "written")
 
-    def __init__(self) -> None:
+    def __init__(self, own: bool) -> None:
+        self.own = own  # one of our ops, which know of codes and of delayed updates
         self.key: list[Any] = []
         self.cells: list[Cell] = []  # by operand
         self.tensors: list[torch.Tensor] = []  # by operand
@@ -57,11 +60,14 @@ class Recorder:
         self.shapes = Shapes(self.device.native)
         self.ownership = Ownership(keeper)
         self.mirrors = Mirrors(keeper)
+        self.lossy = Lossy(self.record_own, self.journal)
         self.stream = Stream(self.device.generator())
         self.origins = Origins()
         self.cells: list[weakref.ref[Cell]] = []  # made in this call
         self.parameters: dict[int, torch.Tensor] = {}  # seen in this call
         self.optimizers: dict[int, torch.optim.Optimizer] = {}  # stepped in this call
+        self.updating: torch.optim.Optimizer | None = None  # the one whose step is running
+        self.handed_over = False  # its delayed weights have had their last update
         self.copied_bytes = 0
         self.inlined_checkpoints = 0  # how many are running
         self.on_meta: Callable[[Any], None] | None = None  # a dry run's way to take a module or tensor off `meta`
@@ -71,7 +77,8 @@ class Recorder:
         self.journal.updates.clear()
         self.journal.release_gradients()
         self.ownership.end_call()
-        self.cells, self.optimizers = [], {}
+        self.cells, self.optimizers, self.updating = [], {}, None
+        self.lossy.moments.clear()
         self.origins.stack.clear()
         self.inlined_checkpoints = 0
         if not unit_stays_open:
@@ -83,7 +90,8 @@ class Recorder:
         self.ownership.notes.clear()
 
     def enter_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
-        self.optimizers[id(optimizer)] = optimizer
+        self.optimizers[id(optimizer)] = self.updating = optimizer
+        self.handed_over = False
         if not private.in_backward():
             self.tape.units[-1].phase = Phase.UPDATE
         self.journal.updates.append([self.tape.tick(), STILL_OPEN])
@@ -91,21 +99,22 @@ class Recorder:
         self.ownership.adopt_state(optimizer)
 
     def leave_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        self.updating = None
         for span in reversed(self.journal.updates):
             if span[1] == STILL_OPEN:
                 span[1] = self.tape.tick()
                 return
 
-    def record_own(self, target: Any, *args: Any) -> None:
-        """Record one of our own ops, whose results nobody sees."""
+    def record_own(self, target: Any, *args: Any) -> Any:
         known = facts(target)
-        call = self.take_apart(known, args, {})
-        signature = self.signature(target, known, call)
-        assert signature is not None
-        self.record(signature, known, call, args, {})
+        with private.unrecorded():
+            call = self.take_apart(known, args, {}, own=True)
+            signature = self.signature(target, known, call)
+            assert signature is not None
+            return self.record(signature, known, call, args, {})
 
-    def take_apart(self, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        call = Call()
+    def take_apart(self, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any], own: bool = False) -> Call:
+        call = Call(own)
         written = facts.written
         if facts.batch_norm and args[TRAINING]:
             written = frozenset(facts.arguments[i] for i in RUNNING_STATISTICS)
@@ -132,6 +141,9 @@ class Recorder:
             cell, layout = arg._cell, arg._layout
             if cell.mirrored:
                 self.mirrors.take_edits([cell])
+            coded = cell.version.value.coding is not None and not (call.own and layout.dtype is torch.uint8)
+            if coded or (written and cell.newer is not None and not call.own):
+                cell = self.lossy.operand(cell, written)
         elif kind is list or kind is tuple:
             call.key.append((list, len(arg)))
             return [self._take(call, item, written, free) for item in arg]

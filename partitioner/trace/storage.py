@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -36,7 +36,10 @@ class Version(Slot):
 class Cell:
     """A storage. It lives exactly as long as some tensor views it."""
 
-    __slots__ = ("__weakref__", "home", "keeper", "lasting", "loan", "mirrored", "version", "wrappers")
+    __slots__ = (
+        "__weakref__", "home", "keeper", "lasting", "loan", "mirrored", "newer", "updates", "version", "was_coded",
+        "wrappers",
+    )  # fmt: skip
 
     def __init__(self, keeper: Keeper, value: Value) -> None:
         self.keeper = keeper
@@ -46,6 +49,15 @@ class Cell:
         self.loan: DeviceBuffer | None = None  # the user's memory, if that is what it views
         self.mirrored = False  # the user may hold a plain copy that stands for it
         self.home: torch.device | None = None  # where `release` puts it
+        self.newer: Any = None  # of a weight whose update is delayed: the tensor that has had it
+        self.updates = 0  # of a weight, counted where a lossy option is allowed
+        self.was_coded = False
+
+    @property
+    def latest(self) -> Version:
+        """With any delayed update."""
+        version: Version = self.version if self.newer is None else self.newer._cell.version
+        return version
 
     @property
     def shared_with_numpy(self) -> bool:
@@ -72,6 +84,14 @@ class Keeper(Protocol):
 
     def run_outside(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run an op that no recording saw."""
+
+    def record(self, action: Callable[[Any], None]) -> None:
+        """Let `action` put ops of our own on the tape: it is given the recorder. Between calls they run."""
+
+    def drain(self) -> None:
+        """Give the weights every update that was delayed."""
+
+    def known_optimizers(self) -> list[torch.optim.Optimizer]: ...
 
     def mirror(self, tensor: Any) -> torch.Tensor:
         """A plain CPU tensor that behaves as if it shared the memory of one of ours."""

@@ -122,6 +122,16 @@ def repoint(tensor: Managed, cell: Cell, layout: Layout) -> None:
     point(tensor, cell, layout)
 
 
+def is_delayed(tensor: torch.Tensor) -> bool:
+    return type(tensor) is Managed and tensor._cell.newer is not None
+
+
+def is_whole(tensor: Managed) -> bool:
+    """Whether it views each element of a storage of ours exactly once."""
+    layout, cell = tensor._layout, tensor._cell
+    return cell.loan is None and layout.dense and layout.touched_bytes == cell.version.value.exact.nbytes
+
+
 def read(tensor: Managed) -> torch.Tensor:
     return tensor._cell.keeper.read(tensor._cell, tensor._layout)
 

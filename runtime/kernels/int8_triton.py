@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
+from partitioner.runtime.kernels.coded_triton import narrowed
 from partitioner.runtime.kernels.int8 import BLOCK
 
 ROWS = 8  # blocks per program
@@ -40,13 +41,7 @@ def dequantize_kernel(
     inside = offsets < numel
     scale = tl.load(scales + rows, mask=rows * BLOCK < numel, other=0.0)
     x = tl.load(codes + offsets, mask=inside, other=0).to(tl.float32) * scale[:, None]
-    if values.dtype.element_ty == tl.bfloat16:
-        # Round with integers: the interpreter's own conversion truncates.
-        bits = x.to(tl.uint32, bitcast=True)
-        nearest = tl.where(x == x, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
-        tl.store(values + offsets, nearest.to(tl.uint16).to(tl.bfloat16, bitcast=True), mask=inside)
-    else:
-        tl.store(values + offsets, x.to(values.dtype.element_ty), mask=inside)
+    tl.store(values + offsets, narrowed(x, values), mask=inside)
 
 
 def quantize(values: torch.Tensor, scales: torch.Tensor, codes: torch.Tensor) -> None:

@@ -1,31 +1,49 @@
-"""The quantize and dequantize ops that schedules launch: Triton on a GPU, numba on the CPU."""
+"""The ops that schedules launch to shrink a value and to restore it: Triton on a GPU, numba on the CPU."""
 
 from __future__ import annotations
 
 import importlib
+from typing import Any
 
 import torch
 
 from partitioner.runtime.kernels import int8
+from partitioner.runtime.kernels.books import Book
 
 
-def _run(kernel: str, values: torch.Tensor, packed: torch.Tensor) -> None:
-    if not values.numel():
-        return
-    # Imported on first use: both compilers are slow to load, and Triton is not on every platform.
-    module = importlib.import_module(f"{int8.__name__}_{'triton' if values.is_cuda else 'cpu'}")
-    with torch.cuda.device_of(values):
-        getattr(module, kernel)(values, *int8.split(packed, values.numel()))
+def _run(family: str, kernel: str, values: torch.Tensor, *rest: Any) -> None:
+    if values.numel() and type(values) is torch.Tensor:  # and not a fake one
+        # Imported on first use: both compilers are slow to load, and Triton is not on every platform.
+        module = importlib.import_module(f"{__package__}.{family}_{'triton' if values.is_cuda else 'cpu'}")
+        with torch.cuda.device_of(values):
+            getattr(module, kernel)(values, *rest)
+
+
+def packed_bytes(numel: int, dtype: torch.dtype) -> int:
+    return -(-numel // 8) if dtype is torch.bool else int8.packed_bytes(numel)
 
 
 def quantize(values: torch.Tensor) -> torch.Tensor:
-    """Pack a contiguous, one-dimensional tensor."""
-    packed = torch.empty(int8.packed_bytes(values.numel()), dtype=torch.uint8, device=values.device)
-    _run("quantize", values, packed)
+    """Pack a contiguous, one-dimensional tensor: a mask into bits, which is exact, and floats into 8 bits."""
+    packed = torch.empty(packed_bytes(len(values), values.dtype), dtype=torch.uint8, device=values.device)
+    if values.dtype is torch.bool:
+        _run("coded", "convert_bits", values, packed, True)
+    else:
+        _run("int8", "quantize", values, *int8.split(packed, len(values)))
     return packed
 
 
 def dequantize(packed: torch.Tensor, numel: int, dtype: torch.dtype) -> torch.Tensor:
     values = torch.empty(numel, dtype=dtype, device=packed.device)
-    _run("dequantize", values, packed)
+    if dtype is torch.bool:
+        _run("coded", "convert_bits", values, packed, False)
+    else:
+        _run("int8", "dequantize", values, *int8.split(packed, numel))
+    return values
+
+
+def decode(rows: torch.Tensor, book: Book, like: torch.Tensor) -> torch.Tensor:
+    """The values of a coded tensor, with the length and the dtype of `like`."""
+    values = torch.empty(like.numel(), dtype=like.dtype, device=rows.device)
+    _run("coded", "decode", values, rows, book)
     return values

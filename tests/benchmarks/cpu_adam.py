@@ -11,8 +11,8 @@ import time
 import numba
 import torch
 
-from partitioner.runtime.kernels import adam_cpu
-from partitioner.runtime.kernels.adam import AdamStep
+from partitioner.runtime.kernels import updates_cpu
+from partitioner.runtime.kernels.updates import AdamStep
 from partitioner.runtime.workers import Workers
 
 
@@ -40,7 +40,7 @@ def contenders(count, threads):
         workers.last.result()
 
     def ours(grad, scale, copy):
-        run([job for _, job in adam_cpu.tiles(weights, grad, mean, square, scale, step, copy, threads)])
+        run([job for _, job in updates_cpu.tiles(weights, grad, mean, square, scale, step, copy=copy, threads=threads)])
 
     def limit():
         parts = zip(*(t.chunk(threads) for t in (weights, grad, mean, square)), strict=True)

@@ -1,0 +1,48 @@
+"""SGD."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.optim.optimizer import ParamsT
+
+from partitioner.optim.base import Optimizer, require
+from partitioner.runtime.kernels.updates import SgdStep
+
+
+class SGD(Optimizer):
+    """`torch.optim.SGD`. With `master_weights`, 16-bit weights are updated through a float32 copy."""
+
+    _MOMENTS = ("momentum_buffer",)
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | torch.Tensor = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+        **options: Any,
+    ) -> None:
+        numbers = {"lr": lr, "momentum": momentum, "dampening": dampening, "weight_decay": weight_decay}
+        super().__init__(params, numbers | {"nesterov": nesterov}, options)
+
+    def _check_numbers(self, group: dict[str, Any]) -> None:
+        require(group["momentum"] >= 0, group, "momentum", "0 or more")
+        plain = group["momentum"] > 0 and not group["dampening"]
+        require(plain or not group["nesterov"], group, "nesterov", "False without momentum, or with dampening")
+
+    def _moments_of(self, group: dict[str, Any]) -> tuple[str, ...]:
+        return self._MOMENTS if group["momentum"] else ()
+
+    def _advance(self, group: dict[str, Any], state: dict[str, Any], new: bool) -> SgdStep:
+        numbers = group["lr"], group["momentum"], 0 if new else group["dampening"], group["weight_decay"]
+        return SgdStep._make((*map(float, numbers), bool(group["nesterov"]), False))
+
+
+class SGD8bit(SGD):
+    """`SGD` with its momentum in 8 bits, in blocks of `block_size`."""
+
+    _CODED = True
