@@ -3,7 +3,7 @@ VENV ?= .venv
 CONSTRAINTS ?= constraints.txt
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-gpu lint bench
+.PHONY: demo test test-gpu lint bench bench-peers
 
 demo: $(VENV)/installed
 	$(BIN)/partitioner demo $(ARGS)
@@ -29,6 +29,12 @@ bench: $(VENV)/dev
 	PYTHONPATH=tests $(BIN)/python tests/benchmarks/models.py
 	$(BIN)/python tests/benchmarks/gpt2_memory.py
 	$(BIN)/python tests/benchmarks/larger_than_ram.py
+	$(BIN)/python tests/benchmarks/delayed_update.py
+	$(BIN)/python tests/benchmarks/convergence.py
+
+# DeepSpeed compiles its CPU Adam on first use, which needs a C++ compiler, and ninja on the path.
+bench-peers: $(VENV)/peers
+	PATH="$(abspath $(BIN)):$$PATH" DS_ACCELERATOR=cpu $(BIN)/python tests/benchmarks/optimizers.py
 
 $(VENV)/installed: pyproject.toml $(CONSTRAINTS)
 	$(PYTHON) -m venv $(VENV)
@@ -37,4 +43,8 @@ $(VENV)/installed: pyproject.toml $(CONSTRAINTS)
 
 $(VENV)/dev: $(VENV)/installed
 	$(BIN)/pip install -q -c $(CONSTRAINTS) -e ".[test,lint]"
+	touch $@
+
+$(VENV)/peers: $(VENV)/installed
+	DS_ACCELERATOR=cpu $(BIN)/pip install -q -c $(CONSTRAINTS) bitsandbytes==0.50.2 deepspeed==0.20.3 torchao==0.18.0
 	touch $@

@@ -14,7 +14,7 @@ NESTEROV = SgdStep(1e-2, 0.9, 0.0, 0.0, True, False)
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 # The rule, its moments, the block or 0 for float32 moments, and the dtypes of the weight, gradient and shown weight.
 UPDATES = [
-    *((ADAMW, 2, block, F32, F32, None) for block in (1, 4, 8, 256, 2048)),
+    *((ADAMW, 2, block, F32, F32, None) for block in (1, 16, 32, 256, 2048)),
     (ADAM, 2, 256, BF16, BF16, None),
     (ADAMW, 2, 256, F32, BF16, BF16),
     (ADAMW, 2, 0, F32, F16, F16),

@@ -88,12 +88,16 @@ def test_the_cpu_updates_match_their_twin(case):
     cases.check_update(updates_cpu.update, *case)
 
 
-def test_the_cpu_update_needs_no_avx2(tmp_path):
+@pytest.mark.parametrize("features", ["", "+avx2"])
+def test_the_update_is_the_same_on_a_plainer_cpu(tmp_path, features):
+    if features and torch.backends.cpu.get_cpu_capability() != "AVX512":
+        pytest.skip("this CPU is no better than that")
     code = (
         "import coded_cases as c, partitioner.runtime.kernels.updates_cpu as k; c.check_update(k.update, *c.UPDATES[3])"
     )
     paths = os.pathsep.join([str(STORED.parent), str(STORED.parents[1])])
-    generic = {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path), "PYTHONPATH": paths}
+    generic = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": features}
+    generic |= {"NUMBA_CACHE_DIR": str(tmp_path), "PYTHONPATH": paths}
     subprocess.run([sys.executable, "-c", code], env=os.environ | generic, check=True)
 
 

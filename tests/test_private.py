@@ -234,3 +234,16 @@ def test_call_module():
     module = torch.nn.Identity()
     setattr(module, private.CALL_OVERRIDE, lambda x: private.call_module(module, x) + 1)
     assert module(1) == 2
+
+
+def test_takes_loss_scale():
+    class Mine(torch.optim.Optimizer):
+        takes = private.takes_loss_scale(lambda _: True)
+
+        def step(self):
+            return self.grad_scale.item(), self.found_inf.item()
+
+    weight, scaler = torch.ones(1, requires_grad=True), torch.amp.GradScaler("cpu", init_scale=8)
+    scaler.scale(weight.sum()).backward()
+    assert scaler.step(Mine([weight], {})) == (8, 0)
+    assert weight.grad.item() == 8

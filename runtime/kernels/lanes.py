@@ -1,7 +1,7 @@
-"""Eight values at a time in and out of the dynamic code books, as numba intrinsics.
+"""Many values at a time in and out of the dynamic code books, as numba intrinsics.
 
 numba's own vectoriser turns a lookup into a gather, which costs more than all the rest of an update. Here a
-table of eight is one register, and LLVM makes its lookup a shuffle on whatever CPU it compiles for.
+table of eight is one register, and a lookup is one shuffle where the CPU has AVX2 or AVX-512.
 """
 
 from __future__ import annotations
@@ -17,7 +17,9 @@ from numba.extending import intrinsic
 
 from partitioner.runtime.kernels.dynamic import ALMOST_TWO, BASE, LINES, ZERO_CODE
 
-LANES = 8
+LANES = 32  # several registers, so that their long chains of dependent instructions overlap
+_TABLE = 8
+_SHUFFLES = {"+avx512f": (16, "llvm.x86.avx512.permvar.sf.512"), "+avx2": (8, "llvm.x86.avx2.permps")}
 _I8, _I32, _F32 = ir.IntType(8), ir.IntType(32), ir.FloatType()
 _BYTES, _INTS, _FLOATS = (ir.VectorType(kind, LANES) for kind in (_I8, _I32, _F32))
 _BIAS, _MANTISSA = 127, 23
@@ -57,17 +59,27 @@ class _Code:
     def line(self, x: Any, slope: Any, offset: Any) -> Any:
         return self.fadd(self.fmul(x, slope, flags=("contract",)), offset, flags=("contract",))
 
+    def pick(self, a: Any, b: Any, lanes: range) -> Any:
+        return self.shuffle_vector(a, b, ir.Constant(ir.VectorType(_I32, len(lanes)), list(lanes)))
+
     def lookup(self, table: Sequence[float], index: Any) -> Any:
-        entries, result = ir.Constant(_FLOATS, list(table)), ir.Constant(_FLOATS, None)
-        if "+avx2" in self.context.codegen().magic_tuple()[2]:
-            kind = ir.FunctionType(_FLOATS, [_FLOATS, _INTS])
-            return self.call(
-                cgutils.get_or_insert_function(self.module, kind, "llvm.x86.avx2.permps"), [entries, index]
-            )
-        index = self.and_(index, _all(LANES - 1))
-        for lane in map(_I32, range(LANES)):
-            result = self.insert_element(result, self.extract_element(entries, self.extract_element(index, lane)), lane)
-        return result
+        """By the low three bits of each index."""
+        features = self.context.codegen().magic_tuple()[2].split(",")
+        width, name = next((shuffle for feature, shuffle in _SHUFFLES.items() if feature in features), (_TABLE, None))
+        entries = ir.Constant(ir.VectorType(_F32, width), list(table) * (width // _TABLE))
+        if name is None:
+            index, result = self.and_(index, _all(_TABLE - 1)), ir.Constant(_FLOATS, None)
+            for lane in map(_I32, range(LANES)):
+                entry = self.extract_element(entries, self.extract_element(index, lane))
+                result = self.insert_element(result, entry, lane)
+            return result
+        kind = ir.FunctionType(entries.type, [entries.type, ir.VectorType(_I32, width)])
+        permute = cgutils.get_or_insert_function(self.module, kind, name)
+        starts = range(0, LANES, width)
+        parts = [self.call(permute, [entries, self.pick(index, index, range(i, i + width))]) for i in starts]
+        while len(parts) > 1:
+            parts = [self.pick(a, b, range(2 * a.type.count)) for a, b in zip(parts[::2], parts[1::2], strict=True)]
+        return parts[0]
 
 
 def _decode(code: _Code, signed: bool) -> None:
@@ -76,7 +88,7 @@ def _decode(code: _Code, signed: bool) -> None:
     bits = code.bitcast(code.sitofp(code.add(codes, _all(-ZERO_CODE if signed else 1)), _FLOATS), _INTS)
     k = code.bitcast(code.and_(bits, _all(0x7FFFFFFF)), _FLOATS)
     exponent = code.lshr(bits, _all(_MANTISSA))
-    turn = -(_BIAS + (not signed)) % LANES  # a lookup takes the low three bits of the exponent as they are
+    turn = -(_BIAS + (not signed)) % _TABLE  # so that the exponent is the index as it stands
     slopes, offsets = (table[turn:] + table[:turn] for table in LINES[signed][2:])
     value = code.line(k, code.lookup(slopes, exponent), code.lookup(offsets, exponent))
     if signed:

@@ -18,7 +18,7 @@ from partitioner.runtime.workers import Job
 # A smaller tile spends more time in Python than in the kernel. A larger one delays its transfer.
 MIN_TILE, MAX_TILE = 1 << 17, 1 << 21
 PARAM_DTYPES = (torch.float32, torch.bfloat16)  # for which the kernel rounds as eager does
-AHEAD = 512  # elements between a prefetch and its use
+AHEAD, STRETCH, LINE = 512, 64, 16  # elements: from a prefetch to its use, between prefetches, in a cache line
 
 # Indices are unsigned, because numba's check for negative ones keeps a loop from being vectorised.
 _index = np.uint64
@@ -66,15 +66,32 @@ def _put(array: Any, i: Any, value: Any) -> None:
         array[i] = narrow(value, array)
 
 
-@_kernel
+@_part
+def _fetch(array: Any, i: Any) -> None:
+    if array is not None:
+        prefetch(array, i)
+
+
+@_kernel(_nrt=False)
 def _tile(param: Any, grad: Any, first: Any, second: Any, shown: Any, copy: Any, like: Any, k: Any) -> None:
-    for i in range(_index(len(param))):
-        p, m, v = _step(_weight(i, param, shown), widen(grad[i]), i, like, first, second, k)
-        _put(param, i, p)
-        _put(first, i, m)
-        _put(second, i, v)
-        _put(shown, i, p)
-        _put(copy, i, p)
+    """The CPU's own prefetcher falls a tenth behind on this many streams."""
+    for start in range(_index(0), _index(len(param)), _index(STRETCH)):
+        for j in range(_index(0), _index(STRETCH), _index(LINE)):
+            ahead = start + _index(AHEAD) + j
+            _fetch(param, ahead)
+            _fetch(grad, ahead)
+            _fetch(first, ahead)
+            _fetch(second, ahead)
+            _fetch(shown, ahead)
+            _fetch(copy, ahead)
+        for j in range(min(_index(STRETCH), _index(len(param)) - start)):
+            i = start + j
+            p, m, v = _step(_weight(i, param, shown), widen(grad[i]), i, like, first, second, k)
+            _put(param, i, p)
+            _put(first, i, m)
+            _put(second, i, v)
+            _put(shown, i, p)
+            _put(copy, i, p)
 
 
 @_part
@@ -134,9 +151,12 @@ def _coded_tile(
     at = _index(0)
     for start in range(_index(0), _index(len(param)), block):
         count = min(block, _index(len(param)) - start)
-        for i in range(start + _index(AHEAD), start + count + _index(AHEAD), _index(16)):
+        for i in range(start + _index(AHEAD), start + count + _index(AHEAD), _index(LINE)):
             prefetch(param, i)
             prefetch(grad, i)
+        for byte in range(at + _index(AHEAD), at + block + _index(AHEAD), _index(4 * LINE)):
+            _fetch(rows1, byte)
+            _fetch(rows2, byte)
         _decode_first(rows1, at, block, first, spare)
         _decode_second(rows2, at, block, second, spare)
         for j in range(count):

@@ -19,6 +19,7 @@ from deepspeed.ops.adam import DeepSpeedCPUAdam
 import partitioner
 from partitioner.runtime import memory
 from partitioner.runtime.kernels import updates_cpu
+from partitioner.runtime.kernels.lanes import prefetch
 from partitioner.runtime.kernels.updates import AdamStep
 from partitioner.runtime.workers import Workers
 
@@ -30,13 +31,22 @@ CLIP = 0.5
 @numba.njit(nogil=True)
 def touch(weights, grad, first, second, copy):
     """Reads the gradient, rewrites the weights and moments, and writes the copy, with next to no arithmetic."""
-    for i in range(np.uint64(len(weights))):
-        g = grad[i]
-        weights[i] ^= g
-        first[i] ^= g
-        second[i] ^= g
-        if copy is not None:
-            copy[i] = g
+    for start in range(np.uint64(0), np.uint64(len(weights)), np.uint64(64)):
+        for i in range(start + np.uint64(512), start + np.uint64(576), np.uint64(16)):
+            prefetch(weights, i)
+            prefetch(grad, i)
+            prefetch(first, i)
+            prefetch(second, i)
+            if copy is not None:
+                prefetch(copy, i)
+        for j in range(np.uint64(64)):
+            i = start + j
+            g = grad[i]
+            weights[i] ^= g
+            first[i] ^= g
+            second[i] ^= g
+            if copy is not None:
+                copy[i] = g
 
 
 def runner(threads):
