@@ -107,3 +107,12 @@ def test_triton_quantization_equals_its_twin_on_a_gpu(case):
 def test_triton_kernels_without_a_gpu(check, count, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     assert run_script("triton_checks.py", check, interpret=check == "interpret").endswith(f"{count} checked\n")
+
+
+@pytest.mark.parametrize("offset", [0, 1, 32])
+@pytest.mark.parametrize("count", [63, 64, 200])
+def test_the_copy_is_written_at_any_alignment_and_nothing_beside_it(offset, count):
+    weights, room = torch.randn(count), torch.zeros(300, dtype=torch.bfloat16)
+    moments = torch.zeros(count), torch.zeros(count)
+    on_cpu(Workers(1), weights, torch.randn(count), *moments, None, hyper(1), copy=room[offset : offset + count])
+    assert torch.equal(room, torch.nn.functional.pad(weights.bfloat16(), (offset, 300 - offset - count)))

@@ -18,6 +18,7 @@ from numba.extending import intrinsic
 from partitioner.runtime.kernels.dynamic import ALMOST_TWO, BASE, LINES, ZERO_CODE
 
 LANES = 32  # several registers, so that their long chains of dependent instructions overlap
+LINE_BYTES = 64
 _TABLE = 8
 _SHUFFLES = {"+avx512f": (16, "llvm.x86.avx512.permvar.sf.512"), "+avx2": (8, "llvm.x86.avx2.permps")}
 _I8, _I32, _F32 = ir.IntType(8), ir.IntType(32), ir.FloatType()
@@ -167,3 +168,23 @@ def prefetch(typing_context: Any, array: Any, index: Any) -> Any:
         code.call(function, [code.address(0, _I8), _I32(0), _I32(3), _I32(1)])
 
     return types.void(array, index), generate
+
+
+@intrinsic
+def stream_line(typing_context: Any, array: Any, index: Any, source: Any, source_index: Any) -> Any:
+    """Write a whole, aligned cache line without reading it first. Other threads see it after a `fence`."""
+
+    def generate(*state: Any) -> None:
+        code, line = _Code(*state), ir.VectorType(_I8, LINE_BYTES)
+        store = code.store(code.load(code.address(2, line), align=1), code.address(0, line), align=LINE_BYTES)
+        store.set_metadata("nontemporal", code.module.add_metadata([_I32(1)]))
+
+    return types.void(array, index, source, source_index), generate
+
+
+@intrinsic
+def fence(typing_context: Any) -> Any:
+    def generate(*state: Any) -> None:
+        _Code(*state).fence("seq_cst")
+
+    return types.void(), generate

@@ -11,14 +11,24 @@ import torch
 
 from partitioner.runtime.kernels.coded import HUGE, MAX_BLOCK, SCALE_BYTES, TINY, block_of
 from partitioner.runtime.kernels.floats import as_array, narrow, widen
-from partitioner.runtime.kernels.lanes import LANES, decode_lanes, encode_lanes, load_scale, prefetch, store_scale
+from partitioner.runtime.kernels.lanes import (
+    LANES,
+    LINE_BYTES,
+    decode_lanes,
+    encode_lanes,
+    fence,
+    load_scale,
+    prefetch,
+    store_scale,
+    stream_line,
+)
 from partitioner.runtime.kernels.updates import Hyper, Maybe, aligned, twin
 from partitioner.runtime.workers import Job
 
 # A smaller tile spends more time in Python than in the kernel. A larger one delays its transfer.
 MIN_TILE, MAX_TILE = 1 << 17, 1 << 21
 PARAM_DTYPES = (torch.float32, torch.bfloat16)  # for which the kernel rounds as eager does
-AHEAD, STRETCH, LINE = 512, 64, 16  # elements: from a prefetch to its use, between prefetches, in a cache line
+AHEAD, STRETCH, LINE = 512, 64, 16  # elements: from a prefetch to its use, between prefetches, in a float32 cache line
 
 # Indices are unsigned, because numba's check for negative ones keeps a loop from being vectorised.
 _index = np.uint64
@@ -72,8 +82,22 @@ def _fetch(array: Any, i: Any) -> None:
         prefetch(array, i)
 
 
+@_part
+def _send(copy: Any, start: Any, count: Any, staged: Any) -> None:
+    """Only the link will read the 16-bit copy, so it goes round the cache where it can."""
+    if copy is not None:
+        if count == STRETCH and copy.ctypes.data % LINE_BYTES == 0:
+            for j in range(_index(0), _index(STRETCH), _index(LINE_BYTES // copy.itemsize)):
+                stream_line(copy, start + j, staged, j)
+        else:
+            for j in range(count):
+                copy[start + j] = staged[j]
+
+
 @_kernel(_nrt=False)
-def _tile(param: Any, grad: Any, first: Any, second: Any, shown: Any, copy: Any, like: Any, k: Any) -> None:
+def _tile(
+    param: Any, grad: Any, first: Any, second: Any, shown: Any, copy: Any, staged: Any, like: Any, k: Any
+) -> None:
     """The CPU's own prefetcher falls a tenth behind on this many streams."""
     for start in range(_index(0), _index(len(param)), _index(STRETCH)):
         for j in range(_index(0), _index(STRETCH), _index(LINE)):
@@ -83,15 +107,17 @@ def _tile(param: Any, grad: Any, first: Any, second: Any, shown: Any, copy: Any,
             _fetch(first, ahead)
             _fetch(second, ahead)
             _fetch(shown, ahead)
-            _fetch(copy, ahead)
-        for j in range(min(_index(STRETCH), _index(len(param)) - start)):
+        count = min(_index(STRETCH), _index(len(param)) - start)
+        for j in range(count):
             i = start + j
             p, m, v = _step(_weight(i, param, shown), widen(grad[i]), i, like, first, second, k)
             _put(param, i, p)
             _put(first, i, m)
             _put(second, i, v)
             _put(shown, i, p)
-            _put(copy, i, p)
+            _put(staged, j, p)
+        _send(copy, start, count, staged)
+    fence()
 
 
 @_part
@@ -216,7 +242,8 @@ def tiles(
             return _hand_over_tile(parts[0], parts[1], parts[-1])  # type: ignore[no-any-return]
         k = tuple(map(np.float32, (1.0 if scale is None else scale.item(), *h.constants)))
         if not block:
-            return _tile(*parts, parts[0 if first is None else 2], k)  # type: ignore[no-any-return]
+            staged = None if copy is None else np.empty(STRETCH, arrays[-1].dtype)
+            return _tile(*parts, staged, parts[0 if first is None else 2], k)  # type: ignore[no-any-return]
         parts[2:4] = (None if rows is None else rows[start // block * (block + SCALE_BYTES) :] for rows in arrays[2:4])
         scratch = [None if rows is None else np.zeros(max(block, LANES), np.float32) for rows in arrays[2:4]]
         _coded_tile(*parts, *scratch, np.zeros(LANES, np.uint8), _index(block), k)

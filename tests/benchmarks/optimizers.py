@@ -19,7 +19,7 @@ from deepspeed.ops.adam import DeepSpeedCPUAdam
 import partitioner
 from partitioner.runtime import memory
 from partitioner.runtime.kernels import updates_cpu
-from partitioner.runtime.kernels.lanes import prefetch
+from partitioner.runtime.kernels.lanes import prefetch, stream_line
 from partitioner.runtime.kernels.updates import AdamStep
 from partitioner.runtime.workers import Workers
 
@@ -37,16 +37,15 @@ def touch(weights, grad, first, second, copy):
             prefetch(grad, i)
             prefetch(first, i)
             prefetch(second, i)
-            if copy is not None:
-                prefetch(copy, i)
         for j in range(np.uint64(64)):
             i = start + j
             g = grad[i]
             weights[i] ^= g
             first[i] ^= g
             second[i] ^= g
-            if copy is not None:
-                copy[i] = g
+        if copy is not None:
+            stream_line(copy, start, grad, start)
+            stream_line(copy, start + np.uint64(32), grad, start + np.uint64(32))
 
 
 def runner(threads):
