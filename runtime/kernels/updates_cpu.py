@@ -94,29 +94,39 @@ def _send(copy: Any, start: Any, count: Any, staged: Any) -> None:
                 copy[start + j] = staged[j]
 
 
+@_part
+def _stretch(
+    start: Any, count: Any, param: Any, grad: Any, first: Any, second: Any, shown: Any, staged: Any, like: Any, k: Any,
+) -> None:  # fmt: skip
+    for j in range(count):
+        i = start + j
+        p, m, v = _step(_weight(i, param, shown), widen(grad[i]), i, like, first, second, k)
+        _put(param, i, p)
+        _put(first, i, m)
+        _put(second, i, v)
+        _put(shown, i, p)
+        _put(staged, j, p)
+
+
 @_kernel(_nrt=False)
 def _tile(
     param: Any, grad: Any, first: Any, second: Any, shown: Any, copy: Any, staged: Any, like: Any, k: Any
 ) -> None:
-    """The CPU's own prefetcher falls a tenth behind on this many streams."""
-    for start in range(_index(0), _index(len(param)), _index(STRETCH)):
-        for j in range(_index(0), _index(STRETCH), _index(LINE)):
+    """In stretches of a fixed length, because the CPU's own prefetcher falls behind on this many streams."""
+    full, rest = _index(STRETCH), _index(len(param) % STRETCH)
+    end = _index(len(param)) - rest
+    for start in range(_index(0), end, full):
+        for j in range(_index(0), full, _index(LINE)):
             ahead = start + _index(AHEAD) + j
             _fetch(param, ahead)
             _fetch(grad, ahead)
             _fetch(first, ahead)
             _fetch(second, ahead)
             _fetch(shown, ahead)
-        count = min(_index(STRETCH), _index(len(param)) - start)
-        for j in range(count):
-            i = start + j
-            p, m, v = _step(_weight(i, param, shown), widen(grad[i]), i, like, first, second, k)
-            _put(param, i, p)
-            _put(first, i, m)
-            _put(second, i, v)
-            _put(shown, i, p)
-            _put(staged, j, p)
-        _send(copy, start, count, staged)
+        _stretch(start, full, param, grad, first, second, shown, staged, like, k)
+        _send(copy, start, full, staged)
+    _stretch(end, rest, param, grad, first, second, shown, staged, like, k)
+    _send(copy, end, rest, staged)
     fence()
 
 
