@@ -44,8 +44,10 @@ class Placement:
         live = {graph.storage[name] for name in graph.live}
         for op in dict.fromkeys(op for by in self._visits.values() for v in by.values() for op in v.ops):
             if op.movable:
-                # The difference is enough, and keeps the device free of charge at a price of zero.
-                self.network.add(SOURCE, ("op", op.index), max(costs.cpu(op) - costs.device(op), 1e-9))
+                extra, node = costs.cpu(op) - costs.device(op), ("op", op.index)
+                self.network.add(SOURCE, node, max(extra, 1e-9))  # the difference is enough; a tie goes to the device
+                if extra < 0:
+                    self.network.add(node, SINK, -extra)
         for storage, visits in self._visits.items():
             lasting = storage not in graph.producer or storage in live or len(visits) > 1
             self._add_storage(storage, costs.transfer(graph.sizes[storage]), lasting)
@@ -84,7 +86,7 @@ class Placement:
         names = list(self.network.nodes)
         links: nx.Graph[Hashable] = nx.Graph([(names[tail], names[head]) for tail, head, _, _ in self.network.edges])
         sides: list[Side] = [frozenset()]
-        for cut in self.network.sweep(MAX_CUTS)[1:]:
+        for cut in self.network.sweep(MAX_CUTS):
             parts = nx.connected_components(links.subgraph(cut.sink_side - sides[-1]))
             for part in sorted(parts, key=lambda part: min(map(self.network.nodes.__getitem__, part))):
                 sides.append(sides[-1] | part)

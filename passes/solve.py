@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -96,15 +96,19 @@ def _search(forms: Forms, room: int, costs: Costs, may_pack: Callable[[Op], bool
     # The leanest form is nearly always the fastest, so the plainest gets less patience and the others none.
     for level, patience in {levels[0]: 1, levels[-1]: 3}.items():
         graph = forms.graphs[level]
-        least, misses = np.inf, 0
-        for policy in _Search(graph, room, costs, may_pack, host_room).candidates():
+        search, least, misses = _Search(graph, room, costs, may_pack, host_room), np.inf, 0
+        for step in search.steps:
+            # The far end, with every update on the CPU, is tried even so: times can be level all the way up to it.
+            if misses >= patience and (step, level) != (search.steps[-1], levels[-1]):
+                continue
+            policy, lean = search.candidate(step)
             places = steady_places(graph, policy, host_room)
             time = simulate(schedule(graph, places, policy, room, costs, host_room), costs, repeated=True)
             least, misses = (time, 0) if time < least else (least, misses + 1)
             if time < best_seconds or (time == best_seconds and not best.solved):
                 best, best_seconds = replace(policy, form=level), time
-            if misses == patience:
-                break
+            if not lean and step > search.steps[0]:
+                misses = patience  # there is no more use for the room that the next placements would free
     return best, best_seconds
 
 
@@ -134,21 +138,20 @@ class _Search:
         self.chain = self.placement.chain()
         self.activations = Activations(graph, costs, may_pack)
         self.priced = functools.cache(self._priced)
-
-    def candidates(self) -> Iterator[Policy]:
         last = len(self.chain) - 1
         first = bisect.bisect_left(range(last), True, key=self._fits)
-        for step in dict.fromkeys(first + round(share * (last - first)) for share in _FURTHER):
-            placed, menus, entries, _ = self.priced(step)
-            largest = max((self.graph.sizes[name] for name in placed.away), default=0)
-            headroom = min(self.room // HEADROOM_SHARE, 2 * largest)  # to prefetch into
-            picks = choose(entries, self.room - headroom) or choose(entries, self.room)
-            if picks is None:  # come as near as we can, and leave the rest to the linear-time planner
-                picks = choose(entries, self._least_room(entries))
-                assert picks is not None
-            yield self._policy(placed, [menu[pick] for menu, pick in zip(menus, picks, strict=True)])
-            if not any(picks) and step > first:
-                return  # nothing is recomputed or swapped, so moving more to the host gains nothing
+        self.steps = list(dict.fromkeys(first + round(share * (last - first)) for share in _FURTHER))
+
+    def candidate(self, step: int) -> tuple[Policy, bool]:
+        """The policy for one placement of the chain, and whether it recomputes or swaps anything."""
+        placed, menus, entries, _ = self.priced(step)
+        largest = max((self.graph.sizes[name] for name in placed.away), default=0)
+        headroom = min(self.room // HEADROOM_SHARE, 2 * largest)  # to prefetch into
+        picks = choose(entries, self.room - headroom) or choose(entries, self.room)
+        if picks is None:  # come as near as we can, and leave the rest to the linear-time planner
+            picks = choose(entries, self._least_room(entries))
+            assert picks is not None
+        return self._policy(placed, [menu[pick] for menu, pick in zip(menus, picks, strict=True)]), any(picks)
 
     def _fits(self, step: int) -> bool:
         _, _, entries, elsewhere = self.priced(step)

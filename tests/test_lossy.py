@@ -197,9 +197,8 @@ def test_an_error_leaves_coded_tensors_as_they_were(cpu):
 # Delayed updates
 
 
-def delayed_by_hand(model, kind, after, **options):
+def delayed_by_hand(model, twin, kind, after, **options):
     """The optimizer works on a copy, and the model gets each result one step late. Returns a step and a drain."""
-    twin = copy.deepcopy(model)
     optimizer, pairs, steps = (
         kind(twin.parameters(), **options),
         list(zip(model.parameters(), twin.parameters(), strict=True)),
@@ -234,7 +233,7 @@ def delayed_by_hand(model, kind, after, **options):
 )  # fmt: skip
 def test_delayed_update_is_the_plain_algorithm(cpu, kind, dtype, options, budget):
     want = setup(cpu, dtype=dtype)[0]
-    by_hand, catch_up = delayed_by_hand(want, kind, 2, **options)
+    by_hand, catch_up = delayed_by_hand(want, copy.deepcopy(want), kind, 2, **options)
     model, _, plain = setup(cpu, kind, dtype=dtype, **options)
     step = cpu.compile(plain, budget, keep={"delayed_update"}, delay_after=2, hardware=SCALED)
     losses, tolerance = run(cpu, step, 6, dtype=dtype), max(1e-4, 2 * torch.finfo(dtype).eps)
@@ -266,7 +265,7 @@ DRAINS = {
 @pytest.mark.parametrize("name", DRAINS)
 def test_anything_but_training_sees_every_update(target, name):
     want = setup(target)[0]
-    by_hand, catch_up = delayed_by_hand(want, torch.optim.AdamW, 0, **ADAM)
+    by_hand, catch_up = delayed_by_hand(want, setup(target)[0], torch.optim.AdamW, 0, **ADAM)
     model, _, step = setup(target)
     run(target, target.compile(step, keep={"delayed_update"}, delay_after=0), 3)
     run(target, by_hand, 3)
@@ -277,7 +276,7 @@ def test_anything_but_training_sees_every_update(target, name):
 
 def test_a_compiled_model_delays_and_its_evaluation_and_a_held_state_dict_do_not(cpu):
     want = setup(cpu)[0]
-    by_hand, catch_up = delayed_by_hand(want, torch.optim.AdamW, 1, **ADAM)
+    by_hand, catch_up = delayed_by_hand(want, copy.deepcopy(want), torch.optim.AdamW, 1, **ADAM)
     model, _, step = setup(cpu)
     held = cpu.compile(model, 300_000, keep={"delayed_update"}, delay_after=1).state_dict()
     for _ in range(2):
