@@ -98,6 +98,8 @@ def test_varying_lengths_reuse_the_solvers_plans(tmp_path):
 
 
 def test_dpo_with_its_triton_kernels():
+    if torch.__version__ < "2.12":
+        pytest.skip("Triton 3.6's interpreter cannot run the loops of TRL's kernels under numpy 2.4")
     assert run_script("trl_dpo.py").endswith("ok\n")
 
 

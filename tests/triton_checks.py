@@ -56,7 +56,7 @@ def variants():
     ):  # fmt: skip
         types = {"param": "*fp32", "grad": "*bf16", "first": state, "second": state, "scale": "*fp32", "shown": "*bf16"}
         constants = updates_triton.shape(block) | {"CODED": state == "*u8"} | dict.fromkeys(absent)
-        options = {"num_warps": constants.pop("num_warps"), "enable_fp_fusion": True}
+        options = {name: constants.pop(name) for name in ("num_warps", "maxnreg")} | {"enable_fp_fusion": True}
         yield updates_triton.update_kernel, types | numbers, constants, options
 
 

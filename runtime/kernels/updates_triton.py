@@ -10,6 +10,7 @@ from partitioner.runtime.kernels.updates import Hyper, Maybe
 
 TILE = 1024  # elements per program, unless a block is larger
 ELEMENTS_PER_WARP = 128
+REGISTERS = 64  # per thread and TILE. Left to itself, Triton 3.6's assembler aims for 48 and spills.
 
 _SCALE_BYTES, _TINY, _HUGE = (tl.constexpr(x) for x in (coded.SCALE_BYTES, coded.TINY, coded.HUGE))
 _ZERO_CODE, _BASE, _ALMOST_TWO = (tl.constexpr(x) for x in (dynamic.ZERO_CODE, dynamic.BASE, dynamic.ALMOST_TWO))
@@ -107,7 +108,9 @@ def update_kernel(
 
 
 def shape(block: int) -> dict[str, int]:
-    return {"BLOCK": block, "ROWS": max(1, TILE // block), "num_warps": max(TILE, block) // ELEMENTS_PER_WARP}
+    tiles = max(1, block // TILE)
+    warps = tiles * TILE // ELEMENTS_PER_WARP
+    return {"BLOCK": block, "ROWS": max(1, TILE // block), "num_warps": warps, "maxnreg": REGISTERS * tiles}
 
 
 def update(
