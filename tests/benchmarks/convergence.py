@@ -27,7 +27,7 @@ from partitioner.runtime.kernels.updates import BOOKS
 SHAPE, RANK = gpt.Shape(layers=3, width=128, heads=4, batch=16, length=64), 32
 # With a slow link and slow arithmetic, the solver would sooner quantize an activation than swap or recompute it.
 PACKING = dataclasses.replace(hardware.DEFAULT, flops32=1e10, link_bytes_per_second=1e6)
-PACKING_SHARE = 0.6  # of the peak without a limit
+PACKING_SHARE = 0.45  # of the peak without a limit
 SCRATCH = ["state8"], ["activations8"], ["delayed_update"], ["state8", "activations8", "delayed_update"]
 LORA = ["weights8"], ["weights4"], ["state8", "activations8", "weights8", "weights4", "delayed_update"]
 ABLATIONS = {  # (dynamic book, blocks, stable embedding)
@@ -139,7 +139,7 @@ def report(title, results):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--text", type=Path, default=Path(text.__file__).with_name("shakespeare.txt"))
-    parser.add_argument("--steps", type=int, default=800)
+    parser.add_argument("--steps", type=int, default=600)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--processes", type=int, default=2)
     args = parser.parse_args()
@@ -153,6 +153,7 @@ def main():
         bases = [future.result()[2] for future in scratch["exact"]]
         lora = {" + ".join(lossy) or "exact": runs(args.steps // 4, bases, lossy=lossy) for lossy in ((), *LORA)}
         ablations = {name: runs(ablation=name) for name in ABLATIONS}
+        ablations["32-bit, plain embedding"] = scratch["exact"]
         for title, results in (("From scratch", scratch), ("LoRA", lora), ("Ablation", ablations)):
             report(title, results)
 
