@@ -4,6 +4,7 @@ python tests/benchmarks/convergence.py [--text FILE] [--steps N] [--seeds N] [--
 
 A character-level GPT learns the first 60% of the text from scratch. Its exact result is then frozen, and
 fine-tuned with LoRA on the next 30%. The last 10% is for validation. Runs of one seed share weights and batches.
+Fine-tuning and the ablation take a fifth of the steps.
 """
 
 import argparse
@@ -139,7 +140,7 @@ def report(title, results):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--text", type=Path, default=Path(text.__file__).with_name("shakespeare.txt"))
-    parser.add_argument("--steps", type=int, default=600)
+    parser.add_argument("--steps", type=int, default=3000)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--processes", type=int, default=2)
     args = parser.parse_args()
@@ -151,9 +152,9 @@ def main():
 
         scratch = {" + ".join(lossy) or "exact": runs(lossy=lossy) for lossy in ((), *SCRATCH)}
         bases = [future.result()[2] for future in scratch["exact"]]
-        lora = {" + ".join(lossy) or "exact": runs(args.steps // 4, bases, lossy=lossy) for lossy in ((), *LORA)}
-        ablations = {name: runs(ablation=name) for name in ABLATIONS}
-        ablations["32-bit, plain embedding"] = scratch["exact"]
+        lora = {" + ".join(lossy) or "exact": runs(args.steps // 5, bases, lossy=lossy) for lossy in ((), *LORA)}
+        ablations = {name: runs(args.steps // 5, ablation=name) for name in ABLATIONS}
+        ablations["32-bit, plain embedding"] = runs(args.steps // 5)
         for title, results in (("From scratch", scratch), ("LoRA", lora), ("Ablation", ablations)):
             report(title, results)
 
