@@ -34,6 +34,8 @@ def quick_collections():
     """Many tests collect garbage, and would each walk the millions of objects that the libraries import."""
     gc.collect()
     gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)

@@ -253,7 +253,7 @@ def evaluated(model, x):
 
 DRAINS = {
     "state_dict": lambda model, x, target: model.state_dict(),
-    "save": lambda model, x, target: through_a_file([p.data for p in model.parameters()]),
+    "save": lambda model, x, target: through_a_file({name: p.data for name, p in model.named_parameters()}),
     "deepcopy": lambda model, x, target: copy.deepcopy(model).state_dict(),
     "eager evaluation": lambda model, x, target: evaluated(model, x),
     "compiled evaluation": lambda model, x, target: target.compile(lambda: model(x).detach())(),
@@ -271,7 +271,8 @@ def test_anything_but_training_sees_every_update(target, name):
     run(target, by_hand, 3)
     catch_up()
     x, _ = target.batch(8, WIDTH)
-    assert_same(DRAINS[name](model, x, target), DRAINS[name](want, x, target), exact=False)
+    plainly = DRAINS["state_dict" if name in ("save", "deepcopy") else name]  # the other device's tensors allow neither
+    assert_same(DRAINS[name](model, x, target), plainly(want, x, target), exact=False)
 
 
 def test_a_compiled_model_delays_and_its_evaluation_and_a_held_state_dict_do_not(cpu):
