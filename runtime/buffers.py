@@ -52,13 +52,17 @@ class Tally:
 class DeviceBuffer(Buffer):
     """Device memory, counted in `tally` for as long as this object lives."""
 
-    __slots__ = ("charged", "tally")
+    __slots__ = ("charged", "layout", "result", "tally")
 
     def __init__(self, storage: torch.UntypedStorage, nbytes: int, tally: Tally, base: int = 0) -> None:
-        super().__init__(storage, nbytes, base)
-        self.tally = tally
-        self.charged = 0
-        self.charge(nbytes)
+        self.storage, self.nbytes, self.base, self.accesses, self._typed = storage, nbytes, base, None, {}
+        self.tally, self.charged = tally, rounded(nbytes)
+        self.layout: Layout | None = None  # of `result`
+        tally.nbytes += self.charged
+
+    def keep(self, result: torch.Tensor, layout: Layout) -> None:
+        """Remember the tensor that a kernel returned, which is how the next one most often reads it."""
+        self.result, self.layout, self._typed[layout.dtype] = result, layout, result
 
     def charge(self, nbytes: int) -> None:
         self.tally.nbytes += rounded(nbytes) - self.charged
@@ -119,7 +123,7 @@ class Slot:
         return self.device is not None or self.host is not None or self.disk is not None
 
     def __getitem__(self, layout: Layout) -> Operand:
-        return Operand(self, layout)
+        return tuple.__new__(Operand, (self, layout))  # half the time of calling the class
 
 
 class Operand(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from partitioner.runtime import private
-from partitioner.runtime.buffers import Buffer, HostBuffer, Operand, Slot
+from partitioner.runtime.buffers import Buffer, DeviceBuffer, HostBuffer, Operand, Slot
 from partitioner.runtime.device import Device
 from partitioner.runtime.draws import Draw
 from partitioner.runtime.errors import DeviceFault, UnsupportedError
@@ -71,22 +71,34 @@ class Machine(Transfers):
     ) -> None:
         """Run an op on the compute queue."""
         self.current = op
+        device, unfilled = self.device, self.unfilled
         reads: list[Buffer] = []
-        args, kwargs = _bind(args, kwargs, self._filled, self.device.native, reads)
-        self.device.access(Queue.COMPUTE, reads, [on_device(old) for old, _ in writes])
+        bound = list(args)
+        for position, arg in enumerate(args):  # `_bind`, with the usual cases written out
+            if type(arg) is Operand:
+                slot, layout = arg
+                buffer = slot.device
+                if buffer is None or slot in unfilled:
+                    buffer = self._filled(slot)
+                reads.append(buffer)
+                bound[position] = buffer.result if buffer.layout is layout else buffer.view(layout)
+            elif type(arg) is not int:
+                bound[position] = _bind_one(arg, self._filled, device.native, reads)
+        kwargs = _bind((), kwargs, self._filled, device.native, reads)[1] if kwargs else {}
+        device.access(Queue.COMPUTE, reads, [on_device(old) for old, _ in writes] if writes else ())
         if draw is None:
-            results = _flatten(self.device.run(target, args, kwargs, out))
+            returned = device.run(target, tuple(bound), kwargs, out)
         else:
             with draw.active():
-                results = _flatten(self.device.run(target, args, kwargs, out))
+                returned = device.run(target, tuple(bound), kwargs, out)
         for old, new in writes:
             new.device, old.device = old.device, None
-        taken = {id(buffer.storage) for buffer in reads}
-        for index, (operand, tensor) in enumerate(zip(out, results, strict=False)):
-            if operand is not None:
-                slot, layout = operand
-                storage = self._conform(tensor, slot, layout, taken, target, index)
-                slot.device = self.device.take(storage, slot.nbytes)
+        if out:
+            results = [returned] if type(returned) is torch.Tensor else _flatten(returned)
+            taken = [buffer.storage for buffer in reads]
+            for index, tensor in enumerate(results[: len(out)]):
+                if (operand := out[index]) is not None:
+                    operand[0].device = self._own(tensor, *operand, taken, target, index)
         self.current = None
         self.finished.append(op)
 
@@ -178,15 +190,29 @@ class Machine(Transfers):
         self.current = None
         self.finished.append(op)
 
-    def _conform(
-        self, tensor: Any, slot: Slot, layout: Layout, taken: set[int], target: object, index: int
-    ) -> torch.UntypedStorage:
-        """A storage of the output's own, laid out as the user's Python was told."""
+    def _own(
+        self, tensor: Any, slot: Slot, layout: Layout, taken: list[torch.UntypedStorage], target: object, index: int
+    ) -> DeviceBuffer:
+        """A buffer of the output's own, laid out as the user's Python was told."""
+        device, nbytes = self.device, slot.nbytes
         if tensor is None:  # a gradient that nobody asked for, which the shape function made anyway
-            return torch.zeros(slot.nbytes, dtype=torch.uint8, device=self.device.native).untyped_storage()
+            return device.take(torch.zeros(nbytes, dtype=torch.uint8, device=device.native).untyped_storage(), nbytes)
         storage: torch.UntypedStorage = tensor.untyped_storage()
-        real = Layout.of(tensor)
-        slot.on_cpu = tensor.device != self.device.native
+        slot.on_cpu = tensor.device != device.native
+        bits = tensor.is_conj(), tensor.is_neg()
+        exact = (tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset(), *bits) == layout
+        usable = exact or self._is_equivalent(Layout.of(tensor), layout, target, index)
+        if usable and nbytes <= storage.nbytes() <= rounded(nbytes) and storage not in taken:
+            taken.append(storage)
+            buffer = device.take(storage, nbytes)
+            if exact and True not in bits and not tensor.requires_grad and not tensor.is_inference():
+                buffer.keep(tensor, layout)
+            return buffer
+        storage = torch.empty(nbytes, dtype=torch.uint8, device=tensor.device).untyped_storage()
+        Buffer(storage, nbytes).view(layout).copy_(tensor)
+        return device.take(storage, nbytes)
+
+    def _is_equivalent(self, real: Layout, layout: Layout, target: object, index: int) -> bool:
         if real[:2] != layout[:2]:
             raise UnsupportedError(
                 f"{target} returned {real} where its shape function promised {layout}. "
@@ -194,16 +220,8 @@ class Machine(Transfers):
             )
         if real.stride != layout.stride and not real.same_order(layout):
             self.strides.append((len(self.finished), index, real))
-        elif (
-            real[3:] == layout[3:]
-            and slot.nbytes <= storage.nbytes() <= rounded(slot.nbytes)
-            and id(storage) not in taken
-        ):
-            taken.add(id(storage))
-            return storage
-        storage = torch.empty(slot.nbytes, dtype=torch.uint8, device=tensor.device).untyped_storage()
-        Buffer(storage, slot.nbytes).view(layout).copy_(tensor)
-        return storage
+            return False
+        return real[3:] == layout[3:]
 
 
 def _flatten(result: Any) -> list[Any]:
