@@ -6,18 +6,18 @@ beginning did. That only ever chooses placement: a wrong expectation costs time,
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from partitioner.driver.solutions import Solver
 from partitioner.passes.cost import Costs
 from partitioner.passes.forms import PLAIN, Forms
-from partitioner.passes.ir import Value
 from partitioner.passes.lower import lower
 from partitioner.passes.policy import Policy
 from partitioner.passes.rewrite import rewrite
-from partitioner.passes.starts import early_starts
+from partitioner.passes.solve import RESIDENT
+from partitioner.passes.starts import choose_starts, edges, seconds_under
 from partitioner.trace.fx import Recording, to_fx
 from partitioner.trace.tape import Unit
 
@@ -30,18 +30,20 @@ def build_forms(recording: Recording, host_room: int) -> Forms:
     return Forms(rewrite(lower(to_fx(recording))), host_room)
 
 
-def _sizes(values: Sequence[Value]) -> np.ndarray:
-    return np.array([value.size for value in values], dtype=np.int64)
+def _sizes(unit: Unit) -> np.ndarray:
+    unit.sizes.extend([value.size for value in unit.values[len(unit.sizes) :]])
+    return np.array(unit.sizes, dtype=np.int64)
 
 
 class Expectation:
     def __init__(self, unit: Unit, recording: Recording, forms: Forms | None) -> None:
-        self.trail, self.sizes = list(unit.trail), _sizes(unit.values)
+        self.trail, self.sizes = list(unit.trail), _sizes(unit)
         self.recording, self._forms = recording, forms
         self.idle_bytes = 0  # what else was on the device
         self.uses = 0
         self.priced = False  # the lossy options have been tried on it
-        self._starts: list[int] | None = None
+        self.room = 0  # that it last had
+        self._starts: tuple[Policy, list[int]] | None = None
         self._policies: list[tuple[int, Policy]] = []
 
     def forms(self, host_room: int) -> Forms:
@@ -63,10 +65,25 @@ class Expectation:
     def early_starts(self, host_room: int, costs: Costs) -> list[int]:
         """There are none if the CPU updates weights, since recording then runs beside that."""
         forms = self.forms(host_room)
-        if self._starts is None:
-            self._starts = early_starts(forms.graphs[PLAIN], costs)
-        updates = (op.index for op in forms.graphs[PLAIN].ops if op.facts.update)
-        return [] if self._policies and not self._policies[0][1].host_ops.isdisjoint(updates) else self._starts
+        policy = self._policies[0][1] if self._policies else RESIDENT
+        if self._starts is None or self._starts[0] is not policy:
+            updates = (op.index for op in forms.graphs[PLAIN].ops if op.facts.update)
+            self._starts = (
+                policy,
+                self._best_starts(forms, policy, costs) if policy.host_ops.isdisjoint(updates) else [],
+            )
+        return self._starts[1]
+
+    def _best_starts(self, forms: Forms, policy: Policy, costs: Costs) -> list[int]:
+        graph = forms.graphs[PLAIN]
+        forward, backward = edges(graph, costs)
+        (few, slower), (many, faster) = (choose_starts(graph, costs, among) for among in (forward, forward + backward))
+        late = [start for start in many if start in backward]
+        if not late or faster >= slower:
+            return few
+        parted = build_forms(replace(self.recording, starts=late), forms.host_room)
+        price = seconds_under(policy, parted, self.room, costs) - seconds_under(policy, forms, self.room, costs)
+        return many if faster + price < slower else few
 
     def covers(self, sizes: np.ndarray) -> bool:
         """Whether these are near enough to the sizes of its first values."""
@@ -88,19 +105,19 @@ class Expectations:
         similar = [e for e in likely + self._known if e.trail[:count] == unit.trail]
         if not similar:
             return None
-        sizes = _sizes(unit.values)
+        sizes = _sizes(unit)
         return next((e for e in similar if e.covers(sizes)), None) or max(similar, key=lambda e: int(e.sizes.sum()))
 
     def repeated(self, unit: Unit) -> Expectation | None:
         """The match, if that has come twice and was no smaller, so that the rest is known to fit."""
-        found, sizes = self.match(unit), _sizes(unit.values)
+        found, sizes = self.match(unit), _sizes(unit)
         if found is None or found.uses < 2 or not found.covers(sizes) or (sizes > found.sizes[: len(sizes)]).any():
             return None
         return found
 
     def remember(self, unit: Unit, recording: Recording, forms: Forms | None = None) -> Expectation:
         """The entry for a whole unit: a new one, unless an old one serves it."""
-        sizes = _sizes(unit.values)
+        sizes = _sizes(unit)
         same = (e for e in self._known if e.trail == unit.trail and e.recording.live == recording.live)
         found = next((e for e in same if e.covers(sizes)), None)
         return self.use(found or Expectation(unit, recording, forms))

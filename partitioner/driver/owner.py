@@ -316,7 +316,7 @@ class Owner:
 
     def start_early(self) -> None:
         unit = self.recorder.tape.units[-1]
-        worthwhile = self.device.runs_ahead and self._dry is None
+        worthwhile = self.device.runs_ahead and self._dry is None and self.recorder.updating is None
         with private.unrecorded():
             starts = self._account.planner.early_starts(unit) if worthwhile else []
         due = any(unit.start_at <= start <= len(unit.records) for start in starts)

@@ -128,9 +128,10 @@ class Planner:
             expectation = self.expectations.match(unit)
         if expectation is None or (unit.shaped_by_data and expectation.uses < 2):
             return LINEAR
-        if segment.whole and not self.hardware.fuses and entry.forms.resident_bytes(PLAIN) <= share(idle_bytes):
+        expectation.room = share(expectation.idle_bytes)
+        if segment.whole and not self.hardware.fuses and entry.forms.resident_bytes(PLAIN) <= expectation.room:
             return RESIDENT  # whatever a larger batch of the same kind needs
-        policy, solved = expectation.policy(share(expectation.idle_bytes), self.host_room, self.solver)
+        policy, solved = expectation.policy(expectation.room, self.host_room, self.solver)
         self.solves += solved
         return policy
 

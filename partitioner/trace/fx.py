@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -24,6 +25,7 @@ class Recording:
     needed: frozenset[int]
     deliver: frozenset[int]
     staged: bool = False  # it spans the syncs that its records ran at
+    starts: Sequence[int] = ()  # more of them, by the length of the tape
 
 
 def to_fx(recording: Recording) -> torch.fx.Graph:
@@ -64,7 +66,7 @@ def to_fx(recording: Recording) -> torch.fx.Graph:
             source=source,
             flags=signature.flags,
             random=record.random,
-            stage=record.stage if recording.staged else 0,
+            stage=(record.stage if recording.staged else 0) + bisect.bisect(recording.starts, record.index),
             done=position < recording.done,
         )
         names = iter(record.names[record.operands :])

@@ -86,6 +86,9 @@ class _Ops(private.DispatchMode):
             if known.view and type(args[0]) is Managed:  # it changes nothing that the lock guards
                 return view(self.recorder, op, args, kwargs or {})
             with self.lock:
+                unit = self.recorder.tape.units[-1]
+                if len(unit.records) >= unit.start_at and unit.phase is Phase.BACKWARD and private.in_backward():
+                    self.recorder.keeper.start_early()
                 result = self.recorder.record_usual(op, known, args, kwargs)
                 return dispatch(self.recorder, op, args, kwargs or {}) if result is NotImplemented else result
 

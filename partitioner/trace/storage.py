@@ -93,7 +93,7 @@ class Keeper(Protocol):
         """Run everything recorded so far, and leave no value dropped."""
 
     def start_early(self) -> None:
-        """A module is about to be called: a chance to run what is recorded, while recording goes on."""
+        """Before a module's call, or an op of backward: a chance to run what is recorded, while recording goes on."""
 
     def finish_draws(self) -> None:
         """Run every random op recorded so far."""

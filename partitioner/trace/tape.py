@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import itertools
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
@@ -80,6 +81,7 @@ class Unit:
         self.draws: list[Draw | None] = []  # by record
         self.trail: list[int] = []  # by record: a hash of it that leaves sizes out
         self.values: list[Value] = []  # by name
+        self.sizes = array.array("q")  # of as many values as the driver has looked at
         self.versions: list[weakref.ref[Version]] = []  # by name
         self.pending: list[Record] = []
         self.recipes: list[Record] = []  # they have run, and a value that they made was dropped

@@ -69,22 +69,18 @@ def kernels(given):
 
 def beside(given, model, names, **options):
     """Our step at each rival's peak."""
-    settings = peers.arguments("--device", given.device, "--scale", "1" if given.device == "cuda" else "0.04")
+    scale, rounds = ("1", "7") if given.device == "cuda" else ("0.04", "1")
+    settings = peers.arguments("--device", given.device, "--scale", scale, "--rounds", rounds, "--jobs", "3")
     print(peers.HEADING)
-    for name in names:
-        if name in rivals.RIVALS and (reason := rivals.why_absent(name, given.device)):
-            print(f"| {model} | {name} | skipped: {reason} |")
-            continue
-        try:
-            for result in peers.compare(settings, model, name, **options):
-                print(peers.row(result), flush=True)
-        except ChildProcessError as error:
-            print(f"| {model} | {name} | failed: {error} |", flush=True)
-            given.failed = True
+    absent = {name: rivals.why_absent(name, given.device) for name in names if name in rivals.RIVALS}
+    for name in filter(absent.get, absent):
+        print(f"| {model} | {name} | skipped: {absent[name]} |")
+    for result in peers.compare(settings, [(model, name, options) for name in names if not absent.get(name)]):
+        given.failed |= isinstance(result, Exception)
+        print(result if isinstance(result, Exception) else peers.row(result), flush=True)
 
 
 def run_section(given):
-    rehearsal = given.device != "cuda"
     if given.section == "kernels":
         kernels(given)
     elif given.section == "fine-tune":
@@ -97,8 +93,8 @@ def run_section(given):
             ["--scale", "2", "--peers", "eager", peers.FULL],
             ["--scale", "2", "--peers", *peers.PEERS[2:3], *peers.PEERS[4:]],
         )
-        for more in [small] if rehearsal else lists:  # the quickest peers first
-            peers.main(peers.arguments("--device", given.device, "--no-floor", *more))
+        for more in lists if given.device == "cuda" else [small]:  # the quickest peers first
+            given.failed |= peers.main(peers.arguments("--device", given.device, "--no-floor", *more))
 
 
 def main():

@@ -38,8 +38,8 @@ class Child:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self.process = subprocess.Popen(command, **pipes, text=True, env=os.environ | (environment or {}))
 
-    def ask(self, request):
-        print(request, file=self.process.stdin, flush=True)
+    def ask(self, *request):
+        print(json.dumps(request), file=self.process.stdin, flush=True)
         for line in self.process.stdout:
             if line.startswith(ANSWER):
                 return json.loads(line.removeprefix(ANSWER))
@@ -55,8 +55,8 @@ class Child:
 
 def serve(**actions):
     """The other end of `Child`."""
-    for request in sys.stdin:
-        print(f"\n{ANSWER}{json.dumps(actions[request.strip()]())}", flush=True)
+    for name, *args in map(json.loads, sys.stdin):
+        print(f"\n{ANSWER}{json.dumps(actions[name](*args))}", flush=True)
 
 
 def in_child(script, *args):

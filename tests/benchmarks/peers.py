@@ -6,6 +6,7 @@ built, or on a GPU the allocator's peak.
 """
 
 import argparse
+import contextlib
 import functools
 import importlib
 import json
@@ -13,6 +14,7 @@ import statistics
 import sys
 import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -76,16 +78,20 @@ def make_step(model, layers, setting, device):
     return shapes.training_step(model)
 
 
-def child(name, setting, device, scale):
+def child(name, device, scale):
     importlib.import_module("torch._inductor.compile_fx")
     warnings.simplefilter("ignore")
     where, losses = "cuda" if device == "cuda" else "cpu", []
     shapes.ALL[name](0.01)  # so that its code is loaded
-    before = outside.size_now()
-    torch.manual_seed(0)
-    model, layers, batch = shapes.ALL[name](float(scale))
-    step = make_step(model, layers, setting, device)
-    batch = {key: tensor.to(where) for key, tensor in batch.items()}
+    step = batch = before = None
+
+    def build(setting):
+        nonlocal step, batch, before
+        before = outside.size_now()
+        torch.manual_seed(0)
+        with torch.device(where):
+            model, layers, batch = shapes.ALL[name](float(scale))
+        step = make_step(model, layers, setting, device)
 
     def timed():
         start = time.perf_counter()
@@ -112,42 +118,74 @@ def child(name, setting, device, scale):
         except partitioner.BudgetError as error:
             return error.minimum_bytes
 
-    outside.serve(warm_up=warm_up, step=timed, peak=peak, losses=lambda: losses, floor=floor)
+    outside.serve(build=build, warm_up=warm_up, step=timed, peak=peak, losses=lambda: losses, floor=floor)
 
 
-def start(given, model, setting):
-    text = json.dumps(setting) if isinstance(setting, dict) else setting
-    environment = KEEP_PAGES if setting == KEEPING else None
-    return outside.Child(__file__, model, text, given.device, given.scale, environment=environment)
+def start(given, model, environment=None):
+    return outside.Child(__file__, model, given.device, given.scale, environment=environment)
 
 
-def options(given, **more):
-    return ({"hardware": given.profile} if given.profile else {}) | more
+def ours_with(given, **options):
+    return json.dumps(({"hardware": given.profile} if given.profile else {}) | options)
 
 
-def compare(given, model, peer, **more):
-    with start(given, model, peer) as theirs:
-        theirs.ask("warm_up")
+def prepare(given, stack, model, peer, more):
+    """The peer and our steps, each warmed up in a process of its own."""
+    theirs = stack.enter_context(start(given, model, KEEP_PAGES if peer == KEEPING else None))
+    ours = {ample: stack.enter_context(start(given, model)) for ample in (False, True) if meets(peer, ample)}
+    with ThreadPoolExecutor() as threads:
+
+        def warm_up(child, setting):
+            child.ask("build", setting)
+            child.ask("warm_up")
+
+        def warm_ours(ample, budget):
+            warm_up(ours[ample], ours_with(given, budget=budget, fuse=peer in FUSING, **more))
+
+        unbounded = threads.submit(warm_ours, True, None) if True in ours else None
+        warm_up(theirs, peer)
         theirs.ask("step")
-        for budget in [theirs.ask("peak")] * (peer != KEEPING) + [None] * (peer in AMPLE):
-            with start(given, model, options(given, budget=budget, fuse=peer in FUSING, **more)) as ours:
-                ours.ask("warm_up")
-                rounds = [(theirs.ask("step"), ours.ask("step")) for _ in range(given.rounds)]
-                their_seconds, our_seconds = map(statistics.median, zip(*rounds, strict=True))
-                gap = max(abs(a - b) for a, b in zip(theirs.ask("losses"), ours.ask("losses"), strict=False))
-                their_bytes = budget or theirs.ask("peak")
-                yield Result(
-                    model, peer, budget is None, their_bytes, their_seconds, ours.ask("peak"), our_seconds, gap
-                )
+        peak = theirs.ask("peak")
+        if False in ours:
+            warm_ours(False, peak)
+        if unbounded:
+            unbounded.result()
+    return theirs, peak, ours
+
+
+def meets(peer, ample):
+    return peer in AMPLE if ample else peer != KEEPING
+
+
+def compare(given, cases):
+    """Each case is a model, a peer and our further options. Several warm up at once; none while another is timed.
+
+    Gives results and, for a case that failed, its error.
+    """
+    for first in range(0, len(cases), given.jobs):
+        batch = cases[first : first + given.jobs]
+        with contextlib.ExitStack() as stack:
+            with ThreadPoolExecutor(given.jobs) as threads:
+                prepared = [threads.submit(prepare, given, stack, *case) for case in batch]
+            for (model, peer, _), future in zip(batch, prepared, strict=True):
+                try:
+                    theirs, peak, all_ours = future.result()
+                    for ample, ours in all_ours.items():
+                        rounds = [(theirs.ask("step"), ours.ask("step")) for _ in range(given.rounds)]
+                        their_seconds, our_seconds = map(statistics.median, zip(*rounds, strict=True))
+                        losses = zip(theirs.ask("losses"), ours.ask("losses"), strict=False)
+                        gap = max(abs(a - b) for a, b in losses)
+                        yield Result(model, peer, ample, peak, their_seconds, ours.ask("peak"), our_seconds, gap)
+                except ChildProcessError as error:
+                    yield ChildProcessError(f"| {model} | {peer} | failed: {error} |")
 
 
 def floor(given, model):
     """Our peak and time under the least budget that we accept, with the disk tier."""
     budget = 1
-    with start(given, model, options(given, budget=budget)) as ours:
-        budget = ours.ask("floor")
     while True:
-        with start(given, model, options(given, budget=budget)) as ours:
+        with start(given, model) as ours:
+            ours.ask("build", ours_with(given, budget=budget))
             if (more := ours.ask("floor")) is None:
                 ours.ask("warm_up")
                 return ours.ask("step"), ours.ask("peak")
@@ -211,6 +249,7 @@ def arguments(*argv):
     parser.add_argument("--peers", nargs="*", default=PEERS, choices=PEERS)
     parser.add_argument("--scale", type=float, default=1.0)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--jobs", type=int, default=2, help="how many comparisons warm up at once")
     parser.add_argument("--floor", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--profile", help="a hardware profile for our plans")
     parser.add_argument("--out", type=Path, help="write the table here, and the plot beside it")
@@ -219,13 +258,12 @@ def arguments(*argv):
 
 def main(given):
     print(HEADING)
-    results, floors = [], {}
-    for model in given.models:
-        for result in (result for peer in given.peers for result in compare(given, model, peer)):
-            results.append(result)
-            print(row(result), flush=True)
-        if given.floor:
-            floors[model] = floor(given, model)
+    results, failed = [], False
+    for result in compare(given, [(model, peer, {}) for model in given.models for peer in given.peers]):
+        failed |= isinstance(result, Exception)
+        results += [] if isinstance(result, Exception) else [result]
+        print(result if isinstance(result, Exception) else row(result), flush=True)
+    floors = {model: floor(given, model) for model in given.models if given.floor}
     print("", *summary(results, floors), sep="\n")
     if given.out:
         plot(results, floors, picture := given.out.with_suffix(".svg"))
@@ -237,7 +275,8 @@ def main(given):
         ]
         top += [f"![Seconds per step against peak memory]({picture.name})", "", *summary(results, floors), ""]
         given.out.write_text("\n".join([*top, HEADING, *map(row, results), ""]))
+    return failed
 
 
 if __name__ == "__main__":
-    child(*sys.argv[2:]) if sys.argv[1:2] == ["--child"] else main(arguments(*sys.argv[1:]))
+    child(*sys.argv[2:]) if sys.argv[1:2] == ["--child"] else sys.exit(main(arguments(*sys.argv[1:])))
