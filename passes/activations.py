@@ -227,6 +227,7 @@ class _Menu:
                 change[start] += size
                 change[stop] -= size
             in_transit = sum(sizes[name] for name in moved) if hidden else 0
+            seconds += sum(2 * self.costs.interference(sizes[name]) for name in moved if how is Leave.SWAP)
             return Option(recompute_seconds + seconds, kept, in_transit, positions, np.cumsum(change)[:-1], leaves)
 
         yield option([], Leave.SWAP, 0.0)

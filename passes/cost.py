@@ -20,6 +20,8 @@ from partitioner.runtime.fusion import fused
 _EAGER_UPDATES = {"adam": (8, 21), "sgd": (3, 8)}
 # Of a matmul's rate. FlashAttention-2 reports 50-73% of an A100's peak, where matmuls reach 80-90%.
 ATTENTION_EFFICIENCY = 0.75
+# Where the device is the CPU, its cores also drive the disk: kernels lose this share of a transfer's time.
+DISK_INTERFERENCE = 0.3
 _MATMULS = ("mm", "addmm", "addmm_", "bmm", "baddbmm", "_addmm_activation")
 
 
@@ -148,6 +150,10 @@ class Costs:
 
     def disk(self, nbytes: int) -> float:
         return self.hardware.disk_latency_seconds + nbytes / self.hardware.disk_bytes_per_second
+
+    def interference(self, nbytes: int) -> float:
+        """What moving so many bytes takes from the device's own time, however well it is hidden."""
+        return DISK_INTERFERENCE * self.disk(nbytes) if self.hardware.kind == "cpu" else 0.0
 
     def through_disk(self) -> Costs:
         """The same model, for when what leaves the device will not fit the host."""

@@ -80,6 +80,7 @@ class _Clock:
                     python, waited = ready[instruction.value], Queue.CPU
                 queue, nbytes = ROUTES[instruction.action][0], values[instruction.value].nbytes
                 seconds = costs.disk(nbytes) if queue in _DISK else costs.transfer(nbytes)
+                busy[Queue.COMPUTE] += costs.interference(nbytes)
             else:
                 if type(instruction) is Record:
                     events[instruction.event] = instruction.queue, busy[instruction.queue]

@@ -1,15 +1,13 @@
 """The back end for a machine without a GPU: RAM is the fast tier, and the disk is the only other one.
 
 `malloc` keeps what is freed, and filling pages that it maps afresh is slower than most kernels. So large
-values live in mappings of our own, which are reused, and kernels write their results straight into those.
+values live in an arena of our own. Kernels write their results straight into it where they can.
 """
 
 from __future__ import annotations
 
 import functools
 import mmap
-import weakref
-from collections import deque
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +15,7 @@ from typing import Any
 import torch
 
 from partitioner.runtime import memory, private
+from partitioner.runtime.arena import Arena
 from partitioner.runtime.buffers import Buffer, DeviceBuffer, Operand
 from partitioner.runtime.fusion import fused, in_use
 from partitioner.runtime.kernels import convolutions
@@ -27,27 +26,30 @@ from partitioner.runtime.ledger import LedgerDevice
 MIN_MAPPED_BYTES = 256 << 10
 # Left out of every plan, for the tape and the plans themselves, and for kernels' code and scratch.
 RESERVE_BYTES, RESERVE_SHARE = 128 << 20, 1 / 2
-COMPILER_BYTES = 64 << 20  # more of that, for what Inductor keeps
+COMPILER_BYTES = 104 << 20  # more of that, for what Inductor keeps
 HEAP_SLACK_BYTES = 16 << 20  # freed memory that `malloc` may keep
+MAX_REGION_BYTES, REGION_SHARE = 1 << 30, 2  # of the budget, that the arena maps at a time
 _COPY_BYTES = 4 << 20
 _WRITE_IN_PLACE = (
-    "mm",
-    "addmm",
-    "bmm",
-    "cat",
-    "nll_loss_backward",
-    "_softmax",
-    "_softmax_backward_data",
-    "_log_softmax",
-    "_log_softmax_backward_data",
-)
+    "mm", "addmm", "bmm", "cat", "nll_loss_backward", "_softmax", "_log_softmax", "upsample_", "avg_pool",
+    "max_pool2d_with_indices_backward", "max_pool3d_with_indices_backward",
+)  # fmt: skip
 aten: Any = torch.ops.aten
+
+
+def _pad_slice(out: torch.Tensor, grad: torch.Tensor, sizes: Sequence[int], *where: int) -> torch.Tensor:
+    aten.slice(out.zero_(), *where).copy_(grad)
+    return out
+
 
 Into = Callable[..., Any]  # takes the result's memory, and then the op's arguments
 _BY_HAND: dict[Any, Into] = {
     aten.empty_strided.default: lambda out, *_, **__: out,
     aten.empty.memory_format: lambda out, *_, **__: out,
     aten.zeros_like.default: lambda out, *_, **__: out.zero_(),
+    aten.mul.Scalar: lambda out, source, number: torch.mul(source, number, out=out),
+    aten.div.Scalar: lambda out, source, number: torch.div(source, number, out=out),
+    aten.slice_backward.default: _pad_slice,
     aten.clone.default: lambda out, source, **_: out.copy_(source),
     aten._to_copy.default: lambda out, source, **_: out.copy_(source),
     adam: lambda out, *args: adam(*args, scratch=out),
@@ -62,7 +64,7 @@ def _writer(target: Any) -> Into | None:
         return _BY_HAND[target]
     if not isinstance(target, private.OpOverload) or target.namespace != "aten":
         return None
-    if torch.Tag.pointwise not in target.tags and target.overloadpacket.__name__ not in _WRITE_IN_PLACE:
+    if torch.Tag.pointwise not in target.tags and not target.__name__.startswith(_WRITE_IN_PLACE):
         return None
     wanted = [(a.name, str(a.type)) for a in private.schema(target).arguments]
     for overload in (getattr(target.overloadpacket, name) for name in target.overloadpacket.overloads()):
@@ -84,8 +86,7 @@ class CpuDevice(LedgerDevice):
 
     def __init__(self) -> None:
         super().__init__()
-        self._idle: deque[mmap.mmap] = deque()  # the longest idle first
-        self._mappings: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._arena = Arena()
         self._most = 0  # that the ledger has held
         self._other_bytes = 0  # the rest of the process, when the heap was last trimmed
 
@@ -140,7 +141,7 @@ class CpuDevice(LedgerDevice):
         return Buffer(self._mapped(layout.end_bytes), layout.end_bytes).view(layout)
 
     def export(self, storage: torch.UntypedStorage) -> torch.UntypedStorage:
-        if storage not in self._mappings:
+        if storage not in self._arena:
             return storage
         self._make_way(_COPY_BYTES)
         source = Buffer(storage, storage.nbytes()).raw()
@@ -153,35 +154,34 @@ class CpuDevice(LedgerDevice):
 
     def trim(self) -> None:
         super().trim()
-        self._idle.clear()
+        self._arena.release(self._arena.idle_bytes())
         memory.trim_heap()
 
     def settle(self) -> None:
         self._make_way(0)
 
     def _mapped(self, nbytes: int) -> torch.UntypedStorage:
-        size = memory.whole_pages(nbytes)
-        region = next((region for region in reversed(list(self._idle)) if len(region) == size), None)
-        if region is None:
-            self._make_way(size)
-            region = memory.map_pages(size)
-        else:
-            self._idle.remove(region)
-        storage = memory.storage_over(region, nbytes)
-        self._mappings.add(storage)
-        weakref.finalize(storage, self._idle.append, region).atexit = False
+        storage = self._arena.reuse(nbytes)
+        if storage is None:
+            self._make_way(nbytes)
+            storage = self._arena.grow(nbytes, min(MAX_REGION_BYTES, self.capacity // REGION_SHARE))
         return storage
 
     def _make_way(self, nbytes: int) -> None:
-        """Give back memory that nothing uses, so that the process can grow by `nbytes`."""
-        used = self.ledger.nbytes
+        """Give back memory that nothing uses, so that the process can grow by `nbytes`.
+
+        The arena's goes first: in huge pages it fills again much faster than the heap does.
+        """
+        used, idle = self.ledger.nbytes, self._arena.idle_bytes()
         self._most = max(self._most, used + nbytes)
-        room = min(self.capacity - self.reserve_bytes(self.capacity) - self.outside_bytes(), self._most * 5 // 4)
-        idle = sum(map(len, list(self._idle)))
-        while self._idle and used + idle + nbytes > room:
-            idle -= len(self._idle.popleft())
+        room = self.capacity - self.reserve_bytes(self.capacity) - self.outside_bytes() - nbytes
         other = memory.resident_bytes() - used - idle
-        if other > self._other_bytes + max(HEAP_SLACK_BYTES, (self.capacity - self._most) // 4):
+        kept = other - self._other_bytes  # by `malloc`, as far as we can tell
+        if kept > HEAP_SLACK_BYTES + max(0, room - used):
             memory.trim_heap()
-            self._other_bytes = memory.resident_bytes() - used - idle
-        self._other_bytes = min(self._other_bytes, other)
+            self._arena.sweep()
+            self._other_bytes, kept = memory.resident_bytes() - used - idle, 0
+        elif kept < 0:
+            self._other_bytes = other
+        room = min(room - max(0, kept - HEAP_SLACK_BYTES), self._most * 5 // 4 - nbytes)
+        self._arena.release(used + idle - room)

@@ -1,0 +1,53 @@
+"""The CPU's pages: values never overlap, and freed pages are used again or given back."""
+
+import random
+
+import pytest
+import torch
+
+from partitioner.runtime import memory
+from partitioner.runtime.arena import Arena
+
+MIB = 1 << 20
+
+
+def as_bytes(storage):
+    return torch.empty(0, dtype=torch.uint8).set_(storage)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_live_values_keep_their_bytes_through_any_history(seed):
+    rng, arena, live = random.Random(seed), Arena(), {}
+    for mark in range(1, 256):
+        nbytes = rng.randint(1, 100_000)
+        storage = arena.reuse(nbytes) if rng.random() < 0.8 else None
+        live[mark] = as_bytes(arena.grow(nbytes, 300_000) if storage is None else storage).fill_(mark)
+        assert len(live[mark]) == nbytes and not live[mark].data_ptr() % memory.PAGE
+        for gone in rng.sample(list(live), min(len(live), rng.choice([0, 0, 0, 1, 3]))):
+            del live[gone]
+        arena.release(rng.choice([0, 0, 50_000]))
+        arena.sweep()
+        assert all((values == key).all() for key, values in live.items())
+    del storage, live
+    arena.release(arena.idle_bytes())
+    assert not arena.idle_bytes() and not arena._regions
+
+
+def test_neighbours_that_were_freed_serve_a_larger_value():
+    arena = Arena()
+    parts = [arena.grow(MIB, 8 * MIB) for _ in range(4)]
+    address = parts[1].data_ptr()
+    del parts[1:3]
+    assert arena.idle_bytes() == 2 * MIB and arena.reuse(3 * MIB) is None
+    assert arena.reuse(2 * MIB).data_ptr() == address
+
+
+@pytest.mark.skipif(not memory.resident_bytes(), reason="the system does not report resident memory")
+def test_released_pages_leave_the_process():
+    arena = Arena()
+    kept, freed = (as_bytes(arena.grow(nbytes, 128 * MIB)).fill_(1) for nbytes in (MIB, 64 * MIB))
+    del freed
+    before = memory.resident_bytes()
+    arena.release(48 * MIB)
+    assert before - memory.resident_bytes() > 40 * MIB
+    assert arena.idle_bytes() == 16 * MIB and kept.all()
