@@ -83,16 +83,26 @@ class Placement:
         """Placements from everything on the device to as little as possible, a parameter at a time.
 
         One price moves all equal layers at once, so the step between two cuts is taken in its independent
-        parts. Late layers go first: the next forward can then start while the CPU updates them.
+        parts. Late layers go first, even where the cut, which knows nothing of time, prefers an early one:
+        the next forward can then start while the CPU updates them.
         """
         names = list(self.network.nodes)
         links: nx.Graph[Hashable] = nx.Graph([(names[tail], names[head]) for tail, head, _, _ in self.network.edges])
-        sides: list[Side] = [frozenset()]
+        parts: list[Side] = []
+        moved: Side = frozenset()
         for cut in self.network.sweep(MAX_CUTS):
-            parts = nx.connected_components(links.subgraph(cut.sink_side - sides[-1]))
-            for part in sorted(parts, key=lambda part: -min(map(self.network.nodes.__getitem__, part))):
-                sides.append(sides[-1] | part)
+            found = map(frozenset, nx.connected_components(links.subgraph(cut.sink_side - moved)))
+            parts += sorted(found, key=self._earliness)
+            moved |= cut.sink_side
+        updates = {("op", op.index) for op in self.graph.ops if op.facts.update}
+        late_first = iter(sorted((part for part in parts if part & updates), key=self._earliness))
+        sides: list[Side] = [frozenset()]
+        for part in parts:
+            sides.append(sides[-1] | (next(late_first) if part & updates else part))
         return sides
+
+    def _earliness(self, part: Side) -> int:
+        return -min(map(self.network.nodes.__getitem__, part))
 
     def policy(self, side: Side) -> Policy:
         graph = self.graph
