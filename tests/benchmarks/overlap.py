@@ -1,7 +1,7 @@
 """How much of the transfers and the CPU's work is really hidden, against what the simulator says can be.
 
-One core is the device and one is the host, and the link is throttled. Each schedule also runs with every transfer
-and CPU job awaited at once. What is hidden is the difference between the two, by the clock and in the simulator.
+One core is the device and one is the host, and the link is throttled. What is hidden is the link's and the CPU's work
+in a step, less the time that the device's thread spends not running: by the clock, and in the simulator.
 """
 
 import argparse
@@ -34,6 +34,15 @@ class Linked(VirtualDevice):
     def __init__(self, bytes_per_second, host_core):
         super().__init__()
         self.rate, self.serial = bytes_per_second, False
+        self.work = []  # seconds of each copy, at the link's rate, and of each CPU job on its core
+        run = self.workers._run
+
+        def counted(*job):
+            start = time.thread_time()
+            run(*job)
+            self.work.append(time.thread_time() - start)
+
+        self.workers._run = counted
         self._threads |= {queue: Workers(1) for queue in LINKS}
         for workers in self._threads.values():  # a thread's affinity passes to those that it starts
             workers.submit(lambda: os.sched_setaffinity(threading.get_native_id(), {host_core})).result()
@@ -44,6 +53,7 @@ class Linked(VirtualDevice):
             target.copy_(source)
             time.sleep(max(0.0, end - time.perf_counter()))
 
+        self.work.append(len(source) / self.rate)
         self._threads[queue].submit(job)
 
     def record(self, queue):
@@ -68,14 +78,13 @@ def training(shape, clip):
     return step, sum(param.nbytes for param in model.parameters())
 
 
-def timed(step, device, serial, calls=3):
-    """From the end of one call to the end of a later one, so that each has the last one's updates in flight."""
-    device.serial = serial
+def timed(step, device):
+    """Seconds of one call among others, of the other queues' work in it, and of the device's waiting."""
+    device.work.clear()
+    start, running = time.perf_counter(), time.thread_time()
     step()
-    start = time.perf_counter()
-    for _ in range(calls):
-        step()
-    return (time.perf_counter() - start) / calls
+    seconds = time.perf_counter() - start
+    return seconds, sum(device.work), seconds - (time.thread_time() - running)
 
 
 def calibrated(plain, device, options):
@@ -89,29 +98,33 @@ def calibrated(plain, device, options):
         for span, (start, end) in zip(spans, part.stamps, strict=True):
             if type(item := part.compiled.schedule.instructions[span.instruction]) is Step and item.host:
                 nbytes, seconds = nbytes + moved_bytes(item.op), seconds + end() - start()
+    device.serial = False
     learned = feedback.learn(options["hardware"], [step.plan])
     return dataclasses.replace(learned, cpu_bytes_per_second=nbytes / seconds) if seconds else learned
 
 
-def hideable(plan):
-    serial = overlapped = 0.0
+def modelled(plan):
+    """The same work, and the same waiting."""
+    work = waiting = 0.0
     for compiled in (part.compiled for part in plan._parts):
-        serial += sum(span.end - span.start for span in simulate.timeline(compiled.schedule, Costs(compiled.hardware)))
-        overlapped += compiled.seconds
-    return serial - overlapped
+        costs = Costs(compiled.hardware)
+        spans = simulate.timeline(compiled.schedule, costs)
+        work += sum(span.end - span.start for span in spans if span.queue is not Queue.COMPUTE)
+        running = sum(span.end - span.start for span in spans if span.queue is Queue.COMPUTE)
+        waiting += simulate.simulate(compiled.schedule, costs) - running
+    return work, waiting
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=7)
     rounds = parser.parse_args().rounds
     device_core, host_core = sorted(os.sched_getaffinity(0))[:2]
     os.sched_setaffinity(0, {device_core})
     os.environ["PARTITIONER_CACHE"] = "off"
     torch.set_num_threads(1)
-    print(
-        "| case | link, GB/s | serial, s | overlapped, s | hidden, s | can be hidden, s | share |\n" + "|---" * 7 + "|"
-    )
+    print("| case | s/step | link and CPU work, s | waiting, s | modelled work | modelled waiting | share hidden |")
+    print("|---" * 7 + "|")
     for name, shape, clip, weights, rate in (
         ("activations swapped", Shape(8, 256, 4, 8, 256), True, 9.0, 1e9),
         ("state offloaded, clipping", Shape(8, 512, 8, 2, 256), True, 1.8, 1e9),
@@ -121,16 +134,18 @@ def main():
         device = Linked(rate, host_core)
         OWNERS["virtual"] = Owner(device)
         plain, nbytes = training(shape, clip)
-        guess = dataclasses.replace(hardware.for_cpu(1), link_bytes_per_second=rate, cpu_bytes_per_second=15e9)
+        guess = dataclasses.replace(
+            hardware.for_cpu(1), kind="gpu", link_bytes_per_second=rate, cpu_bytes_per_second=15e9
+        )
         options = {"device": "virtual", "budget": int(weights * nbytes), "hardware": guess}
         step = partitioner.compile(plain, **options | {"hardware": calibrated(plain, device, options)})
         for _ in range(4):
             step()
-        times = [(timed(step, device, True), timed(step, device, False)) for _ in range(rounds)]
-        serial, overlapped = map(statistics.median, zip(*times, strict=True))
-        hidden, possible = serial - overlapped, hideable(step.plan)
-        cells = (f"{number:.3g}" for number in (rate / 1e9, serial, overlapped, hidden, possible))
-        print(f"| {name} | {' | '.join(cells)} | {hidden / possible:.0%} |", flush=True)
+        seconds, work, waiting = map(statistics.median, zip(*(timed(step, device) for _ in range(rounds)), strict=True))
+        modelled_work, modelled_waiting = modelled(step.plan)
+        share = (1 - waiting / work) / (1 - modelled_waiting / modelled_work)
+        cells = (f"{number:.2f}" for number in (seconds, work, waiting, modelled_work, modelled_waiting))
+        print(f"| {name} | {' | '.join(cells)} | {share:.0%} |", flush=True)
 
 
 if __name__ == "__main__":
