@@ -4,9 +4,12 @@ import random
 
 import pytest
 import torch
+from torch.nn import functional as F
 
+import partitioner
 from partitioner.runtime import memory
 from partitioner.runtime.arena import Arena
+from support import assert_same
 
 MIB = 1 << 20
 
@@ -51,3 +54,17 @@ def test_released_pages_leave_the_process():
     arena.release(48 * MIB)
     assert before - memory.resident_bytes() > 40 * MIB
     assert arena.idle_bytes() == 16 * MIB and kept.all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("order", [torch.contiguous_format, torch.channels_last])
+def test_kernels_that_write_into_it_give_eagers_bits(small_pieces, dtype, order):
+    def results(x):
+        x = x.detach().requires_grad_()
+        pooled = F.max_pool2d(x, 2), F.avg_pool2d(x, 3, 1), x[:, 1::2].mean(1, keepdim=True)
+        scaled = [F.interpolate(x, scale_factor=2, mode=mode) for mode in ("nearest", "bilinear")]
+        made = [*pooled, *scaled, x.pow(3)]
+        return [t.detach() for t in made], [torch.autograd.grad(t.sin().sum(), x)[0] for t in made]
+
+    x = torch.randn(4, 6, 32, 32, dtype=dtype).contiguous(memory_format=order)
+    assert_same(partitioner.compile(results, device="cpu")(x), results(x))

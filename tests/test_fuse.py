@@ -221,3 +221,18 @@ def test_a_running_sum_does_not_hold_all_of_its_terms(uncompiled):
         return step.plan.peak_bytes
 
     assert peak(40) < peak(20) + 2 * x.nbytes
+
+
+def test_sums_made_in_place_are_not_held_back_for_a_region(uncompiled):
+    x, weight = torch.randn(256, 64), torch.randn(64, 64)
+
+    def total():
+        result = x @ weight
+        for _ in range(8):
+            result += x @ weight
+        return result
+
+    plain, fused = (partitioner.compile(total, device="virtual", fuse=on) for on in (False, True))
+    for _ in range(3):
+        assert_same(fused(), plain())
+    assert fused.plan.peak_bytes <= plain.plan.peak_bytes

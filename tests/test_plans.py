@@ -11,6 +11,7 @@ from partitioner.driver.solutions import Solver
 from partitioner.passes import hardware
 from partitioner.passes.cost import Costs
 from partitioner.passes.forms import PLAIN
+from partitioner.passes.instructions import Action, Move
 from partitioner.passes.ir import Phase
 from partitioner.passes.placement import Placement
 from partitioner.report import summary
@@ -234,3 +235,36 @@ def test_accumulating_under_autocast_casts_each_weight_on_the_cpu_once(cpu, monk
     casts = [s for s in middle if s.host and s.op.phase is Phase.FORWARD]
     assert len(casts) >= 4 and all(s.reuse for s in casts)
     assert sum(s.op.target is pieces.add_narrow for s in middle) >= 8
+
+
+def test_the_weights_that_forward_needs_first_are_the_last_to_be_offloaded():
+    model = nn.Sequential(nn.Embedding(512, 128), *(nn.Linear(128, 128, bias=False) for _ in range(4)))
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def plain(tokens):
+        with torch.autocast("cpu"):
+            loss = model(tokens).sum()
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    runner = partitioner.compile(plain, device="virtual")._runner
+    with runner.rehearsal(plain, (torch.arange(64),), {}) as rehearsal:
+        graph = rehearsal._work[-1].entry.graph
+    chain = Placement(graph, Costs(SCALED)).chain()
+    updates = [("op", op.index) for op in graph.ops if op.facts.update]
+    leaving = [next(i for i, side in enumerate(chain) if update in side) for update in updates]
+    assert len(leaving) == 5 and leaving == sorted(set(leaving), reverse=True)
+
+
+def test_on_a_cpu_cheap_ops_are_repeated_before_anything_goes_to_the_disk():
+    model = mlp(8, 256)
+    plain = plain_step(model, torch.optim.SGD(model.parameters(), 0.1))
+    batch, profile = (torch.ones(4096, 256), torch.ones(4096, dtype=torch.long)), hardware.for_cpu(2)
+    ample = partitioner.compile(plain, device="virtual", hardware=profile).dry_run(*batch)
+    plan = partitioner.compile(plain, budget=ample.peak_bytes * 4 // 5, device="virtual", hardware=profile).dry_run(
+        *batch
+    )
+    moves = (i.action for part in plan._parts for i in part.compiled.schedule.instructions if type(i) is Move)
+    assert any(step.again for step in steps_of(plan)) and Action.OFFLOAD not in set(moves)

@@ -70,7 +70,7 @@ def kernels(given):
 def beside(given, model, names, **options):
     """Our step at each rival's peak."""
     scale, rounds = ("1", "7") if given.device == "cuda" else ("0.04", "1")
-    settings = peers.arguments("--device", given.device, "--scale", scale, "--rounds", rounds, "--jobs", "3")
+    settings = peers.arguments("--device", given.device, "--scale", scale, "--rounds", rounds)
     print(peers.HEADING)
     absent = {name: rivals.why_absent(name, given.device) for name in names if name in rivals.RIVALS}
     for name in filter(absent.get, absent):

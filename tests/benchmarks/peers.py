@@ -10,6 +10,7 @@ import contextlib
 import functools
 import importlib
 import json
+import os
 import statistics
 import sys
 import time
@@ -249,7 +250,9 @@ def arguments(*argv):
     parser.add_argument("--peers", nargs="*", default=PEERS, choices=PEERS)
     parser.add_argument("--scale", type=float, default=1.0)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--jobs", type=int, default=2, help="how many comparisons warm up at once")
+    parser.add_argument(
+        "--jobs", type=int, default=max(2, os.cpu_count() // 4), help="comparisons that warm up at once"
+    )
     parser.add_argument("--floor", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--profile", help="a hardware profile for our plans")
     parser.add_argument("--out", type=Path, help="write the table here, and the plot beside it")
