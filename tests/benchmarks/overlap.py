@@ -10,6 +10,7 @@ import os
 import statistics
 import threading
 import time
+from pathlib import Path
 
 import torch
 
@@ -78,13 +79,20 @@ def training(shape, clip):
     return step, sum(param.nbytes for param in model.parameters())
 
 
+def stolen_seconds():
+    """That a hypervisor has kept from this thread's core."""
+    (core,) = os.sched_getaffinity(0)
+    row = next(line for line in Path("/proc/stat").read_text().splitlines() if line.startswith(f"cpu{core} "))
+    return int(row.split()[8]) / os.sysconf("SC_CLK_TCK")
+
+
 def timed(step, device):
     """Seconds of one call among others, of the other queues' work in it, and of the device's waiting."""
     device.work.clear()
-    start, running = time.perf_counter(), time.thread_time()
+    start, running = time.perf_counter(), time.thread_time() + stolen_seconds()
     step()
     seconds = time.perf_counter() - start
-    return seconds, sum(device.work), seconds - (time.thread_time() - running)
+    return seconds, sum(device.work), seconds - (time.thread_time() + stolen_seconds() - running)
 
 
 def calibrated(plain, device, options):
