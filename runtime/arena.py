@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import mmap
+import sys
 import weakref
 from collections import deque
 from typing import NamedTuple
@@ -13,6 +14,7 @@ import torch
 from partitioner.runtime import memory
 
 _GIVE_BACK = getattr(mmap, "MADV_DONTNEED", 0)
+_PARTS_GO_BACK = sys.platform == "linux"  # elsewhere only a whole mapping does
 
 
 class _Span(NamedTuple):
@@ -56,7 +58,7 @@ class Arena:
                 starts.append(span)
         if starts:
             return self._cut(max(starts, key=lambda span: (span.warm * span.size, -span.size)), nbytes)
-        region = memory.map_pages(max(nbytes, region_bytes))
+        region = memory.map_pages(max(nbytes, region_bytes) if _PARTS_GO_BACK else nbytes)
         base = memory.storage_over(region, 1).data_ptr()
         self._regions[base] = region
         bisect.insort(self._free, span := _Span(base, 0, len(region), False))

@@ -68,15 +68,15 @@ class Expectation:
         policy = self._policies[0][1] if self._policies else RESIDENT
         if self._starts is None or self._starts[0] is not policy:
             updates = (op.index for op in forms.graphs[PLAIN].ops if op.facts.update)
-            self._starts = (
-                policy,
-                self._best_starts(forms, policy, costs) if policy.host_ops.isdisjoint(updates) else [],
-            )
+            on_device = policy.host_ops.isdisjoint(updates)
+            self._starts = policy, self._best_starts(forms, policy, costs) if on_device else []
         return self._starts[1]
 
     def _best_starts(self, forms: Forms, policy: Policy, costs: Costs) -> list[int]:
         graph = forms.graphs[PLAIN]
         forward, backward = edges(graph, costs)
+        if not forward and not backward:
+            return []
         (few, slower), (many, faster) = (choose_starts(graph, costs, among) for among in (forward, forward + backward))
         late = [start for start in many if start in backward]
         if not late or faster >= slower:
