@@ -13,7 +13,6 @@ import torch
 
 from partitioner.runtime import memory
 
-_GIVE_BACK = getattr(mmap, "MADV_DONTNEED", 0)
 _PARTS_GO_BACK = sys.platform == "linux"  # elsewhere only a whole mapping does
 
 
@@ -71,7 +70,7 @@ class Arena:
                 return
             start = max(span.start, span.stop - memory.whole_pages(nbytes))
             nbytes -= span.stop - start
-            memory.advise(span.base + start, span.stop - start, _GIVE_BACK)
+            memory.advise(span.base + start, span.stop - start, memory.MADV_DONTNEED)
             self._free.remove(span)
             self._add(span._replace(stop=start))
             self._add(span._replace(start=start, warm=False))
@@ -80,7 +79,7 @@ class Arena:
         """A huge page makes its neighbours resident too. Give back those that are free."""
         for span in self._spans():
             if not span.warm:
-                memory.advise(span.base + span.start, span.size, _GIVE_BACK)
+                memory.advise(span.base + span.start, span.size, memory.MADV_DONTNEED)
 
     def _spans(self) -> list[_Span]:
         while self._returned:

@@ -55,7 +55,7 @@ class DeviceBuffer(Buffer):
     __slots__ = ("charged", "layout", "result", "tally")
 
     def __init__(self, storage: torch.UntypedStorage, nbytes: int, tally: Tally, base: int = 0) -> None:
-        self.storage, self.nbytes, self.base, self.accesses, self._typed = storage, nbytes, base, None, {}
+        super().__init__(storage, nbytes, base)
         self.tally, self.charged = tally, rounded(nbytes)
         self.layout: Layout | None = None  # of `result`
         tally.nbytes += self.charged
@@ -123,7 +123,7 @@ class Slot:
         return self.device is not None or self.host is not None or self.disk is not None
 
     def __getitem__(self, layout: Layout) -> Operand:
-        return tuple.__new__(Operand, (self, layout))  # half the time of calling the class
+        return tuple.__new__(Operand, (self, layout))  # the class's own `__new__` is one more Python call
 
 
 class Operand(NamedTuple):

@@ -7,7 +7,6 @@ values live in an arena of our own. Kernels write their results straight into it
 from __future__ import annotations
 
 import functools
-import mmap
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -149,7 +148,7 @@ class CpuDevice(LedgerDevice):
         for start in range(0, len(source), _COPY_BYTES):
             part = source[start : start + _COPY_BYTES]
             plain[start : start + _COPY_BYTES] = part
-            memory.advise(part.data_ptr(), len(part), getattr(mmap, "MADV_DONTNEED", 0))
+            memory.advise(part.data_ptr(), len(part), memory.MADV_DONTNEED)
         return plain.untyped_storage()
 
     def trim(self) -> None:

@@ -13,10 +13,15 @@ SLOW = dataclasses.replace(SCALED, flops32=1e9, memory_bytes_per_second=1e9, cpu
 CLOSE = dataclasses.replace(SLOW, flops32=1e10, link_bytes_per_second=1e6, record_seconds=2e-4)
 
 
+def count_launches(monkeypatch):
+    launched = []
+    monkeypatch.setattr(Machine, "launch", lambda *a, launch=Machine.launch, **k: launched.append(launch(*a, **k)))
+    return launched
+
+
 @pytest.mark.parametrize("budget", [AMPLE, 2_400_000])
 def test_ops_run_before_forward_is_recorded(target, monkeypatch, budget):
-    launched, seen = [], []
-    monkeypatch.setattr(Machine, "launch", lambda *a, launch=Machine.launch, **k: launched.append(launch(*a, **k)))
+    launched, seen = count_launches(monkeypatch), []
 
     def train(wrap):
         torch.manual_seed(0)
@@ -41,8 +46,7 @@ def test_ops_run_before_forward_is_recorded(target, monkeypatch, budget):
 
 def launches_by_the_first_layers_backward(target, monkeypatch, budget):
     """The share of a steady step's ops that have been launched by then, and the step."""
-    launched, seen = [], []
-    monkeypatch.setattr(Machine, "launch", lambda *a, launch=Machine.launch, **k: launched.append(launch(*a, **k)))
+    launched, seen = count_launches(monkeypatch), []
 
     def train(wrap):
         torch.manual_seed(0)
