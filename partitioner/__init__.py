@@ -7,8 +7,22 @@ if not Path(__file__).with_name("runtime").is_dir():  # a checkout without symli
 
 from partitioner import nn, optim
 from partitioner.api import attach, compile, place, release
+from partitioner.layouts import Layout
 from partitioner.plan import Plan
-from partitioner.runtime.errors import BudgetError, UnsupportedError
+from partitioner.runtime.errors import BudgetError, PeerError, UnsupportedError
 from partitioner.tuning.search import tune
 
-__all__ = ["BudgetError", "Plan", "UnsupportedError", "attach", "compile", "nn", "optim", "place", "release", "tune"]
+__all__ = [
+    "BudgetError",
+    "Layout",
+    "PeerError",
+    "Plan",
+    "UnsupportedError",
+    "attach",
+    "compile",
+    "nn",
+    "optim",
+    "place",
+    "release",
+    "tune",
+]

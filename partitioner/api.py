@@ -12,6 +12,7 @@ import torch
 from partitioner import trainers
 from partitioner.driver import placing
 from partitioner.driver.checkpoints import Weights
+from partitioner.layouts import Layout
 from partitioner.options import options_of, parse_device, parse_directory
 from partitioner.runtime.errors import UnsupportedError
 from partitioner.steps import CompiledStep, compile_class, compile_model, disabled, open_device
@@ -31,6 +32,7 @@ class _Options(TypedDict, total=False):
     verify: bool
     measure: bool
     fuse: bool
+    layout: Layout | None
     host_budget: int | str | None
     spill_dir: str | os.PathLike[str] | None
 
@@ -67,6 +69,7 @@ def compile(target: Any = None, /, **options: Any) -> Any:
     keep: the same, for options to use whatever they gain, such as an earlier run's `plan.lossy`.
     delay_after: the updates before "delayed_update" starts. The default is 40.
     fuse: compile the ops between matmuls and transfers with Inductor, and update each weight in one pass.
+    layout: how the processes that torchrun started share the step, such as Layout(shard=4, tensor=2).
     verify: also run each new schedule op by op, and raise if the results differ.
     measure: time each op and transfer, so that a saved trace shows the real step beside the predicted one.
     """

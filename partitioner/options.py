@@ -20,8 +20,10 @@ import torch
 
 from partitioner import profiles
 from partitioner.files import choices
-from partitioner.passes.hardware import Hardware
+from partitioner.layouts import Layout
+from partitioner.passes.hardware import USUAL_LINKS, Hardware, Links
 from partitioner.passes.precision import ACTIVATIONS8, DELAYED, STATE8, WEIGHTS4, WEIGHTS8
+from partitioner.runtime.errors import UnsupportedError
 
 LOSSY = (STATE8, ACTIVATIONS8, WEIGHTS8, WEIGHTS4, DELAYED)
 DELAY_AFTER = 40  # updates, as in ZeRO-Offload
@@ -58,6 +60,14 @@ class Options:
     delay_after: int
     measure: bool
     fuse: bool
+    layout: Layout | None = None
+    # For a dry run of a job that is not there.
+    links: Links = USUAL_LINKS
+    rank: int | None = None
+
+    @property
+    def spreads(self) -> bool:
+        return self.layout is not None and self.layout != Layout()
 
     def allows(self, option: str, name: str, parameter: bool = False) -> bool:
         return option in self.allow and _matches(self.allow[option], name, parameter)
@@ -93,6 +103,7 @@ def parse_options(
     delay_after: Any = None,
     measure: Any = False,
     fuse: Any = False,
+    layout: Any = None,
 ) -> Options:
     allowed, kept = _parse_lossy(allow, "allow"), _parse_lossy(keep, "keep")
     allowed |= {option: patterns.union(allowed.get(option, ())) for option, patterns in kept.items()}
@@ -101,6 +112,7 @@ def parse_options(
     for name, flag in (("verify", verify), ("measure", measure), ("fuse", fuse)):
         if not isinstance(flag, bool):
             raise TypeError(f"{name} must be True or False, not {flag!r}.")
+    _check_layout(layout, allowed, verify)
     device = None if device is None else parse_device(device)
     host = parse_budget(host_budget, "host_budget")
     if (host.nbytes or MIN_HOST_BYTES) < MIN_HOST_BYTES:
@@ -117,7 +129,18 @@ def parse_options(
         DELAY_AFTER if delay_after is None else delay_after,
         measure,
         fuse,
+        layout,
     )
+
+
+def _check_layout(layout: Any, lossy: Collection[str], verify: bool) -> None:
+    if layout is not None and not isinstance(layout, Layout):
+        raise TypeError(f"layout must be a partitioner.Layout, such as Layout(data=2), not a {type(layout).__name__}.")
+    if layout is not None and layout != Layout():
+        for option in (option for option in lossy if option != STATE8):
+            raise UnsupportedError(f'"{option}" does not work under a layout. Of the lossy options, "state8" does.')
+        if verify:
+            raise UnsupportedError("verify=True cannot repeat a layout's collectives. Verify the step in one process.")
 
 
 def parse_directory(spill_dir: Any) -> Path | None:

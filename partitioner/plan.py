@@ -35,6 +35,7 @@ class Stats:
     bytes_to_device: int = 0  # in the latest call
     bytes_to_host: int = 0
     plans_built: int = 0
+    bytes_sent: int = 0  # to other processes, in the latest call
 
 
 def writer_for(path: Path) -> Callable[[data.Report], bytes]:
@@ -90,6 +91,11 @@ class Plan:
     @property
     def lower_bound_seconds(self) -> float:
         return self._summary.lower_bound_seconds
+
+    @property
+    def bytes_sent(self) -> int:
+        """By this process to the others of its layout."""
+        return self._summary.bytes_sent
 
     @property
     def source(self) -> str:

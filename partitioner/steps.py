@@ -105,12 +105,19 @@ class Runner:
             self.owner = open_device("virtual")
             self.account = self.owner.open_account(options, self.stats, self._publish, absent=True)
         owner, account = self.open((args, kwargs))
+        if not any_in_call():
+            owner.take_layout(options, dry=True)
         return owner.rehearsal(account, functools.partial(function, *args, **kwargs), (args, kwargs))
 
     def run(self, function: Callable[..., R], args: Any, kwargs: Any, keep_open: bool = False) -> R:
+        if disabled() and self.options.spreads:
+            raise UnsupportedError(
+                "PARTITIONER_DISABLE would have each process of the layout train alone. Unset it, or run one process."
+            )
         if disabled() or any_in_call():
             return function(*args, **kwargs)
         owner, account = self.open((args, kwargs) if self.owner is None else ())
+        owner.take_layout(self.options)
         result: R = owner.call(account, functools.partial(function, *args, **kwargs), keep_open)
         return result
 

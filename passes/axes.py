@@ -96,7 +96,7 @@ def axes(op: Op) -> list[Axis]:
     result = results[0] if results else None
     if op.target is decode or (op.facts.update and any(ref.layout.dtype == torch.uint8 for ref in op.refs)):
         return list(_by_blocks(op, result))
-    if op.facts.elementwise and op.target not in _NORMS:
+    if op.facts.elementwise:
         return list(_elementwise(op, result))
     if op.target in MATMULS:
         return list(_matmul(op, result))

@@ -10,10 +10,11 @@ import math
 from dataclasses import replace
 
 from partitioner.passes.chunks import CHUNK_COUNTS
-from partitioner.passes.hardware import Curve, Hardware
+from partitioner.passes.hardware import Curve, Hardware, Links
 from partitioner.passes.ir import Op
 from partitioner.passes.ops import NLL
 from partitioner.runtime.fusion import fused
+from partitioner.runtime.kernels import collectives
 
 # On the device an exact update is eager's passes: so many kernels, which read or write so many parameter-sized arrays.
 # The CPU's kernel is one pass, and so is the device's for coded state.
@@ -51,7 +52,7 @@ def flops(op: Op) -> float:
 
 
 def moved_bytes(op: Op) -> int:
-    if op.facts.name.startswith("empty"):
+    if op.facts.name.startswith("empty") or op.facts.collective:
         return 0
     written = {old for old, _ in op.writes}
     read = sum(ref.layout.touched_bytes * (2 if ref.value in written else 1) for ref in op.refs)
@@ -122,6 +123,25 @@ def cpu_seconds(op: Op, hardware: Hardware) -> float:
 
 def transfer_seconds(nbytes: int, hardware: Hardware) -> float:
     return hardware.link_latency_seconds + nbytes / hardware.link_bytes_per_second
+
+
+def sent_bytes(op: Op) -> int:
+    """By this process, for an op that starts a collective."""
+    results = [ref.layout.touched_bytes for ref in op.outputs if ref is not None]
+    return collectives.sent_bytes(op.target, op.args[0], sum(ref.layout.touched_bytes for ref in op.refs), results)
+
+
+def network_seconds(op: Op, links: Links) -> float:
+    """Each device of a machine is in some such group at the same time, and those groups share the machine's link."""
+    channel = op.args[0]
+    speed, rounds = links.within_node, 1
+    if channel.span > links.per_node:
+        speed = min(speed, links.between_nodes / min(channel.span // channel.size, links.per_node))
+    if op.target is collectives.receive:
+        return links.latency_seconds + sum(ref.layout.touched_bytes for ref in op.outputs if ref) / speed
+    if op.target is not collectives.send:
+        rounds = (channel.size - 1) * (2 if op.target is collectives.all_reduce else 1)
+    return rounds * links.latency_seconds + sent_bytes(op) / speed
 
 
 class Costs:

@@ -19,6 +19,7 @@ from partitioner.passes.tiles import close_windows, open_windows
 from partitioner.runtime import private
 from partitioner.runtime.errors import format_bytes
 from partitioner.runtime.events import Queue
+from partitioner.runtime.kernels.collectives import arrive
 from partitioner.runtime.layout import Layout
 from partitioner.runtime.machine import HERE, ShapeOf
 
@@ -99,6 +100,9 @@ class _Writer:
             wholes = ", ".join(self._slot(ref.value) for ref in op.args[0])
             self.lines.append(f"rt.close({op.index}, [{wholes}], {writes})")
             return
+        if op.target is arrive:
+            self.lines.append(f"rt.arrive({op.index}, [{', '.join(map(self._slot, op.reads))}], {writes})")
+            return
         args = f"({''.join(self._argument(arg, op) + ', ' for arg in op.args).removesuffix(' ')})"
         if step.host and op.facts.update:
             self.lines.append(f"rt.host_update({op.index}, {args}, {writes}, copy={step.copy})")
@@ -116,7 +120,8 @@ class _Writer:
             parts.append("block=True")
         if step.copy:
             parts.append("keep=True")
-        self.lines.append(f"rt.{'host' if step.host else 'launch'}({', '.join(parts)})")
+        method = "host" if step.host else "start" if op.facts.collective else "launch"
+        self.lines.append(f"rt.{method}({', '.join(parts)})")
 
     def _slot(self, name: int) -> str:
         self.names[name] = None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 _LINK = {3: 12e9, 4: 25e9, 5: 50e9}  # what x16 PCIe reaches each way, by generation
 MATMUL_EFFICIENCY = 0.75  # good matmuls reach 80-87% of peak, and a model's are not all good
@@ -12,6 +13,18 @@ MEMORY_EFFICIENCY = 0.8  # a plain copy reaches about 90% of peak, and reduction
 _ECC = 15 / 16  # what error correction leaves of a server card's GDDR
 
 Curve = tuple[tuple[float, float], ...]  # (roofline seconds, measured seconds), by rising roofline
+
+
+class Links(NamedTuple):
+    """Between the devices of a job. Speeds are each way."""
+
+    per_node: int = 8  # devices
+    within_node: float = 100e9  # bytes a second from each device: what collectives reach on a V100's NVLink
+    between_nodes: float = 12.5e9  # from each machine: one 100 Gb/s card
+    latency_seconds: float = 10e-6
+
+
+USUAL_LINKS = Links()
 
 
 @dataclass(frozen=True)
@@ -35,7 +48,9 @@ class Hardware:
     capability: float = 8.0  # CUDA's, which decides the attention kernel and whether there is bfloat16
     threads: int = 0  # that a CPU was measured with
     source: str = ""
-    fuses: bool = False  # a step's `fuse` option, which is no part of a profile's file
+    # These are no part of a profile's file.
+    fuses: bool = False  # a step's `fuse` option
+    links: Links = USUAL_LINKS
     ops: Mapping[str, Curve] = field(default_factory=dict, repr=False, hash=False)  # by `cost.kind_of`
 
 

@@ -9,10 +9,12 @@ from typing import Any
 import torch
 
 from partitioner.runtime import private
+from partitioner.runtime.kernels import collectives
 from partitioner.runtime.kernels.packing import decode
-from partitioner.runtime.kernels.pieces import add_narrow
+from partitioner.runtime.kernels.pieces import add_narrow, lookup_rows
 from partitioner.runtime.kernels.raw import raw_kernel
 from partitioner.runtime.kernels.updates import adam, hand_over, sgd
+from partitioner.runtime.kernels.vocabulary import log_sums, split_log_softmax, split_nll
 
 aten: Any = torch.ops.aten
 CAST = aten._to_copy.default
@@ -64,6 +66,7 @@ _FUSIBLE = names(
 )
 _NORMALIZERS = names("native_layer_norm native_group_norm native_batch_norm")
 _UNDECLARED_VIEWS = names("_unsafe_view unsafe_split unsafe_split_with_sizes")
+_LIST_REDUCTIONS = names("_foreach_norm _foreach_max _foreach_powsum")
 _LIST_PREFIXES = ("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad", "_amp_foreach_")
 
 
@@ -108,6 +111,9 @@ _OWN_OPS: dict[Any, Facts] = {
     },
     add_narrow: Facts("add_narrow", ("total", "addend"), frozenset({"total"}), streaming=True, elementwise=True),
     decode: Facts("decode", arguments=("rows", "book", "like"), scalars=frozenset({"book"}), replayable=True),
+    collectives.mark: Facts("mark", ("grad", "weight", "due"), frozenset({"grad"}), elementwise=True),
+    **{op: Facts(op.__name__, collective=True) for op in (*collectives.STARTS, collectives.arrive)},
+    **{op: Facts(op.__name__, replayable=True) for op in (lookup_rows, log_sums, split_log_softmax, split_nll)},
     # Nothing says what a raw kernel writes, so it may write any of its tensors.
     raw_kernel: Facts(
         "raw_kernel", arguments=("launch", "tensors"), written=frozenset({"tensors"}), scalars=frozenset({"launch"})
@@ -126,8 +132,9 @@ def facts(target: Any) -> Facts:
     written = {a.name: a.alias_info.before_set for a in schema.arguments if a.alias_info and a.alias_info.is_write}
     per_item = name.startswith(_LIST_PREFIXES)
     pointwise = builtin and (torch.Tag.pointwise in tags or name.startswith("_foreach_"))
+    reduces = name in _LIST_REDUCTIONS
     numeric = ("Tensor", "number", "float", "Optional[number]", "Optional[float]", "List[number]")
-    free = pointwise or name in _FREE_SCALARS
+    free = (pointwise and not reduces) or name in _FREE_SCALARS
     aliasing = [result.alias_info for result in schema.returns]
     known = Facts(
         name=name,
@@ -142,7 +149,7 @@ def facts(target: Any) -> Facts:
         reshapes_in_place=torch.Tag.inplace_view in tags or name == "set_",
         like=name in _LIKE and not written,
         streaming=pointwise or name in _STREAMING or name in _LIKE or name in _FACTORIES,
-        elementwise=pointwise or name in _ELEMENTWISE,
+        elementwise=(pointwise and not reduces) or name in _ELEMENTWISE,
         fusible=((pointwise and not per_item) or name in _FUSIBLE) and set(written) <= set(arguments[:1]),
         per_item=per_item,
         # Someone else's op may draw without saying so.

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from partitioner.passes.cost import Costs
+from partitioner.passes.cost import Costs, network_seconds
 from partitioner.passes.instructions import ROUTES, Action, Move, Record, Wait
 from partitioner.passes.recompute import Step
 from partitioner.passes.schedule import Schedule
 from partitioner.passes.split import FRAMES
 from partitioner.runtime.events import Queue
+from partitioner.runtime.kernels.collectives import arrive, receive
 
 BOOKKEEPING_SHARE = 0.25  # an event or an allocation, against the time to issue an op
+NETWORK = "network"
+Cause = Queue | str | None
 _DISK = (Queue.DISK_IN, Queue.DISK_OUT)
 
 
@@ -20,7 +23,7 @@ class Span(NamedTuple):
     queue: Queue
     start: float
     end: float
-    waited: Queue | None  # what the compute queue last waited for, since its previous op
+    waited: Cause  # what the compute queue last waited for, since its previous op
 
 
 def simulate(schedule: Schedule, costs: Costs) -> float:
@@ -48,6 +51,7 @@ class _Clock:
         self.schedule, self.costs = schedule, costs
         self.python = 0.0
         self.busy = [0.0] * len(Queue)
+        self.links: dict[tuple[bool, bool], float] = {}  # when each is free: within a machine or not, out or in
         self.updated: dict[int, float] = {}  # when the CPU last finished writing each input's storage
 
     def steady(self, spans: list[Span] | None) -> float:
@@ -63,7 +67,8 @@ class _Clock:
         ready, self.updated = self.updated, {}
         storage: dict[int, int] = {}
         events: dict[int, tuple[Queue, float]] = {}
-        waited = None
+        arrivals: dict[int, float] = {}
+        waited: Cause = None
         for position, instruction in enumerate(self.schedule.instructions):
             python += bookkeeping
             if type(instruction) is Step:
@@ -74,6 +79,15 @@ class _Clock:
                     ready[op.fresh[0]] = ready.get(op.reads[0], 0.0)
                 if instruction.reuse or op.target in FRAMES:
                     continue
+                if op.target is arrive:
+                    end = max(arrivals.get(name, 0.0) for name in op.reads)
+                    waited = NETWORK if end > max(python, busy[Queue.COMPUTE]) else waited
+                    busy[Queue.COMPUTE] = max(busy[Queue.COMPUTE], end)
+                elif op.facts.collective:
+                    link = op.args[0].span > costs.hardware.links.per_node, op.target is receive
+                    start = max(python, busy[Queue.COMPUTE], self.links.get(link, 0.0))
+                    self.links[link] = start + network_seconds(op, costs.hardware.links)
+                    arrivals.update(dict.fromkeys(op.makes, self.links[link]))
                 queue, seconds = (Queue.CPU, costs.cpu(op)) if instruction.host else (Queue.COMPUTE, costs.kernel(op))
             elif type(instruction) is Move and instruction.action in ROUTES:
                 if instruction.action is Action.FETCH and ready.get(instruction.value, 0.0) > python:

@@ -20,6 +20,7 @@ import torch
 from partitioner.runtime.buffers import DeviceBuffer, HostBuffer, Memory, Operand, Slot, Tally
 from partitioner.runtime.disk import Disk
 from partitioner.runtime.events import Event, Queue
+from partitioner.runtime.network import Network
 from partitioner.runtime.pool import HostPool
 from partitioner.runtime.workers import Workers
 
@@ -52,6 +53,7 @@ class Device(abc.ABC):
         self.bytes_to_device = 0
         self.bytes_to_host = 0
         self.runs = 0
+        self.network: Network | None = None  # once a step with a layout has run
 
     # Memory
 

@@ -20,6 +20,10 @@ class UnsupportedError(RuntimeError):
     """The step does something that cannot be run with eager PyTorch's results."""
 
 
+class PeerError(RuntimeError):
+    """Another process of the job has ended, has not answered in time, or does something else than this one."""
+
+
 class DeviceFault(RuntimeError):
     """A schedule broke a rule of the device. This is a bug in partitioner, not in the step."""
 

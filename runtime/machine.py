@@ -16,6 +16,7 @@ from partitioner.runtime.errors import DeviceFault, UnsupportedError
 from partitioner.runtime.events import Queue
 from partitioner.runtime.kernels import updates_cpu
 from partitioner.runtime.layout import Layout, rounded
+from partitioner.runtime.network import Wait
 from partitioner.runtime.transfers import CPU, Transfers, Writes, on_device, on_host
 
 Outputs = Sequence[Operand | None]
@@ -99,6 +100,35 @@ class Machine(Transfers):
             for index, tensor in enumerate(results[: len(out)]):
                 if (operand := out[index]) is not None:
                     operand[0].device = self._own(tensor, *operand, taken, target, index)
+        self.current = None
+        self.finished.append(op)
+
+    def start(
+        self, op: int, target: Callable[..., Wait | None], args: tuple[Any, ...], out: Outputs = (), writes: Writes = ()
+    ) -> None:
+        """Start a collective. Nothing reads its results before `arrive`, and moving any of its memory waits for it."""
+        self.current = op
+        device = self.device
+        buffers: list[Buffer] = []
+        for slot, _ in filter(None, out):
+            slot.device = device.allocate(slot.nbytes)
+        for operand in (item for arg in args for item in (arg if type(arg) is list else [arg])):
+            if type(operand) is Operand:
+                self._land(operand.slot)
+        bound, _ = _bind((*args, *out), None, self._filled, device.native, buffers)
+        device.access(Queue.COMPUTE, buffers, [on_device(old) for old, _ in writes])
+        if (wait := target(device.network, *bound)) is not None:
+            self._in_flight.update(dict.fromkeys(buffers, (wait, buffers)))
+        self._end(op, writes)
+
+    def arrive(self, op: int, slots: Sequence[Slot], writes: Writes = ()) -> None:
+        self.current = op
+        self.device.access(Queue.COMPUTE, list(map(self._land, slots)), [on_device(old) for old, _ in writes])
+        self._end(op, writes)
+
+    def _end(self, op: int, writes: Writes) -> None:
+        for old, new in writes:
+            new.device, old.device = old.device, None
         self.current = None
         self.finished.append(op)
 

@@ -26,6 +26,8 @@ class TimedMachine(Machine):
         device.set_clock()
 
     launch = _timed(Machine.launch, Queue.COMPUTE)
+    start = _timed(Machine.start, Queue.COMPUTE)
+    arrive = _timed(Machine.arrive, Queue.COMPUTE)
     host = _timed(Machine.host, Queue.CPU)
     host_update = _timed(Machine.host_update, Queue.CPU)
     fetch = _timed(Machine.fetch, Queue.COPY_IN)

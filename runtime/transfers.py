@@ -18,6 +18,7 @@ from partitioner.runtime.buffers import Buffer, DeviceBuffer, HostBuffer, Slot, 
 from partitioner.runtime.device import Device
 from partitioner.runtime.errors import DeviceFault
 from partitioner.runtime.events import Event, Queue
+from partitioner.runtime.network import Wait, abandon
 from partitioner.runtime.spill import Extent
 
 Writes = Sequence[tuple[Slot, Slot]]  # (version before, version after)
@@ -31,6 +32,7 @@ class Transfers:
         self._run = device.runs
         self.finished: list[int] = []  # an op's number for each step that has been issued
         self.unfilled: set[Slot] = set()  # allocated on the device, and not fetched yet
+        self._in_flight: dict[Buffer, tuple[Wait, Sequence[Buffer]]] = {}  # collectives, by each buffer of theirs
         self._disk_work: list[tuple[Future[None], Slot, str]] = []  # with the copy that each one fills
 
     # Ordering
@@ -54,6 +56,8 @@ class Transfers:
     def abandon(self) -> BaseException | None:
         """After an error: end all work, and forget the copies that were never filled. Returns a CPU job's error."""
         error = self.device.drain()
+        abandon(self._in_flight)
+        self._in_flight = {}
         for slot in self.unfilled:
             slot.device = None
         for future, slot, tier in self._disk_work:
@@ -63,6 +67,16 @@ class Transfers:
         self.unfilled.clear()
         return error
 
+    def _land(self, slot: Slot) -> DeviceBuffer:
+        """A value's device memory, once no collective works on it."""
+        buffer = on_device(slot)
+        if buffer in self._in_flight:
+            wait, buffers = self._in_flight[buffer]
+            for other in buffers:
+                self._in_flight.pop(other, None)
+            wait()
+        return buffer
+
     # The device and the host
 
     def allocate(self, slot: Slot) -> None:
@@ -70,7 +84,7 @@ class Transfers:
         self.unfilled.add(slot)
 
     def free(self, slot: Slot) -> None:
-        self.device.access(Queue.COMPUTE, (), (on_device(slot),))
+        self.device.access(Queue.COMPUTE, (), (self._land(slot),))
         slot.device = None
 
     def reserve_host(self, slot: Slot) -> None:
@@ -113,7 +127,7 @@ class Transfers:
         self._note(self.record(Queue.COPY_IN), (source,), ())
 
     def offload(self, slot: Slot) -> None:
-        source, target = on_device(slot), slot.host or self.device.pool.allocate(slot.nbytes)
+        source, target = self._land(slot), slot.host or self.device.pool.allocate(slot.nbytes)
         self._inherit(Queue.COPY_OUT, (), (target,))
         self.device.access(Queue.COPY_OUT, (source,), (target,))
         self.device.copy(Queue.COPY_OUT, target.raw(), source.raw())
@@ -137,7 +151,7 @@ class Transfers:
 
     def write(self, slot: Slot) -> None:
         """From the device to the disk."""
-        self._write(slot, on_device(slot))
+        self._write(slot, self._land(slot))
         self.device.bytes_to_host += slot.nbytes
 
     def load(self, slot: Slot) -> None:

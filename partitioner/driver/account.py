@@ -15,7 +15,7 @@ from partitioner.report.parts import Part
 from partitioner.runtime.device import Device, Limits
 from partitioner.runtime.errors import BudgetError, format_bytes
 from partitioner.trace.storage import Version
-from partitioner.trace.tape import Tape
+from partitioner.trace.tape import Record, Tape, Unit
 
 
 @dataclass(eq=False)
@@ -49,6 +49,7 @@ class Request(NamedTuple):
     close: bool = False  # and end its last unit
     draws: bool = False  # run every random op
     spare_bytes: int = 0  # to leave free
+    only: tuple[Unit, list[Record]] | None = None  # run just these
 
 
 class Work(NamedTuple):
@@ -59,17 +60,20 @@ class Work(NamedTuple):
 
 def split(tape: Tape, request: Request, planner: Planner, first: int = 0) -> list[Work]:
     """The segments that a request needs, in order, from the `first` on."""
-    awaited = {version for record in tape.pending() for version in record.reads}
+    staged = {version.piece or version for op in tape.staged() for version in op.reads}
+    awaited = staged.union(version for record in tape.pending() for version in record.reads)
     for unit in tape.units:
         prune_recipes(unit, awaited)
     del awaited
-    if request.everything:
+    if request.only:
+        selection = [request.only]
+    elif request.everything:
         selection = [(unit, list(unit.pending)) for unit in tape.units]
     else:
         selection = tape.select(request.needed, request.draws) or [(tape.units[0], [])]
     chosen = {record for _, records in selection for record in records}
     later = {version for record in tape.pending() if record not in chosen for version in record.reads}
-    later.update(request.needed)
+    later.update(request.needed, staged)
     earlier = {version for unit, records in selection[:-1] for r in unit.recipes + records for version in r.makes}
     work: list[Work] = []
     for unit, records in reversed(selection[first:]):

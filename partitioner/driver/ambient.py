@@ -9,7 +9,8 @@ import concurrent.futures
 import functools
 import itertools
 import os
-from collections.abc import Callable, Collection, Iterator
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from partitioner.driver.owner import OWNERS, Owner, any_in_call
 from partitioner.runtime import private
+from partitioner.trace.replicas import nodes_behind
 from partitioner.trace.tensor import Managed, is_delayed
 
 
@@ -44,26 +46,24 @@ def _patch(owner: Any, name: str, gate: Callable[..., Any]) -> None:
 
 def _backward(original: Any, roots: Any, *args: Any, **kwargs: Any) -> Any:
     """A backward pass that leads into a compiled forward pass is compiled too."""
-    run = functools.partial(original, roots, *args, **kwargs)
+    run = functools.partial(_marking_gradients, original, roots, *args, **kwargs)
     if not any_in_call():
         for owner in list(OWNERS.values()):
-            attached = owner.recorder.ownership.attached
-            if attached and _reaches(roots, {id(node) for node in attached}):
+            attached = {id(node) for node in owner.recorder.ownership.attached}
+            if attached and any(id(node) in attached for node in nodes_behind(roots)):
                 return owner.resume(run, keep_open=True)
     return run()
 
 
-def _reaches(roots: Any, targets: Collection[int]) -> bool:
-    todo = [root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots]
-    seen = set()
-    while todo:
-        node = todo.pop()
-        if node is not None and node not in seen:
-            if id(node) in targets:
-                return True
-            seen.add(node)
-            todo += [following for following, _ in node.next_functions]
-    return False
+def _marking_gradients(original: Any, roots: Any, *args: Any, **kwargs: Any) -> Any:
+    run = functools.partial(original, roots, *args, **kwargs)
+    for owner in list(OWNERS.values()):
+        if owner.recorder.replicas is not None and owner.caller == threading.get_ident():
+            _, _, create_graph, inputs, *_ = args
+            if kwargs["accumulate_grad"]:
+                return owner.recorder.replicas.backward(run, roots, create_graph)
+            return run() if create_graph else owner.recorder.replicas.gradients_of(inputs, run())
+    return run()
 
 
 def _owners(optimizer: torch.optim.Optimizer) -> Iterator[Owner]:

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from partitioner.driver import recovery, results
 from partitioner.driver.account import Account, Request, split
+from partitioner.driver.job import Job
 from partitioner.driver.rehearsal import Rehearsal
+from partitioner.driver.retaping import Retaped
 from partitioner.passes.ir import Input, Ref, Value
 from partitioner.report.parts import Sync
 from partitioner.runtime import private
@@ -26,20 +28,22 @@ from partitioner.trace.ownership import become
 from partitioner.trace.recorder import Recorder
 from partitioner.trace.shapes import flatten, map_leaves, meta_tensor
 from partitioner.trace.storage import Cell, Version
-from partitioner.trace.tape import Record
+from partitioner.trace.tape import Taped
 from partitioner.trace.tensor import wrap
 
 MAX_ASSUMED_BYTES = 1 << 20  # a larger value that depends on weights is not worked out from assumed ones
 
 
 class DryRun:
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, job: Job | None) -> None:
         self.recorder, self.device = recorder, recorder.device
+        self._job = job and job.for_dry_run()
+        self._retaped: list[Retaped] = []
         self.assumptions: dict[str, None] = {}
         self._syncs: defaultdict[int, dict[Sync, None]] = defaultdict(dict)  # by unit
         self._from_meta: list[tuple[torch.Tensor, Layout]] = []
         self._known: dict[Version, tuple[Buffer, bool]] = {}  # its bytes, and whether they were assumed
-        self._makers: dict[Version, tuple[Record, Any]] = {}
+        self._makers: dict[Version, tuple[Taped, Any]] = {}
 
     @contextlib.contextmanager
     def rehearsal(self, account: Account, record: Callable[[], Any], arguments: Any) -> Iterator[Rehearsal]:
@@ -53,6 +57,7 @@ class DryRun:
             if recorder.optimizers:  # the first step makes the optimizer's state, so the second is the steady one
                 del result
                 results.mark_lasting(recorder)
+                self._retape(account, ())
                 recorder.tape.start_unit()
                 recorder.forget_modules()
                 self.assumptions.clear()
@@ -62,8 +67,16 @@ class DryRun:
             returned = [cell.version for cell in results.cells_to_return(recorder, result, escaped=True)]
             request = Request(returned, deliver=True, everything=True, close=True)
             with collector_paused():
+                self._retape(account, returned)
                 work = split(recorder.tape, request, account.planner, first)
-            yield Rehearsal(recorder, account, work, self._syncs, list(self.assumptions), bool(self._from_meta))
+            notes, on_meta = list(self.assumptions), bool(self._from_meta)
+            yield Rehearsal(recorder, account, work, self._syncs, notes, on_meta, self._job)
+
+    def _retape(self, account: Account, needed: Sequence[Version]) -> None:
+        if self._job is not None:
+            with private.unrecorded():
+                self._retaped.append(self._job.retape(account, needed))
+                self._retaped[-1].code_state(None)
 
     def note_sync(self) -> None:
         unit = self.recorder.tape.units[-1]
@@ -82,6 +95,8 @@ class DryRun:
             recorder.on_meta = None
             self._known.clear()
             self._makers.clear()
+            while self._retaped:
+                self._retaped.pop().undo()
             recovery.cancel_from(recorder, start)
             for generator, state in states:
                 generator.set_state(state)
@@ -103,7 +118,8 @@ class DryRun:
         if not version.present:
             self.note_sync()
         for unit in self.recorder.tape.units:
-            self._makers.update((v, (r, unit.inputs[r.index])) for r in unit.pending for v in r.makes)
+            self._makers.update((v, (r, unit.inputs[r.index])) for r in unit.pending for v in r.makes if not self._job)
+            self._makers.update((v, (op, op.inputs)) for op in unit.staged for v in op.makes)
         with private.unrecorded():
             buffer, assumed = self._evaluate(version)
             values = buffer.view(layout).clone()
@@ -158,7 +174,7 @@ class DryRun:
         )
         return Buffer(data.untyped_storage(), version.nbytes), True
 
-    def _compute(self, record: Record, inputs: Any) -> None:
+    def _compute(self, record: Taped, inputs: Any) -> None:
         buffers = {version: self._known[version][0] for version in record.reads}
         assumed = any(self._known[version][1] for version in record.reads)
         for old, new in record.writes:
@@ -184,6 +200,6 @@ class DryRun:
             self._known[version] = buffer, assumed
 
 
-def _too_much(version: Version, record: Record) -> bool:
+def _too_much(version: Version, record: Taped) -> bool:
     """Whether to assume a value outright. Tests and counts on assumed numbers are worked out, to agree with them."""
     return version.value.dtype.is_floating_point or any(v.nbytes > MAX_ASSUMED_BYTES for v in record.reads)

@@ -11,7 +11,7 @@ from collections.abc import Collection, Sequence
 import torch
 
 from partitioner.driver import recovery
-from partitioner.driver.account import Account, Request, check_floor, split
+from partitioner.driver.account import Account, Request, Work, check_floor, split
 from partitioner.driver.eviction import evict, evict_from_host, other_host_bytes
 from partitioner.driver.planner import Entry
 from partitioner.driver.reference import Reference
@@ -74,16 +74,22 @@ class Executor:
                 evict(self.device, account, excess, ())
 
     def _run(self, account: Account, request: Request, may_retry: bool) -> None:
-        tape, spare_bytes = self.tape, request.spare_bytes
-        work = split(tape, request, account.planner)
+        work = split(self.tape, request, account.planner)
         for record in (segment.stranded for segment, _, _ in work if segment.stranded):
             recovery.cancel_from(self.recorder, record.time)
             raise RuntimeError(f"{record.origin[1]} uses a tensor that {recovery.NO_VALUE}")
         try:
-            check_floor(account, work, self.device.outside_bytes(), spare_bytes, self.recorder.ownership.notes.values())
+            self._check_floor(account, work, request.spare_bytes)
         except BudgetError:
             recovery.cancel_from(self.recorder, self.last_sync)
             raise
+        self._run_work(account, work, request.spare_bytes, may_retry)
+        self._end_run(request.close)
+
+    def _check_floor(self, account: Account, work: list[Work], spare_bytes: int) -> None:
+        check_floor(account, work, self.device.outside_bytes(), spare_bytes, self.recorder.ownership.notes.values())
+
+    def _run_work(self, account: Account, work: list[Work], spare_bytes: int, may_retry: bool) -> None:
         self.recorder.journal.release_gradients()
         while work:
             segment, entry, later = work.pop(0)
@@ -96,10 +102,13 @@ class Executor:
                 raise
             finally:
                 del segment, later  # a traceback must not keep their memory
-        if request.close:
+
+    def _end_run(self, close: bool) -> None:
+        tape = self.tape
+        if close:
             tape.units[:] = [Unit(tape.units[-1].phase)]
         self.last_sync = tape.tick()
-        self.recorder.journal.forget_before(min((r.time for r in tape.pending()), default=self.last_sync))
+        self.recorder.journal.forget_before(min((r.time for r in tape.waiting()), default=self.last_sync))
 
     def _room(self, account: Account, entry: Entry, taken: int) -> int:
         reserve = self.device.reserve_bytes(account.budget) + account.learned_reserve

@@ -19,14 +19,15 @@ from partitioner import profiles
 from partitioner.driver import recovery, results
 from partitioner.driver.account import Account
 from partitioner.driver.dry_run import DryRun
-from partitioner.driver.executor import Executor
+from partitioner.driver.job import Job
+from partitioner.driver.job_executor import JobExecutor
 from partitioner.driver.planner import Planner
 from partitioner.driver.precision import Precision
 from partitioner.driver.rehearsal import Rehearsal
 from partitioner.options import MIN_HOST_BYTES, Options, parse_options
 from partitioner.passes.hardware import Hardware
 from partitioner.passes.ir import Phase
-from partitioner.passes.ops import facts
+from partitioner.passes.ops import aten, facts
 from partitioner.passes.residency import NEVER
 from partitioner.plan import Plan, Stats
 from partitioner.report.parts import Setting, Sync
@@ -44,7 +45,7 @@ from partitioner.trace.guard import Guard
 from partitioner.trace.origins import user_line, users_file
 from partitioner.trace.recorder import Recorder
 from partitioner.trace.storage import Cell, Version
-from partitioner.trace.tensor import Managed, is_delayed
+from partitioner.trace.tensor import Managed, is_delayed, wrap
 
 # A loss computed outside the step holds about this many tensors the size of the model's output.
 LOSS_COPIES = 3
@@ -79,7 +80,7 @@ class Owner:
     def __init__(self, device: Device) -> None:
         self.device = device
         self.recorder = Recorder(self)
-        self.executor = Executor(self.recorder)
+        self.executor = JobExecutor(self.recorder)
         self.optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self.caller: int | None = None  # the thread whose call is in progress
         self._lock = Guard()
@@ -98,7 +99,7 @@ class Owner:
         budgets = _budgets_of_card(options, profile) if absent else self._budgets(options)
         if options.fuse and not absent:
             fusion.prepare(self.device.native)
-        planner = Planner(options, replace(profile, fuses=options.fuse), stats)
+        planner = Planner(options, replace(profile, fuses=options.fuse, links=options.links), stats)
         return Account(planner, Precision(planner, self.recorder), *budgets, options.spill_dir, stats, publish, absent)
 
     def _budgets(self, options: Options) -> tuple[int, int]:
@@ -114,6 +115,15 @@ class Owner:
         stray = self._stray
         self._last, stray.budget, stray.stats = account, account.budget, account.stats
         stray.host_budget, stray.spill_dir = account.host_budget, account.spill_dir
+
+    def take_layout(self, options: Options, dry: bool = False) -> None:
+        """Before a step of the user's. A dry run needs no other process."""
+        mesh, job = options.layout and options.layout._mesh(dry, options.rank), self.executor.job
+        if (mesh if options.spreads else None) != (job and job.mesh):
+            if job is not None:
+                job.check_unused()
+            self.finish_all()
+            self.executor.take_job(Job(self.recorder, mesh) if mesh and options.spreads else None)
 
     # A compiled call
 
@@ -167,7 +177,7 @@ class Owner:
             self.recorder.shapes.refusal = ""
             with private.unrecorded():
                 account.impose(self.device)
-            self.caller, self._dry = threading.get_ident(), DryRun(self.recorder)
+            self.caller, self._dry = threading.get_ident(), DryRun(self.recorder, self.executor.job)
             try:
                 with self._dry.rehearsal(account, functools.partial(self._record, step), arguments) as rehearsal:
                     yield rehearsal
@@ -202,6 +212,8 @@ class Owner:
             recorder.forget_modules()
             account.parts, account.began = [], time.perf_counter()
             device.bytes_to_device = device.bytes_to_host = 0
+            if device.network is not None:
+                device.network.bytes_sent = 0
         self.caller, self._account, self._open = threading.get_ident(), account, False
         self.executor.last_sync = recorder.tape.tick()
         if not account.stats.plans_built and device.outside_bytes() > account.budget // 2:
@@ -226,7 +238,9 @@ class Owner:
     def _after_error(self, error: BaseException) -> None:
         """The step's Python raised. What it had recorded still runs, as it would have by now in eager."""
         update = recovery.update_around(self.recorder, self.recorder.tape.tick())
-        if update is not None and not update[1] and not isinstance(error, Exception):
+        if self.recorder.staging:  # the other processes may have recorded more
+            recovery.cancel_from(self.recorder, self.executor.last_sync)
+        elif update is not None and not update[1] and not isinstance(error, Exception):
             recovery.cancel_from(self.recorder, update[0])  # Ctrl-C must not leave half an update
         with contextlib.suppress(BudgetError) if isinstance(error, BudgetError) else contextlib.nullcontext():
             self._finish(None, escaped=False)
@@ -267,24 +281,26 @@ class Owner:
     def _run_what_is_left(self) -> None:
         """Ops recorded before the one that failed. If one of them fails too, give up on them all."""
         tape = self.recorder.tape
-        if any(unit.pending or unit.recipes for unit in tape.units):
+        if any(unit.pending or unit.staged or unit.recipes for unit in tape.units):
             try:
                 self.executor.run(self._account, everything=True)
             except Exception:
-                recovery.cancel_from(self.recorder, min((r.time for r in tape.pending()), default=tape.tick()))
+                recovery.cancel_from(self.recorder, min((r.time for r in tape.waiting()), default=tape.tick()))
 
     def _end(self, account: Account) -> None:
         recorder, stats = self.recorder, account.stats
         stats.bytes_to_device, stats.bytes_to_host = self.device.bytes_to_device, self.device.bytes_to_host
         notes = [note for key, note in recorder.ownership.notes.items() if key in recorder.parameters]
         notes += self.device.caveats(account.budget)
+        stats.bytes_sent = self.device.network.bytes_sent if self.device.network else 0
         del account.parts[:-MAX_PARTS]
         if account.parts:
             with private.unrecorded():
                 lossy = account.precision.listed()
             hardware = account.planner.hardware
             setting = Setting(account.budget, self.device.name, hardware, tuple(notes), lossy, account.began)
-            account.publish(Plan(account.parts, setting))
+            job = self.executor.job
+            account.publish(Plan(account.parts, job.described(setting) if job else setting))
         self.optimizers.update(recorder.optimizers.values())
         recorder.end_call(self._open)
         self.use(account)
@@ -311,14 +327,14 @@ class Owner:
 
     def finish_all(self) -> None:
         with self._lock:
-            if self._dry is None and any(unit.records for unit in self.recorder.tape.units):
+            if self._dry is None and any(unit.records or unit.staged for unit in self.recorder.tape.units):
                 self._run_for_python(everything=True)
 
     def start_early(self) -> None:
         unit = self.recorder.tape.units[-1]
         worthwhile = self.device.runs_ahead and self._dry is None and self.recorder.updating is None
         with private.unrecorded():
-            starts = self._account.planner.early_starts(unit) if worthwhile else []
+            starts = self._account.planner.early_starts(unit) if worthwhile and not self.recorder.staging else []
         due = any(unit.start_at <= start <= len(unit.records) for start in starts)
         unit.start_at = min((start for start in starts if start > len(unit.records)), default=NEVER)
         if due:
@@ -346,9 +362,21 @@ class Owner:
             if cell.newer is not None:
                 self.drain()
             self.recorder.mirrors.take_edits([cell])
+            if self._stays_spread(cell):
+                cell = self._whole_copy(cell)
             self.sync([cell.version])
             with private.unrecorded():
                 return contents.download(self.device, cell.version, layout, may_map)
+
+    def _stays_spread(self, cell: Cell) -> bool:
+        return self.recorder.staging and cell.lasting and not cell.version.present
+
+    def _whole_copy(self, cell: Cell) -> Cell:
+        copies: list[Cell] = []
+        whole = wrap(cell, Layout.flat(cell.version.value.dtype, cell.version.nbytes))
+        with torch.no_grad():
+            self.record(lambda recorder: copies.append(recorder.record_own(aten.clone.default, whole)._cell))
+        return copies[0]
 
     def run_outside(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """An op on our tensors between calls, or from another thread. It runs now, under the last budget."""
@@ -409,14 +437,14 @@ class Owner:
         first = len(self.recorder.cells)
         result = action()
         cells = [cell for reference in self.recorder.cells[first:] if (cell := reference())]
-        if cells or any(self.recorder.tape.pending()):
+        if cells or any(self.recorder.tape.waiting()):
             self._run_all(cells, keep_open)
         return results.hand_over(self.recorder, cells, result)
 
     def mirror(self, tensor: Managed) -> torch.Tensor:
         with self._lock:
-            if self._dry is not None:
-                return self.read(tensor._cell, tensor._layout)
+            if self._dry is not None or self._stays_spread(tensor._cell):
+                return self.read(tensor._cell, tensor._layout, may_map=True)
             if tensor._cell.newer is not None:
                 self.drain()
             self.sync([tensor._cell.version])

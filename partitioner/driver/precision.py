@@ -49,7 +49,8 @@ class Precision:
 
     def __init__(self, planner: Planner, recorder: Recorder) -> None:
         self.planner, self.options, self.recorder = planner, planner.options, recorder
-        self.choices = Choices(any(option in self.options.allow for option in LASTING), self.options.delay_after)
+        allowed = any(option in self.options.allow for option in LASTING) and not self.options.spreads  # the job does
+        self.choices = Choices(allowed, self.options.delay_after)
         self.choices.on_sight = self._see
         self._parameters: weakref.WeakKeyDictionary[Cell, tuple[str, weakref.ref[Managed]]] = (
             weakref.WeakKeyDictionary()

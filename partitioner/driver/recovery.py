@@ -9,7 +9,7 @@ from partitioner.passes.ops import facts
 from partitioner.runtime import private
 from partitioner.trace.recorder import Recorder
 from partitioner.trace.storage import Version
-from partitioner.trace.tape import Record, Unit
+from partitioner.trace.tape import Record, Taped, Unit
 from partitioner.trace.tensor import Managed
 
 NO_VALUE = "has no value: an error stopped its step before it was computed"
@@ -19,12 +19,15 @@ def cancel_from(recorder: Recorder, time: int) -> None:
     """Drop the ops recorded at or after `time` that have not run, and undo what Python did since."""
     tape = recorder.tape
     reverted: dict[Version, Version] = {}
-    cancelled: list[Record] = []
+    cancelled: list[Taped] = []
     draws = []
     for unit in tape.units:
         cancelled += [record for record in unit.pending if record.time >= time]
         draws += [unit.draws[record.index] for record in unit.pending if record.time >= time]
         unit.pending = [record for record in unit.pending if record.time < time]
+        cancelled += [op for op in unit.staged if op.time >= time]
+        draws += [op.draw for op in unit.staged if op.time >= time]
+        unit.staged = [op for op in unit.staged if op.time < time]
         unit.broken = True
     for record in reversed(cancelled):
         for old, new in record.writes:
@@ -37,12 +40,14 @@ def cancel_from(recorder: Recorder, time: int) -> None:
         recorder.stream.cancel_from(first)
     with private.unrecorded():
         recorder.journal.roll_back(time, reverted)
-        possible: set[Version] = set()
+        possible = {version for op in tape.staged() for version in op.makes}
         for unit in tape.units:
             _drop_impossible(unit, possible)
         for param in recorder.parameters.values():
             grad = param.grad if param.is_leaf else None
-            if type(grad) is Managed and not (grad._cell.version in possible or obtainable(grad._cell.version)):
+            version = grad._cell.version if type(grad) is Managed else None
+            own = version and (version.piece if version.spread else version)
+            if own and not (own in possible or obtainable(own)):
                 param.grad = None
     for record in cancelled:
         record.versions = ()

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from partitioner.driver.account import Account, Work, check_floor
+from partitioner.driver.job import Job
 from partitioner.passes.cost import Costs
 from partitioner.passes.forms import PLAIN, Forms
 from partitioner.passes.ir import Phase
@@ -40,8 +41,9 @@ class Rehearsal:
         syncs: Mapping[int, Collection[Sync]],
         notes: Sequence[str],
         on_meta: bool,
+        job: Job | None,
     ) -> None:
-        self.budget = account.budget
+        self.budget, self._job = account.budget, job
         self.on_meta = on_meta  # some of its tensors have no values
         self.extra_micro_batches = 0  # to count beside those recorded: more of the second of three
         self._recorder, self._account, self._work, self._syncs, self._notes = recorder, account, work, syncs, notes
@@ -63,7 +65,8 @@ class Rehearsal:
             lossy = account.precision.listed(taken)
         hardware = account.planner.hardware
         device = hardware.name if account.absent else self._recorder.device.name
-        return Plan(parts, Setting(account.budget, device, hardware, tuple(self._notes), lossy))
+        setting = Setting(account.budget, device, hardware, tuple(self._notes), lossy)
+        return Plan(parts, self._job.described(setting) if self._job else setting)
 
     def _parts(self, account: Account, taken: dict[Cell, set[str]], extra: int) -> list[Part]:
         """The last micro-batch goes first: it has the update, and so decides where state lives."""

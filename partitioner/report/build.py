@@ -40,12 +40,13 @@ from partitioner.runtime.kernels.packing import decode, quantize
 from partitioner.runtime.kernels.updates import FIRST, GRAD, SECOND, SHOWN
 
 SMALL_BYTES = 1024  # a scalar such as the clip scale belongs to no module
-_TIMED = re.compile(rf"\s*rt\.(launch|host|host_update|{'|'.join(action.value for action in ROUTES)})\(")
-_CAUSES = {
+_TIMED = re.compile(rf"\s*rt\.(launch|start|arrive|host|host_update|{'|'.join(action.value for action in ROUTES)})\(")
+_CAUSES: dict[simulate.Cause, str] = {
     None: "Python, issuing ops",
     Queue.COPY_IN: "a copy to the device",
     Queue.COPY_OUT: "a copy to the host",
     Queue.CPU: "the CPU",
+    simulate.NETWORK: "another process",
     Queue.DISK_IN: "a read from the disk",
     Queue.DISK_OUT: "a write to the disk",
 }
@@ -214,7 +215,7 @@ class _Walk:
         self._levels.append((time, self.part.other_bytes, self._changes))
         self._changes = []
 
-    def _note_stall(self, start: float, end: float, waited: Queue | None) -> None:
+    def _note_stall(self, start: float, end: float, waited: simulate.Cause) -> None:
         if start - self._now > 2 * self.setting.hardware.issue_seconds + 2e-9:
             cause = _CAUSES[waited]
             if self._now <= self._start and waited is None:

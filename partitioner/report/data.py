@@ -53,6 +53,7 @@ class Summary(msgspec.Struct, frozen=True):
     heading: str
     rows: list[tuple[str, str]]
     notes: list[str]
+    bytes_sent: Count = 0
 
     def __str__(self) -> str:
         rows = (f"  {name:14} {text}" for name, text in self.rows)

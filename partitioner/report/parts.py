@@ -43,3 +43,4 @@ class Setting(NamedTuple):
     notes: tuple[str, ...]
     lasting: Mapping[str, Sequence[str]]  # the lossy options that outlast a step, with their parameters' names
     began: float = 0.0  # by `time.perf_counter`
+    layout: tuple[tuple[str, str], ...] = ()  # rows for the summary

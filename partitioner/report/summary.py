@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
+from partitioner.passes.cost import sent_bytes
 from partitioner.passes.instructions import ROUTES, Action, Move
 from partitioner.passes.ir import Phase
 from partitioner.passes.precision import ACTIVATIONS8
@@ -13,9 +14,11 @@ from partitioner.report.data import Summary
 from partitioner.report.parts import Part, Setting
 from partitioner.runtime.errors import format_bytes, format_seconds
 from partitioner.runtime.fusion import fused
+from partitioner.runtime.kernels.collectives import STARTS
 from partitioner.runtime.kernels.packing import quantize
 from partitioner.runtime.kernels.pieces import label_weight
 from partitioner.runtime.kernels.updates import adam, sgd
+from partitioner.runtime.mesh import AXES
 
 NAMES_SHOWN = 3
 
@@ -38,6 +41,8 @@ def _count(part: Part) -> Counter[str]:
         op = step.op
         counts["tiled"] += op.target is open_windows
         counts["chunked"] += op.target is label_weight
+        if op.target in STARTS:
+            counts.update({"sent": sent_bytes(op), f"sent {op.args[0].name}": sent_bytes(op), "collectives": 1})
         if op.target is fused:
             count, again = len(op.args[0].nodes), len(ran.intersection(op.completes))
             counts.update({"regions": 1, "fused": count, "recomputed": again, "device ops": count - again})
@@ -90,13 +95,20 @@ def summarize(parts: Sequence[Part], setting: Setting) -> Summary:
     if on_disk:
         read, written = (format_bytes(counts[a] + counts[b]) for a, b in (("read", "load"), ("write", "spill")))
         rows["disk"] = f"{read} read, {written} written, {format_bytes(on_disk)} held at most"
+    rows |= dict(setting.layout)
+    if counts["collectives"]:
+        counts["sent pipeline"] += counts["sent forward"]
+        axes = ", ".join(f"{axis} {format_bytes(counts[f'sent {axis}'])}" for axis in AXES if counts[f"sent {axis}"])
+        rows["network"] = (
+            f"{format_bytes(counts['sent'])} sent in {counts['collectives']} collectives ({axes or 'none'})"
+        )
     rows |= _techniques(counts, lossy)
     if lines := list(dict.fromkeys(sync.line for part in parts for sync in part.syncs)):
         rows["syncs"] = f"{sum(len(part.syncs) * part.repeats for part in parts)}, at {_some(lines)}"
     planner = "the solver" if counts["solved"] else "the linear-time planner"
     heading = f"Plan for {setting.device}: {count} schedule{'s' * (count != 1)}, from {planner}"
     figures = peak, host_peak, on_disk, seconds, bound, setting.budget, setting.device, setting.hardware.name
-    return Summary(*figures, lossy, heading, list(rows.items()), list(setting.notes))
+    return Summary(*figures, lossy, heading, list(rows.items()), list(setting.notes), counts["sent"])
 
 
 def _some(names: Sequence[str], where: str = "") -> str:

@@ -64,9 +64,13 @@ def fitted_coding(device: Device, version: Version, bits: int, block: int) -> Co
     return Coding(books.fit(bits, sample.float().view(-1, block).numpy()), block, numel, dtype)
 
 
-def encode(device: Device, cell: Cell, coding: Coding) -> None:
-    """Replace a cell's values, which must be present, by their codes."""
-    coded = Version(cell, cell.version.value.coded(coding))
-    pieces = (piece for part in parts(device, cell.version) for piece in part.view(coding.dtype).split(ENCODED_AT_ONCE))
+def encoded(device: Device, cell: Cell, version: Version, coding: Coding) -> Version:
+    """The codes for values that are present."""
+    coded = Version(cell, version.value.coded(coding))
+    pieces = (piece for part in parts(device, version) for piece in part.view(coding.dtype).split(ENCODED_AT_ONCE))
     staging.stage_parts(device, coded, (encode_twin(piece, coding.book, coding.block).flatten() for piece in pieces))
-    cell.version = coded
+    return coded
+
+
+def encode(device: Device, cell: Cell, coding: Coding) -> None:
+    cell.version = encoded(device, cell, cell.version, coding)

@@ -111,6 +111,9 @@ class _Functions(TorchFunctionMode):
             return func(*args, **kwargs)
         if func == _SET_GRAD:
             self.recorder.journal.save_gradient(args[0])
+            if self.recorder.replicas is not None and args[1] is not None and _is_parameter(args[0]):
+                func(*args)
+                return self.recorder.replicas.mark_gradients([args[0]], due=False)
         elif func == _SET_DATA:
             return self.recorder.keeper.rebind(*args)
         elif func in _FROM_DATA:

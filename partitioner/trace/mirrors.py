@@ -59,6 +59,11 @@ class Mirrors:
                 del self._mirrors[cell]
                 cell.mirrored = False
 
+    def forget(self, cell: Cell) -> None:
+        """Its copies keep the values that they have."""
+        self._mirrors.pop(cell, None)
+        cell.mirrored = False
+
     def refresh(self, cells: Iterable[Cell] | None = None) -> None:
         for cell, mirror in self._among(cells):
             if mirror.shows() is not cell.latest and (cell.latest.present or (cells and self._ready(cell))):

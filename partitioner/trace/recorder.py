@@ -25,9 +25,10 @@ from partitioner.trace.lossy import Lossy
 from partitioner.trace.mirrors import Mirrors
 from partitioner.trace.origins import Origin, Origins
 from partitioner.trace.ownership import Ownership
+from partitioner.trace.replicas import Replicas
 from partitioner.trace.shapes import Result, Same, Shapes, Signature, map_leaves
 from partitioner.trace.storage import Cell, Keeper, Version
-from partitioner.trace.tape import Record, Tape, Unit
+from partitioner.trace.tape import Record, Staged, Tape, Unit
 from partitioner.trace.tensor import Managed, on_host, wrap
 
 # Past either limit the tape runs, so that a step that never syncs cannot fill host memory with it.
@@ -72,6 +73,8 @@ class Recorder:
         self.handed_over = False  # its delayed weights have had their last update
         self.copied_bytes = 0
         self.inlined_checkpoints = 0  # how many are running
+        self.staging = False  # the device is one of a layout's
+        self.replicas: Replicas | None = None  # if other processes see other data
         self.on_meta: Callable[[Any], None] | None = None  # a dry run's way to take a module or tensor off `meta`
 
     def end_call(self, unit_stays_open: bool = False) -> None:
@@ -99,6 +102,8 @@ class Recorder:
         self.journal.updates.append([self.tape.tick(), STILL_OPEN])
         self.journal.save_optimizer(optimizer)
         self.ownership.adopt_state(optimizer)
+        if self.replicas is not None:
+            self.replicas.before_update(optimizer)
 
     def leave_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         self.updating = None
@@ -247,8 +252,12 @@ class Recorder:
             cell.version = Version(cell, cell.version.value)
             made.append(cell.version)
         origin = self.origins.current(backward)
-        record = Record(unit, self.tape.tick(), signature, operands, made, written, origin, draw is not None)
-        unit.append(record, call.inputs, draw)
+        time, versions, count = self.tape.tick(), (*operands, *made), len(operands)
+        if self.staging:
+            unit.staged.append(Staged(unit, time, signature, versions, count, written, origin, draw, call.inputs))
+        else:
+            record = Record(unit, time, signature, versions, count, written, origin, draw is not None, unit.phase)
+            unit.append(record, call.inputs, draw)
         if draw is not None and draw.generator is not self.stream.generator:
             # Nothing tells us when its owner reads or reseeds it, so it cannot be left behind.
             self.keeper.finish_draws()
@@ -256,7 +265,7 @@ class Recorder:
                 draw.generator.set_state(draw.after)
         for i in written:
             self._after_write(call.cells[i], origin)
-        if record.index >= MAX_UNIT_OPS or self.copied_bytes > MAX_COPIED_BYTES:
+        if len(unit.records) + len(unit.staged) > MAX_UNIT_OPS or self.copied_bytes > MAX_COPIED_BYTES:
             self.copied_bytes = 0
             self.tape.start_unit(unit.phase)
             self.keeper.finish_all()
@@ -311,7 +320,7 @@ class Recorder:
                 unit.phase = Phase.BACKWARD
         elif unit.phase is not Phase.FORWARD:
             unit.phase = Phase.UPDATE
-            unrelated = all(cell.version.unit != unit.number for cell in call.cells)
+            unrelated = all(unit.number not in (cell.version.unit, cell.version.staged) for cell in call.cells)
             if torch.is_grad_enabled() and (unrelated or any(t.requires_grad and t.is_leaf for t in call.tensors)):
                 self.tape.start_unit()
         return self.tape.units[-1]

@@ -9,15 +9,19 @@ from typing import Any, Protocol
 import torch
 
 from partitioner.passes.ir import Value
+from partitioner.passes.parallel.states import Spread
 from partitioner.runtime.buffers import DeviceBuffer, Slot
 from partitioner.runtime.device import Device
 from partitioner.runtime.layout import Layout
 
 
 class Version(Slot):
-    """A storage between two writes. Its memory goes when neither its cell nor the tape refers to it."""
+    """A storage between two writes. Its memory goes when neither its cell nor the tape refers to it.
 
-    __slots__ = ("cell", "name", "unit", "value")
+    One that is spread over a job's processes has no memory. Its `piece` has this process's part, if there is one.
+    """
+
+    __slots__ = ("cell", "name", "piece", "spread", "staged", "unit", "value")
 
     def __init__(self, cell: Cell, value: Value) -> None:
         Slot.__init__(self, value.nbytes)
@@ -25,12 +29,15 @@ class Version(Slot):
         self.value = value
         self.unit = -1  # the last micro-batch that used it
         self.name = -1  # its number there
+        self.staged = -1  # the last micro-batch that staged an op on it
+        self.spread: Spread | None = None
+        self.piece: Version | None = None
 
     @property
     def alive(self) -> bool:
         """Whether some tensor stands for it."""
         cell = self.cell()
-        return cell is not None and cell.version is self
+        return cell is not None and (cell.version.piece or cell.version) is self
 
 
 class Cell:

@@ -19,37 +19,19 @@ MIN_RECOGNISED = 16  # records, to tell which earlier unit one resembles
 _UNIT_NUMBERS = itertools.count()
 
 
-class Record:
-    """One op. `names` and `versions` list its operands, then its results, then what its writes made."""
+class Taped:
+    """One op. `versions` lists its operands, then its results, then what its writes made."""
 
-    __slots__ = (
-        "index", "key", "names", "operands", "origin", "phase", "random", "signature", "stage", "time",
-        "versions", "written",
-    )  # fmt: skip
+    __slots__ = ("operands", "origin", "phase", "random", "signature", "time", "versions", "written")
 
-    def __init__(
-        self,
-        unit: Unit,
-        time: int,
-        signature: Signature,
-        operands: list[Version],
-        made: list[Version],
-        written: tuple[int, ...],
-        origin: Origin,
-        random: bool,
-    ) -> None:
-        self.index = len(unit.records)
-        self.time = time
-        self.signature = signature
-        self.versions = (*operands, *made)  # emptied once it has run, unless it is a recipe
-        self.names = unit.names(self.versions)
-        self.operands = len(operands)
-        self.written = written  # positions among the operands
-        self.phase = unit.phase
-        self.origin = origin
-        self.random = random
-        self.stage = -1  # which run of its unit ran it
-        self.key = self.index, signature, self.names, self.phase
+    time: int
+    signature: Signature
+    versions: tuple[Version, ...]  # emptied once it has run, unless it is a recipe
+    operands: int
+    written: tuple[int, ...]  # positions among the operands
+    phase: Phase
+    origin: Origin
+    random: bool
 
     def blame(self) -> str:
         """A note for an error, which surfaces far from the line that caused it."""
@@ -70,6 +52,55 @@ class Record:
         return [(self.versions[i], new) for i, new in zip(self.written, after, strict=True)]
 
 
+class Record(Taped):
+    """An op for this device to run."""
+
+    __slots__ = ("index", "key", "names", "stage")
+
+    def __init__(
+        self,
+        unit: Unit,
+        time: int,
+        signature: Signature,
+        versions: tuple[Version, ...],
+        operands: int,
+        written: tuple[int, ...],
+        origin: Origin,
+        random: bool,
+        phase: Phase,
+    ) -> None:
+        self.time, self.signature, self.versions, self.operands = time, signature, versions, operands
+        self.written, self.origin, self.random, self.phase = written, origin, random, phase
+        self.index = len(unit.records)
+        self.names = unit.names(versions)
+        self.stage = -1  # which run of its unit ran it
+        self.key = self.index, signature, self.names, phase
+
+
+class Staged(Taped):
+    """Under a layout: an op on whole tensors, which the driver turns into this process's records."""
+
+    __slots__ = ("draw", "inputs")
+
+    def __init__(
+        self,
+        unit: Unit,
+        time: int,
+        signature: Signature,
+        versions: tuple[Version, ...],
+        operands: int,
+        written: tuple[int, ...],
+        origin: Origin,
+        draw: Draw | None,
+        inputs: Sequence[Any],
+    ) -> None:
+        self.time, self.signature, self.versions, self.operands = time, signature, versions, operands
+        self.written, self.origin, self.random, self.phase = written, origin, draw is not None, unit.phase
+        self.draw, self.inputs = draw, inputs
+        for version in versions:
+            version.staged = unit.number
+
+
 class Unit:
     """One micro-batch: forward, backward, and the update if one follows. Each is planned on its own."""
 
@@ -84,6 +115,7 @@ class Unit:
         self.sizes = array.array("q")  # of as many values as the driver has looked at
         self.versions: list[weakref.ref[Version]] = []  # by name
         self.pending: list[Record] = []
+        self.staged: list[Staged] = []
         self.recipes: list[Record] = []  # they have run, and a value that they made was dropped
         self.packed: list[weakref.ref[Version]] = []  # values that a sync left quantized
         self.seen = 0  # ops that were dispatched, views included, since it last ran
@@ -120,12 +152,18 @@ class Tape:
         return self.time
 
     def start_unit(self, phase: Phase = Phase.FORWARD) -> None:
-        if self.units[-1].records:
+        if self.units[-1].records or self.units[-1].staged:
             self.units.append(Unit(phase))
         self.units[-1].phase = phase
 
     def pending(self) -> Iterator[Record]:
         return (record for unit in self.units for record in unit.pending)
+
+    def staged(self) -> Iterator[Staged]:
+        return (op for unit in self.units for op in unit.staged)
+
+    def waiting(self) -> Iterator[Taped]:
+        return itertools.chain(self.pending(), self.staged())
 
     def select(self, wanted: Iterable[Version], draws: bool) -> list[tuple[Unit, list[Record]]]:
         """What must run for `wanted` to exist and, if `draws`, for every random op to have drawn.

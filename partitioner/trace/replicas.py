@@ -1,0 +1,105 @@
+"""Tell the passes of a layout which values are gradients, to be averaged over the processes that see other data."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from partitioner.passes.ops import aten
+from partitioner.runtime import private
+from partitioner.runtime.errors import UnsupportedError
+from partitioner.runtime.kernels.collectives import mark
+from partitioner.trace.origins import user_line
+from partitioner.trace.storage import Keeper
+from partitioner.trace.tensor import Managed, is_whole
+
+
+def nodes_behind(roots: Iterable[Any]) -> Iterator[Any]:
+    """Of an autograd graph."""
+    todo = [root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots]
+    seen = set()
+    while todo:
+        node = todo.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            yield node
+            todo += [following for following, _ in node.next_functions]
+
+
+class Replicas:
+    def __init__(self, keeper: Keeper) -> None:
+        self._keeper = keeper
+        self.passes = self.expected = 0  # backward passes since the last update, and before it
+        self._reached: dict[int, torch.Tensor] = {}
+
+    def backward(self, run: Callable[[], Any], roots: Any, create_graph: bool) -> Any:
+        if create_graph:
+            raise UnsupportedError(
+                f"{user_line()} calls backward(create_graph=True), whose gradients cannot be averaged over processes. "
+                "Use torch.autograd.grad for the gradients that are part of the loss."
+            )
+        if not private.in_backward():  # a reentrant checkpoint has a pass inside the pass
+            self._reached = {}
+        leaves = (getattr(node, "variable", None) for node in nodes_behind(roots))
+        self._reached.update((id(leaf), leaf) for leaf in leaves if isinstance(leaf, torch.nn.Parameter))
+        result = run()
+        if not private.in_backward():
+            self._keeper.record(lambda recorder: recorder.journal.save_attribute(self, "passes"))
+            self.passes += 1
+            reached, self._reached = self._reached, {}
+            self.mark_gradients(reached.values(), due=self.passes == self.expected)
+        return result
+
+    def gradients_of(self, inputs: Sequence[Any], grads: Sequence[Any]) -> tuple[Any, ...]:
+        """What `torch.autograd.grad` is to return."""
+        pairs = zip(inputs, grads, strict=True)
+        ours = [isinstance(given, torch.nn.Parameter) and grad is not None for given, grad in pairs]
+        return tuple(self._marked(inputs[i], g, due=True, own=False) if ours[i] else g for i, g in enumerate(grads))
+
+    def mark_gradients(self, params: Iterable[torch.Tensor], due: bool) -> None:
+        with private.no_function_modes():
+            for param in params:
+                if (grad := param.grad) is not None and (
+                    marked := self._marked(param, grad, due, own=True)
+                ) is not grad:
+                    param.grad = marked
+
+    def _marked(self, param: torch.Tensor, grad: torch.Tensor, due: bool, own: bool) -> torch.Tensor:
+        if type(param) is not Managed or grad.layout is not torch.strided:
+            raise UnsupportedError(
+                f"{user_line()} trains a parameter of shape {list(param.shape)} that is sparse, or that another "
+                "tensor or an old autograd graph refers to, so its gradient cannot be averaged over processes. "
+                "Make it dense, and call partitioner.place on its model."
+            )
+        marked = [grad]
+
+        def record(recorder: Any) -> None:
+            unit = recorder.tape.units[-1]
+            phase = unit.phase
+            if not (own and type(grad) is Managed and is_whole(grad)):  # others may read that memory
+                marked[0] = recorder.record_own(aten.clone.default, grad)
+            recorder.record_own(mark, marked[0], param, due)
+            unit.phase = phase
+
+        with torch.no_grad():
+            self._keeper.record(record)
+        return marked[0]
+
+    def before_update(self, optimizer: torch.optim.Optimizer) -> None:
+        if private.in_backward():
+            raise UnsupportedError(
+                f"{user_line()} steps an optimizer inside backward, before its gradients are averaged over processes. "
+                "Step it after backward: the plan updates each weight as early as it can."
+            )
+        for param in (param for group in optimizer.param_groups for param in group["params"]):
+            if not isinstance(param, torch.nn.Parameter) and param.grad is not None:
+                raise UnsupportedError(
+                    f"{user_line()} trains a plain tensor, whose gradient is not averaged over processes. "
+                    "Make it a torch.nn.Parameter."
+                )
+        if self.passes:
+            for name in ("passes", "expected"):
+                self._keeper.record(lambda recorder, name=name: recorder.journal.save_attribute(self, name))  # type: ignore[misc]
+            self.passes, self.expected = 0, self.passes

@@ -1,0 +1,1 @@
+"""From the graph that one process would run to this process's part of it: one pass for each axis of a layout."""

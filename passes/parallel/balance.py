@@ -1,0 +1,63 @@
+"""Cut a forward pass into stages: as even in time as they can be, and then with the fewest bytes between them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection
+
+import numpy as np
+
+from partitioner.passes.cost import Costs
+from partitioner.passes.ir import Graph, Op, Phase
+
+SLACK = 1.05  # a narrower cut may make the slowest stage this much slower
+
+
+def choose_stages(graph: Graph, count: int, weights: Collection[int], costs: Costs) -> dict[int, int]:
+    """The stages that use each weight, as bits. With too few weights, the last stages get none."""
+    first = next(op.stage for op in graph.ops if op.phase is Phase.FORWARD and any(n in weights for n in op.reads))
+    ops = [op for op in graph.ops if op.phase is Phase.FORWARD and op.stage == first]
+    uses = [(i, name) for i, op in enumerate(ops) for name in op.reads if name in weights]
+    crossing = _crossing_bytes(graph, ops)
+    users = sorted({position for position, _ in uses})
+    # Between two ops that use weights, only the narrowest place is worth a look.
+    edges = [
+        0,
+        *(low + 1 + int(crossing[low + 1 : high + 1].argmin()) for low, high in itertools.pairwise(users)),
+        len(ops),
+    ]
+    elapsed = np.cumsum([0.0, *(0.0 if op.facts.collective else costs.kernel(op) for op in ops)])[edges]
+    seconds = elapsed[None, :] - elapsed[:, None]
+    seconds[np.tril_indices(len(edges))] = np.inf
+    count = min(count, len(users))
+    slowest = seconds[0]
+    for _ in range(count - 1):
+        slowest = np.maximum(slowest[:, None], seconds).min(0)
+    price = np.where(seconds <= slowest[-1] * SLACK, crossing[edges][None, :] + seconds**2, np.inf)
+    total, choices = price[0], []
+    for _ in range(count - 1):
+        options = total[:, None] + price
+        total = options.min(0)
+        choices.append(options.argmin(0))
+    starts = [len(edges) - 1]
+    for choice in reversed(choices):
+        starts.insert(0, int(choice[starts[0]]))
+    masks = dict.fromkeys(weights, 0)
+    for position, name in uses:
+        masks[name] |= 1 << sum(edges[start] <= position for start in starts[:-1])
+    return {name: mask or 1 << (count - 1) for name, mask in masks.items()}
+
+
+def _crossing_bytes(graph: Graph, ops: list[Op]) -> np.ndarray:
+    """Before each op: what has been made from weights, and is still to be read."""
+    made: dict[int, int] = {}
+    last_read: dict[int, int] = {}
+    for position, op in enumerate(ops):
+        last_read.update(dict.fromkeys(op.reads, position))
+        if any(name in made or graph.values[name].weight for name in op.reads):
+            made.update(dict.fromkeys(op.makes, position))
+    changes = np.zeros(len(ops) + 2)
+    for name, position in made.items():
+        changes[position + 1] += graph.values[name].nbytes
+        changes[last_read.get(name, position) + 1] -= graph.values[name].nbytes
+    return changes.cumsum()

@@ -1,0 +1,87 @@
+"""Place each weight on every axis, once, from the graph that first uses it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from partitioner.passes.cost import Costs
+from partitioner.passes.ir import Graph, Phase, Value
+from partitioner.passes.parallel.balance import choose_stages
+from partitioner.passes.parallel.splits import choose_splits
+from partitioner.passes.parallel.states import SHARDS_GRADIENT, SHARDS_STATE, SHARDS_WEIGHT, Placement, Stages
+from partitioner.passes.parallel.tensor import TensorPass
+from partitioner.passes.precision import CODED_DTYPES
+from partitioner.runtime.kernels.coded import MIN_CODED_NUMEL, STATE_BLOCK
+from partitioner.runtime.mesh import Mesh
+
+MIN_SHARD_NUMEL = 2 * STATE_BLOCK
+GATHERED_WEIGHTS = 2  # whole at a time, beside the shards
+_PRICE_OF_STATE = 8  # bytes a parameter, as Adam's
+
+
+class Wishes(NamedTuple):
+    trained: Collection[int]
+    may_code: Collection[int]  # their optimizer state
+    must_code: Collection[int]
+    room: int
+
+
+def decide(
+    graph: Graph, mesh: Mesh, new: Collection[int], known: Mapping[int, Placement], wishes: Wishes, costs: Costs
+) -> dict[int, Placement]:
+    placements = dict.fromkeys(new, Placement())
+    if mesh.tensor > 1:
+        chunks, reasons = choose_splits(graph, mesh.tensor, new, {name: p.chunk for name, p in known.items()})
+        placements = {name: Placement(chunks.get(name), reason=reasons.get(name, "")) for name in new}
+        given = {name: p.chunk for name, p in (placements | dict(known)).items()}
+        graph = TensorPass(graph, mesh.channel("tensor"), given).run().graph
+    if mesh.pipeline > 1:
+        masks = choose_stages(graph, mesh.pipeline, new, costs)
+        everywhere = (1 << mesh.pipeline) - 1
+        placements |= {n: p._replace(stages=Stages(masks[n])) for n, p in placements.items() if masks[n] != everywhere}
+    saved = saved_bytes(graph) // mesh.pipeline
+    for stage in range(mesh.pipeline):
+        own = {n: p for n, p in placements.items() if p.stages is None or p.stages.mask >> stage & 1}
+        room = wishes.room - saved * (mesh.pipeline - stage)
+        placements |= _with_levels(graph.values, own, mesh.shard, wishes._replace(room=room))
+    return placements
+
+
+def saved_bytes(graph: Graph) -> int:
+    """What the first micro-batch's forward pass leaves for its backward pass."""
+    forward = [op for op in graph.ops if op.phase is Phase.FORWARD]
+    made = {name for op in forward if op.stage == forward[0].stage for name in op.makes}
+    later = {name for op in graph.ops if op.phase is Phase.BACKWARD for name in op.reads}
+    return sum(graph.sizes[name] for name in made & (later | graph.live))
+
+
+def _with_levels(
+    values: Mapping[int, Value], placements: dict[int, Placement], count: int, wishes: Wishes
+) -> dict[int, Placement]:
+    """Sharded state costs no traffic, so all have it. Beyond that, the largest go first until the rest fits."""
+    numel = {name: values[name].nbytes // values[name].dtype.itemsize for name in placements}
+    largest = sorted(placements, key=lambda name: -values[name].nbytes)
+    shardable = [n for n in largest if count > 1 and numel[n] >= max(MIN_CODED_NUMEL, MIN_SHARD_NUMEL * count)]
+    codable = [n for n in largest if numel[n] >= MIN_CODED_NUMEL and values[n].dtype in CODED_DTYPES]
+
+    def held(name: int) -> int:
+        placement, weight, trained = placements[name], values[name].nbytes, name in wishes.trained
+        master = 4 * (values[name].dtype.itemsize < 4)
+        state = numel[name] * (master + _PRICE_OF_STATE // (4 if placement.state8 else 1))
+        parts = state * trained, weight * trained, weight
+        return sum(nbytes // (count if placement.level > level else 1) for level, nbytes in enumerate(parts))
+
+    for name in shardable:
+        placements[name] = placements[name]._replace(level=max(placements[name].level, SHARDS_STATE))
+    for name in codable:
+        placements[name] = placements[name]._replace(state8=placements[name].state8 or name in wishes.must_code)
+    excess = sum(map(held, placements)) + GATHERED_WEIGHTS * sum(values[n].nbytes for n in largest[:1]) - wishes.room
+    moves = [(name, {"state8": True}) for name in codable if name in wishes.may_code]
+    moves += [(name, {"level": level}) for level in (SHARDS_GRADIENT, SHARDS_WEIGHT) for name in shardable]  # type: ignore[dict-item]
+    for name, change in moves:
+        if excess > 0 and change.get("level", SHARDS_WEIGHT) >= placements[name].level:
+            excess -= held(name)
+            placements[name] = placements[name]._replace(**change)  # type: ignore[arg-type]
+            excess += held(name)
+    return placements

@@ -1,0 +1,97 @@
+"""The passes of a layout, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from partitioner.passes.ir import Graph, Op, Value
+from partitioner.passes.ops import aten
+from partitioner.passes.parallel.coded import to_code, use_codes
+from partitioner.passes.parallel.prefetch import overlap
+from partitioner.passes.parallel.replicas import ReplicaPass
+from partitioner.passes.parallel.rewriting import Part, Values, beside
+from partitioner.passes.parallel.stages import StagePass
+from partitioner.passes.parallel.states import SHARDS_WEIGHT, Bounds, Placement, Spread, State
+from partitioner.passes.parallel.tensor import TensorPass, own_elements
+from partitioner.runtime.kernels.coded import Coding
+from partitioner.runtime.kernels.updates import SHOWN
+from partitioner.runtime.layout import Layout
+from partitioner.runtime.mesh import Mesh
+
+
+class Local(NamedTuple):
+    values: Mapping[int, Value]
+    ops: tuple[Op, ...]  # in the order in which this process runs them
+    homes: Mapping[int, tuple[int | None, Spread]]  # of each live value: this process's part, and where the rest is
+    to_code: Mapping[int, Coding]  # live values that are to be coded afterwards
+    talks: bool  # whether any process of the model sends to another
+
+
+def localize(
+    graph: Graph,
+    mesh: Mesh,
+    given: Mapping[int, Spread],
+    placements: Mapping[int, Placement],
+    modules: Mapping[str, int],
+    bucket_bytes: int,
+) -> Local:
+    """Inputs keep their names."""
+    homes: dict[int, tuple[int | None, Spread]] = {name: (name, Spread()) for name in graph.live}
+    coding = {
+        op.index
+        for op in graph.ops
+        if op.facts.update and placements.get(graph.storage[(op.args[SHOWN] or op.args[0]).value], Placement()).state8
+    }
+
+    def states(axis: str) -> dict[int, State]:
+        return {name: state for name, spread in given.items() if (state := getattr(spread, axis)) is not None}
+
+    def follow(axis: str, part: Part) -> Graph:
+        for name, (local, spread) in homes.items():
+            if local is not None:
+                homes[name] = part.homes[local].name, spread._replace(**{axis: part.homes[local].state})
+        return part.graph
+
+    talks = False
+    if mesh.tensor > 1:
+        graph = follow("tensor", TensorPass(graph, mesh.channel("tensor"), states("tensor")).run())
+        talks = any(op.facts.collective for op in graph.ops)
+    if mesh.pipeline > 1:
+        staging = StagePass(graph, mesh, states("pipeline"), modules)
+        graph = follow("pipeline", staging.run())
+        talks |= staging.talks
+    if mesh.shard > 1:
+        levels = {name: placement.level for name, placement in placements.items()}
+        sharding = ReplicaPass(graph, mesh.channel("shard"), states("shard"), levels, bucket_bytes, mesh.data > 1)
+        graph = follow("shard", sharding.run())
+    if mesh.data > 1:
+        graph = follow("data", ReplicaPass(graph, mesh.channel("data"), states("data"), {}, bucket_bytes, False).run())
+    if states("coding"):
+        graph = follow("coding", use_codes(graph, states("coding")))
+    codings = to_code(graph, coding)
+    wanted = {name: codings[local] for name, (local, spread) in homes.items() if local in codings and not spread.coding}
+    values, ops = Values(graph), list(overlap(graph).ops)
+    for name, (local, spread) in homes.items():
+        if (
+            spread == Spread()
+            and local is not None
+            and local not in graph.producer
+            and (local != name or name in given)
+        ):
+            homes[name] = (copy := values.add(graph.values[local])), spread  # its piece and its whole are two values
+            ops.insert(-1, beside(ops[-1], aten.clone.default, [values.flat(local)], [values.flat(copy)]))
+    return Local(values.values, tuple(ops), homes, wanted, talks)
+
+
+def piece_of(value: Value, placement: Placement, mesh: Mesh) -> tuple[Spread, Layout | None, range]:
+    """How a weight is spread between steps, this process's view of it, and the stretch of that view that it keeps."""
+    spread, view = Spread(placement.chunk, placement.stages), Layout.flat(value.dtype, value.nbytes)
+    if placement.stages and not placement.stages.mask >> mesh.position("pipeline") & 1:
+        return spread, None, range(0)
+    if placement.chunk:
+        view = own_elements(value, placement.chunk, mesh.tensor, mesh.position("tensor"))
+    if placement.level < SHARDS_WEIGHT:
+        return spread, view, range(view.numel)
+    bounds, position = Bounds.even(view.numel, mesh.shard), mesh.position("shard")
+    return spread._replace(shard=bounds), view, range(*bounds.edges[position : position + 2])

@@ -1,0 +1,128 @@
+"""Collectives, as the ops of a schedule.
+
+Each takes the network, a channel, its operands and then the memory for its results, all as rows. It starts its work
+and returns the way to end it, which the `arrive` op calls.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from partitioner.runtime.mesh import Channel
+from partitioner.runtime.network import Network, Wait
+
+Rows = Sequence[torch.Tensor]
+
+
+class Partial(NamedTuple):
+    """Each process has a term, and the true value is this function of them all."""
+
+    how: str  # "sum", "mean", "max" or "norm"
+    order: float = 0  # of a norm
+
+
+SUM, MEAN, MAX = Partial("sum"), Partial("mean"), Partial("max")
+
+
+def combine(terms: torch.Tensor, partial: Partial) -> torch.Tensor:
+    """Along the first dimension. A NaN in any term reaches the result."""
+    if partial.how == "norm":
+        norm: torch.Tensor = torch.linalg.vector_norm(terms, partial.order, 0)
+        return norm
+    return terms.amax(0) if partial == MAX else terms.sum(0) if partial == SUM else terms.mean(0)
+
+
+def all_reduce(
+    network: Network, channel: Channel, partial: Partial, rows: Rows, bucket: torch.Tensor | None = None
+) -> Wait:
+    """In place. Several rows travel together in `bucket`."""
+    if partial not in (SUM, MEAN):  # a few numbers: each process gets every term
+        assert bucket is not None
+        terms = bucket.zero_().view(channel.size, -1)
+        torch.cat(list(rows), out=terms[channel.position])
+    elif bucket is not None:
+        torch.cat(list(rows), out=bucket)
+    data = rows[0] if bucket is None else bucket
+    if partial == MEAN:
+        data.div_(channel.size)  # first, so that a 16-bit sum cannot overflow
+    summed = network.all_reduce(channel, data, dist.ReduceOp.SUM)
+
+    def wait() -> None:
+        summed()
+        if bucket is not None:
+            result = bucket if partial in (SUM, MEAN) else combine(terms, partial)
+            for row, part in zip(rows, result.split([len(row) for row in rows]), strict=True):
+                row.copy_(part)
+
+    return wait
+
+
+def all_gather(
+    network: Network, channel: Channel, bounds: Sequence[int], own: torch.Tensor, whole: torch.Tensor
+) -> Wait:
+    return network.all_gather(channel, whole, own, bounds)
+
+
+def reduce_scatter(
+    network: Network,
+    channel: Channel,
+    bounds: Sequence[int],
+    whole: torch.Tensor,
+    own: torch.Tensor,
+    spare: torch.Tensor,
+) -> Wait:
+    """Each process gets its part of the mean."""
+    summed = network.reduce_scatter(channel, own, whole, bounds, spare)
+
+    def wait() -> None:
+        summed()
+        own.div_(channel.size)
+
+    return wait
+
+
+def send(network: Network, channel: Channel, peer: int, rows: Rows) -> None:
+    network.send(channel, peer, [row.view(torch.uint8) for row in rows])
+
+
+def receive(network: Network, channel: Channel, peer: int, *rows: torch.Tensor) -> Wait:
+    """One row of any size, or several of a few bytes."""
+    targets = [row.view(torch.uint8) for row in rows]
+    if len(targets) == 1:
+        return network.receive(channel, peer, targets[0])
+    message = torch.cat(targets)
+    arrived = network.receive(channel, peer, message)
+
+    def wait() -> None:
+        arrived()
+        for target, part in zip(targets, message.split([len(target) for target in targets]), strict=True):
+            target.copy_(part)
+
+    return wait
+
+
+def arrive(rows: Rows) -> None:
+    raise NotImplementedError("`Machine.arrive` waits for the collective that works on these")
+
+
+def mark(grad: torch.Tensor, weight: torch.Tensor | None, due: bool) -> None:
+    """Recorded when backward has added to a gradient, which is `due` if no later micro-batch is expected to.
+
+    The passes of a layout replace it by collectives.
+    """
+
+
+STARTS = (all_reduce, all_gather, reduce_scatter, send, receive)
+
+
+def sent_bytes(target: object, channel: Channel, operands: int, results: Sequence[int]) -> int:
+    """What one process sends, from the bytes of an op's operands and of each result. A reduction goes round a ring."""
+    if target is all_reduce:
+        return 2 * (results[0] if results else operands) * (channel.size - 1) // channel.size
+    if target is all_gather:
+        return operands * (channel.size - 1)
+    return operands - results[0] if target is reduce_scatter else operands
