@@ -50,14 +50,12 @@ def start_alike(device: Device, network: Network, weights: Sequence[Version], de
     return first_decision
 
 
-def marks_of(device: Device, whole: Whole, template: Template) -> Marks:
-    template.uses += 1
-    if not template.model:
-        return Marks()
+def marks_of(device: Device, whole: Whole, template: Template, runs: int) -> Marks:
+    """`runs` counts those of this graph."""
     draw = next((op.draw for op in whole.ops if op.draw is not None), None)
     generator = zlib.crc32(draw.start().numpy().data) if draw else 0
     sums = []
-    for version in whole.inputs.values() if template.uses <= FIRST_RUNS or not template.uses % EVERY else ():
+    for version in whole.inputs.values() if runs <= FIRST_RUNS or not runs % EVERY else ():
         cell = version.cell()
         if version.value.lent and version.device is not None:
             sums.append(_checksum(device, version, min(version.device.nbytes, SAMPLE_BYTES)))

@@ -28,7 +28,7 @@ from partitioner.trace.recorder import Recorder
 from partitioner.trace.storage import Cell, Version
 from partitioner.trace.tensor import Managed
 
-MAX_TEMPLATES = 32
+MAX_TEMPLATES, MAX_COUNTED = 32, 1 << 16
 BUCKET_BYTES, BUCKET_SHARE = 25 << 20, 16  # DDP's, but no more than this fraction of the budget
 _SHARDED = {SHARDS_STATE: "state", SHARDS_GRADIENT: "state and gradients", SHARDS_WEIGHT: "everything"}
 
@@ -42,6 +42,7 @@ class Job:
         self._modules: dict[str, int] = {}  # the stages of the weights in each
         self._bucket_bytes = BUCKET_BYTES
         self._templates: OrderedDict[Hashable, Template] = OrderedDict()
+        self._runs: Counter[int] = Counter()  # by graph, and so the same in each process of a model
         self._description: tuple[tuple[tuple[str, str], ...], tuple[str, ...], list[str]] = (), (), []
 
     @property
@@ -94,7 +95,10 @@ class Job:
         self._templates[key] = template
         if len(self._templates) > MAX_TEMPLATES:
             self._templates.popitem(last=False)
-        marks = Marks() if self.dry else agreement.marks_of(self.device, whole, template)
+        marks = Marks()
+        if template.model and not self.dry:
+            self._runs[slot := template.digests[0] % MAX_COUNTED] += 1
+            marks = agreement.marks_of(self.device, whole, template, self._runs[slot])
         return Retaped(self.recorder, whole, template, stand_ins, marks)
 
     def _refuse_batch_statistics(self, graph: Graph) -> None:

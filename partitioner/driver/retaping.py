@@ -91,7 +91,6 @@ class Template:
 
     def __init__(self, whole: Whole, graph: Graph, local: Local) -> None:
         self.values, self.homes, self.to_code = local.values, local.homes, local.to_code
-        self.uses = 0
         self.pieces: dict[int, list[_Row]] = {}  # by `Op.stage`, in the order in which they run
         self.outgoing: dict[int, int] = {}  # the bytes of each one's sends
         for stage, group in itertools.groupby(local.ops, key=lambda op: op.stage):
