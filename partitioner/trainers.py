@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from partitioner import trainer_layout
 from partitioner.options import Options
 from partitioner.runtime.errors import UnsupportedError
 from partitioner.steps import Runner, compile_model, disabled
@@ -45,7 +46,7 @@ def _compile_method(target: Any, name: str, runner: Runner, keep_open: bool = Fa
 
 def _check_device(runner: Runner, device: torch.device, processes: int, fix: str) -> None:
     if processes > 1:
-        raise UnsupportedError(f"the trainer is set up for {processes} devices, and partitioner plans for one. {fix}")
+        raise UnsupportedError(f"the trainer is set up for {processes} devices, and the step for one. {fix}")
     if runner.options.device is None and device.type != "cuda":
         raise UnsupportedError(f'the trainer runs on {device}. Use a GPU, or pass device="virtual" to try a budget.')
     reported = runner.find_device(torch.empty(0, device=device)).device.reported
@@ -65,8 +66,13 @@ def _attach_hugging_face(trainer: Any, runner: Runner) -> None:
             raise UnsupportedError(
                 f"the trainer uses {name}, which decides for itself where tensors live. Turn it off."
             )
-    args = trainer.args
-    _check_device(runner, args.device, max(args.world_size, args.n_gpu), "Set CUDA_VISIBLE_DEVICES to one GPU.")
+    args, layout = trainer.args, runner.options.layout
+    fix = "Set CUDA_VISIBLE_DEVICES to one GPU, or start the script with torchrun and pass layout=."
+    _check_device(runner, args.device, max(1 if layout else args.world_size, args.n_gpu), fix)
+    if layout is not None and layout._mesh().world > 1:
+        if args.world_size == 1:
+            raise UnsupportedError('the trainer has not joined the job. On CPUs, pass it ddp_backend="gloo".')
+        trainer_layout.fit(trainer, layout, runner.find_device(()))
     # Besides the model, a trainer may hold a reference, reward or teacher model.
     for model in {id(item): item for item in vars(trainer).values() if isinstance(item, torch.nn.Module)}.values():
         if next(model.parameters(), None) is not None:
@@ -85,6 +91,8 @@ def _attach_hugging_face(trainer: Any, runner: Runner) -> None:
 
 def _attach_lightning(trainer: Any, runner: Runner, lightning: Any) -> None:
     strategy = trainer.strategy
+    if runner.options.spreads:
+        raise UnsupportedError("a layout does not work with Lightning's Trainer. Use Hugging Face's, or your own loop.")
     if not isinstance(strategy, lightning.strategies.SingleDeviceStrategy):
         raise UnsupportedError(
             f"the trainer uses {type(strategy).__name__}, and partitioner plans for one device. Pass devices=1."

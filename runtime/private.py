@@ -268,6 +268,12 @@ def cpu_has_bfloat16() -> bool:
     return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
 
 
+def wait_for(work: Any) -> None:
+    """The last result of a `c10d` op, which is None for one that has ended already."""
+    if isinstance(work, torch.ScriptObject):
+        work.wait()
+
+
 def backward_entry() -> tuple[Any, str]:
     """The one function that `backward` and `autograd.grad` both look up and call."""
     return torch.autograd, "_engine_run_backward"

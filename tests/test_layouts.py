@@ -273,7 +273,9 @@ def with_state8(layout, own_optimizer):
     for batch in batches:
         step(own_part(layout, batch))
     ours, theirs = (torch.cat([p.flatten() for p in each.state_dict().values()]) for each in (model, reference))
-    moments = [o.state[m.layers[0][1].weight].get("exp_avg") for o, m in zip(optimizers, (model, reference), strict=True)]
+    moments = [
+        o.state[m.layers[0][1].weight].get("exp_avg") for o, m in zip(optimizers, (model, reference), strict=True)
+    ]
     if not own_optimizer:
         assert (moments[0] - moments[1]).norm() < 0.1 * moments[1].norm()
         step(own_part(layout, batch))

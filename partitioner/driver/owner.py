@@ -32,6 +32,7 @@ from partitioner.passes.residency import NEVER
 from partitioner.plan import Plan, Stats
 from partitioner.report.parts import Setting, Sync
 from partitioner.runtime import fusion, memory, private
+from partitioner.runtime.buffers import Buffer
 from partitioner.runtime.cpu import CpuDevice
 from partitioner.runtime.cuda import CONTEXT_BYTES, CudaDevice, default_budget
 from partitioner.runtime.device import Device
@@ -90,6 +91,7 @@ class Owner:
         # A step may span calls: a model's forward, then backward, then the optimizer. Its unit stays open meanwhile.
         self._open = False
         self._dry: DryRun | None = None
+        self._gathered: dict[Cell, Buffer] = {}
 
     def open_account(
         self, options: Options, stats: Stats, publish: Callable[[Plan], None], absent: bool = False
@@ -362,11 +364,25 @@ class Owner:
             if cell.newer is not None:
                 self.drain()
             self.recorder.mirrors.take_edits([cell])
+            if cell in self._gathered:
+                return self._gathered[cell].view(layout)
             if self._stays_spread(cell):
                 cell = self._whole_copy(cell)
             self.sync([cell.version])
             with private.unrecorded():
                 return contents.download(self.device, cell.version, layout, may_map)
+
+    @contextlib.contextmanager
+    def gathered(self, tensors: Sequence[torch.Tensor], keep: bool) -> Iterator[None]:
+        """Every process enters this. Inside it, one that will `keep` them may read these tensors alone."""
+        try:
+            for cell in dict.fromkeys(t._cell for t in tensors if type(t) is Managed and t._cell.version.spread):
+                data = self.read(cell, Layout.flat(torch.uint8, cell.version.nbytes), may_map=keep)
+                if keep:
+                    self._gathered[cell] = Buffer(data.untyped_storage(), len(data))
+            yield
+        finally:
+            self._gathered.clear()
 
     def _stays_spread(self, cell: Cell) -> bool:
         return self.recorder.staging and cell.lasting and not cell.version.present

@@ -43,6 +43,8 @@ def dispatch(recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs: dict[st
         return op(*args, **kwargs)
     if known.reshapes_in_place:
         return _reshape_in_place(recorder, op, args, kwargs)
+    if known.collective and recorder.staging and op.namespace == "c10d":
+        return _users_collective(recorder, op, known, args)
     if known.collective:
         raise UnsupportedError(
             f"{user_line()} calls the collective {known.name}, which cannot be recorded. "
@@ -66,6 +68,21 @@ def dispatch(recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs: dict[st
         elif kwargs.get("output_size") is None and not known.written:
             return immediate.on_cpu(recorder, op, args, kwargs)
     return _record(recorder, op, known, args, kwargs)
+
+
+def _users_collective(recorder: Recorder, op: Any, known: Facts, args: tuple[Any, ...]) -> Any:
+    """Under a layout one such as `all_reduce(loss)` is a sync: it runs at once, on copies that are then copied back."""
+    copies = {id(tensor): _values(recorder, tensor) for tensor in private.tree_tensors(args)}
+    with private.unrecorded():
+        copies = {key: values.to(recorder.device.native, copy=True) for key, values in copies.items()}
+        result = op(*private.tree_map_tensors(lambda tensor: copies[id(tensor)], args))
+        private.wait_for(flatten(result)[-1])
+    results = [arg for name, arg in zip(known.arguments, args, strict=False) if not name.startswith("input")]
+    for tensor in private.tree_tensors(results):
+        with private.unrecorded():
+            values = copies[id(tensor)].cpu()
+        dispatch(recorder, aten.copy_.default, (tensor, recorder.copy_in(values)), {})
+    return result
 
 
 def _record(recorder: Recorder, op: Any, known: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

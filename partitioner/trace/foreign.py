@@ -27,7 +27,7 @@ def refuse_wrappers(modules: Iterable[torch.nn.Module]) -> None:
         for name in _WRAPPERS.intersection(base.__name__ for base in kind.__mro__):
             raise UnsupportedError(
                 f"{user_line()} uses a {name}, which decides for itself where tensors live. "
-                "Use the plain model, in one process."
+                "Use the plain model, with layout= if there are several processes."
             )
 
 

@@ -1,0 +1,65 @@
+"""Hugging Face's Trainer under a layout."""
+
+import pytest
+import torch
+import transformers as hf
+
+import jobs
+import partitioner
+from partitioner import Layout
+
+BATCH, STEPS = 8, 4
+
+
+def trainer_for(folder, data_ranks):
+    torch.manual_seed(0)
+    model, rows = jobs.gpt2(), []
+    for number, ids in enumerate(torch.randint(128, (2 * BATCH * STEPS, 16))):
+        rows.append({"input_ids": ids, "labels": ids.where(torch.arange(16) < 4 + number % 12, -100)})
+    sizes = dict.fromkeys(["per_device_train_batch_size", "per_device_eval_batch_size"], BATCH // data_ranks)
+    every = {"logging_steps": 1, "save_steps": 2, "eval_strategy": "steps", "eval_steps": 2, "max_steps": STEPS}
+    training = {"learning_rate": 1e-3, "adam_epsilon": 1e-5, "gradient_accumulation_steps": 2}
+    quiet = {"use_cpu": True, "report_to": "none", "disable_tqdm": True}
+    settings = hf.TrainingArguments(folder, **sizes, **every, **training, **quiet)
+
+    def metrics(predicted):
+        return {"rows": len(predicted.label_ids), "first": float(predicted.predictions[:, 0, 0] @ range(13))}
+
+    trainer = hf.Trainer(model, settings, train_dataset=rows, eval_dataset=rows[:13], compute_metrics=metrics)
+    trainer.remove_callback(hf.PrinterCallback)
+    return trainer
+
+
+def outcome(trainer):
+    keys = "loss", "grad_norm", "eval_rows", "eval_first"
+    history = {key: [entry[key] for entry in trainer.state.log_history if key in entry] for key in keys}
+    return history, {name: tensor.numpy().copy() for name, tensor in trainer.model.state_dict().items()}
+
+
+def train(layout, folder):
+    results = []
+    for resume in (None, f"{folder}/checkpoint-2"):
+        trainer = partitioner.attach(trainer_for(folder, layout.data_ranks), device="virtual", layout=layout)
+        trainer.train(resume_from_checkpoint=resume)
+        results.append(outcome(trainer))
+    return results
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        Layout(shard=2, tensor=2),
+        *(pytest.param(each, marks=pytest.mark.slow) for each in (Layout(data=2), Layout(data=2, pipeline=2))),
+    ],
+    ids=str,
+)
+def test_it_trains_evaluates_saves_and_resumes_as_one_process_does(layout, tmp_path):
+    alone = trainer_for(tmp_path / "alone", 1)
+    alone.train()
+    history, weights = outcome(alone)
+    for results in jobs.run(layout, train, tmp_path / "job"):
+        for own_history, own_weights in results:
+            torch.testing.assert_close(own_history, history, rtol=1e-4, atol=1e-4)
+            torch.testing.assert_close(own_weights, weights, rtol=1e-4, atol=2e-5)
+    saved = hf.GPT2LMHeadModel.from_pretrained(tmp_path / "job" / f"checkpoint-{STEPS}")
+    jobs.assert_same_weights(saved, alone.model)
