@@ -5,7 +5,7 @@ from pathlib import Path
 if not Path(__file__).with_name("runtime").is_dir():  # a checkout without symlinks
     __path__.append(str(Path(__file__).parents[1]))
 
-from partitioner import nn, optim
+from partitioner import checkpoint, nn, optim
 from partitioner.api import attach, compile, place, release
 from partitioner.layouts import Layout
 from partitioner.plan import Plan
@@ -19,6 +19,7 @@ __all__ = [
     "Plan",
     "UnsupportedError",
     "attach",
+    "checkpoint",
     "compile",
     "nn",
     "optim",

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import json
 import os
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 
@@ -32,21 +33,40 @@ def read_text(path: Path, what: str, max_bytes: int) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def write(path: Path, data: bytes) -> None:
+def write(path: Path, data: bytes, durable: bool = False) -> None:
     if path.exists() and not path.is_file() and not path.is_dir():  # a pipe, or /dev/stdout
         path.write_bytes(data)
         return
+    with replacing(path, durable) as draft:
+        draft.write_bytes(data)
+
+
+@contextlib.contextmanager
+def replacing(path: Path, durable: bool = False) -> Iterator[Path]:
+    """A file to write, which then takes the place of `path`. A `durable` one is on the disk by then."""
     target = path.resolve()
     draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(data)
+        yield draft
+        if durable:
+            _flush(draft)
         draft.replace(target)
+        if durable and os.name == "posix":
+            _flush(target.parent)
     except OSError as error:
         raise OSError(error.errno, f"cannot write {path}: {error.strerror}.") from None
     finally:
         if os.path.lexists(draft):
             draft.unlink()
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def user_folder(variable: str, default: str) -> Path:

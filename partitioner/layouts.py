@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass
 
-import torch.distributed as dist
-
 from partitioner.runtime.mesh import AXES, Mesh
+from partitioner.runtime.network import place_in_job
 
 MAX_PROCESSES = 1 << 20
 
@@ -53,10 +51,7 @@ class Layout:
         mesh = Mesh(self.pipeline, self.data, self.shard, self.tensor)
         if rank is not None:
             return mesh._replace(rank=rank)
-        if dist.is_available() and dist.is_initialized():
-            rank, world = dist.get_rank(), dist.get_world_size()
-        else:
-            rank, world = (int(os.environ.get(name, default)) for name, default in (("RANK", 0), ("WORLD_SIZE", 1)))
+        rank, world = place_in_job()
         if world != mesh.world and (world > 1 or not dry):
             raise ValueError(
                 f"the layout ({mesh}) is for {mesh.world} process{'es' * (mesh.world > 1)}, and this job has {world}. "

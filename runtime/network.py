@@ -7,11 +7,13 @@ import ctypes
 import datetime
 import math
 import os
+import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.rendezvous import rendezvous
 
 from partitioner.runtime.buffers import DeviceBuffer, Tally
 from partitioner.runtime.errors import PeerError
@@ -48,10 +50,39 @@ def talking(what: str) -> Iterator[None]:
         ) from error
 
 
+def place_in_job() -> tuple[int, int]:
+    """This process's rank, and how many there are. It need not have joined them yet."""
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+
+
 def join_job() -> None:
     if not dist.is_initialized():
         with talking("the job"):
-            dist.init_process_group("gloo", timeout=timeout())
+            store, rank, world = next(rendezvous("env://", timeout=timeout()))
+            store = dist.PrefixStore(f"attempt {_attempt(store, rank, world)}", store)  # type: ignore[attr-defined]
+            dist.init_process_group("gloo", store=store, rank=rank, world_size=world, timeout=timeout())
+
+
+def _attempt(store: Any, rank: int, world: int) -> int:
+    """A number that no earlier start of the job had.
+
+    Torchrun's store outlives a restart, and still has the addresses of the processes that died. Its own count of
+    restarts may differ between machines.
+    """
+    if rank:
+        attempt = int(store.get(f"answer {rank} {store.add(f'asked {rank}', 1)}"))
+        store.set(f"heard {rank} {attempt}", "")
+        return attempt
+    attempt, deadline = int(store.add("attempts", 1)), time.monotonic() + timeout().total_seconds()
+    for other in range(1, world):
+        while not store.check([f"heard {other} {attempt}"]):
+            if time.monotonic() > deadline:
+                raise RuntimeError(f"process {other} has not started")
+            store.set(f"answer {other} {store.add(f'asked {other}', 0)}", str(attempt))
+            time.sleep(0.005)
+    return attempt
 
 
 class Network:

@@ -271,7 +271,7 @@ def cpu_has_bfloat16() -> bool:
 def wait_for(work: Any) -> None:
     """The last result of a `c10d` op, which is None for one that has ended already."""
     if isinstance(work, torch.ScriptObject):
-        work.wait()
+        work.wait()  # type: ignore[attr-defined]
 
 
 def backward_entry() -> tuple[Any, str]:

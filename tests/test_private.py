@@ -287,3 +287,16 @@ def test_inductor():
     kernel, source = private.inductor(lambda x: [x.sin() + 1], [(Layout.of(x), x.device)], 1, empty)
     torch.testing.assert_close(kernel(x), [x.sin() + 1])
     assert asked == [(3, 5)] and "empty_strided_cpu((3, 5), (5, 1), torch.float32)" in source
+
+
+def test_wait_for(tmp_path):
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        with Ops() as ops:
+            torch.distributed.all_gather([torch.zeros(2)], torch.ones(2))
+        op, args, _ = next(seen for seen in ops.seen if seen[0].namespace == "c10d")
+        private.wait_for(op([[result := torch.zeros(2)]], *args[1:])[-1])
+        private.wait_for(None)
+        assert result.tolist() == [1, 1]
+    finally:
+        torch.distributed.destroy_process_group()

@@ -1,6 +1,7 @@
 """Writes the samples in this folder. It needs bitsandbytes. A sample of a released format is never written again.
 
 python tests/stored/make.py bitsandbytes | optimizer-1
+torchrun --nproc-per-node 2 make.py checkpoint-1     (from this folder)
 """
 
 import copy
@@ -8,6 +9,8 @@ import sys
 from pathlib import Path
 
 import torch
+
+import partitioner
 
 SHAPES = (65, 64), (9,)  # one that is coded, with a ragged last block, and one that is too small
 OPTIONS = {
@@ -33,13 +36,30 @@ def sample(kind, dtype=torch.float32, **options):
     return saved | {"after": [p.detach() for p in params]}
 
 
+def trained(steps, layout=None):
+    model = torch.nn.Linear(64, 65)
+    for param in model.parameters():
+        torch.nn.init.ones_(param)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.5)
+
+    def step():
+        model(torch.arange(64.0).sin()).mul(torch.arange(65.0)).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    for _ in range(steps):
+        (partitioner.compile(step, device="virtual", layout=layout) if layout else step)()
+    return {"model": model, "optimizer": optimizer}
+
+
 if __name__ == "__main__":
+    if sys.argv[1] == "checkpoint-1":
+        partitioner.checkpoint.save(sys.argv[1], **trained(1, partitioner.Layout(shard=2)), step=1)
+        sys.exit()
     if sys.argv[1] == "bitsandbytes":
         import bitsandbytes
 
         samples = {name: sample(getattr(bitsandbytes.optim, name), **options) for name, options in OPTIONS.items()}
     else:
-        from partitioner import optim
-
-        samples = {"AdamW8bit": sample(optim.AdamW8bit, torch.bfloat16, lr=1e-2, master_weights=True)}
+        samples = {"AdamW8bit": sample(partitioner.optim.AdamW8bit, torch.bfloat16, lr=1e-2, master_weights=True)}
     torch.save(samples, Path(__file__).with_name(f"{sys.argv[1]}.pt"))

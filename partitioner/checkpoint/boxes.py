@@ -1,0 +1,93 @@
+"""This process's part of a tensor, as boxes in the whole tensor's own coordinates."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+
+from partitioner.passes.parallel.cuts import Cut, cut_of, local_layout
+from partitioner.passes.parallel.states import Bounds
+from partitioner.runtime.errors import UnsupportedError
+from partitioner.runtime.mesh import Mesh
+from partitioner.trace import contents
+from partitioner.trace.tensor import Managed, is_whole, read
+
+Index = tuple[int, ...]
+
+
+class Box(NamedTuple):
+    offsets: Index
+    sizes: Index
+    values: Callable[[], torch.Tensor]
+
+
+def own_boxes(tensor: torch.Tensor, first: bool) -> list[Box]:
+    """Between them the processes list each element once. The `first` has what all of them have whole."""
+    origin, shape = (0,) * tensor.dim(), tuple(tensor.shape)
+    if type(tensor) is not Managed:
+        return [Box(origin, shape, tensor.detach().cpu)] * first
+    version, layout, device = tensor._cell.version, tensor._layout, tensor._cell.keeper.device
+    spread = version.spread
+    if spread is None:
+        return [Box(origin, shape, functools.partial(read, tensor))] * first
+    assert device.network is not None
+    mesh = device.network.mesh
+    cut = cut_of(layout, spread.tensor, mesh.tensor) if type(spread.tensor) is int else None
+    boxed = is_whole(tensor) and layout.is_contiguous and shape and (cut or spread.tensor is None)
+    if not boxed or (spread.pipeline and spread.pipeline.terms):
+        values = read(tensor)  # every process joins in
+        return [Box(origin, shape, lambda: values)] * first
+    if spread.data or (spread.shard and type(spread.shard) is not Bounds):
+        raise UnsupportedError("a gradient that is still being accumulated cannot be saved. Save after the update.")
+    stage = (spread.pipeline.mask & -spread.pipeline.mask).bit_length() - 1 if spread.pipeline else 0
+    repeats = [
+        mesh.position("data"),
+        *(mesh.position(axis) for axis in ("tensor", "shard") if not getattr(spread, axis)),
+    ]
+    if any(repeats) or mesh.position("pipeline") != stage or version.piece is None:
+        return []
+    own = local_layout(layout, cut, mesh.tensor) if cut else layout
+    low, high = spread.shard.edges[mesh.position("shard") :][:2] if type(spread.shard) is Bounds else (0, own.numel)
+    boxes = []
+    for corner, extent in _stretch(own.shape, low, high):
+        for start, offsets, sizes in _turns(corner, extent, cut, mesh):
+            offset = sum(index * step for index, step in zip(start, own.stride, strict=True)) - low
+            view = own._replace(shape=sizes, offset=offset)
+            boxes.append(Box(offsets, sizes, functools.partial(contents.download, device, version.piece, view)))
+    return boxes
+
+
+def _stretch(shape: Index, low: int, high: int) -> Iterator[tuple[Index, Index]]:
+    """The elements from `low` to `high` of a contiguous tensor: part of a row, whole rows, and part of a row."""
+    inner = math.prod(shape[1:])
+    while low < high:
+        index, rest = divmod(low, inner)
+        if rows := 0 if rest else (high - low) // inner:
+            yield (index, *(0,) * (len(shape) - 1)), (rows, *shape[1:])
+            low += rows * inner
+        else:
+            end = min(inner, rest + high - low)
+            yield from (((index, *corner), (1, *sizes)) for corner, sizes in _stretch(shape[1:], rest, end))
+            low += end - rest
+
+
+def _turns(corner: Index, sizes: Index, cut: Cut | None, mesh: Mesh) -> Iterator[tuple[Index, Index, Index]]:
+    """A box of the tensor axis's piece, parted where another process has a turn: corner here, corner there, sizes."""
+    if cut is None:
+        yield corner, corner, sizes
+        return
+    (dim, block), low = cut, corner[cut.dim]
+
+    def with_(index: Index, item: int) -> Index:
+        return *index[:dim], item, *index[dim + 1 :]
+
+    while low < corner[dim] + sizes[dim]:
+        turn, rest = divmod(low, block)
+        size = min(block - rest, corner[dim] + sizes[dim] - low)
+        there = (turn * mesh.tensor + mesh.position("tensor")) * block + rest
+        yield with_(corner, low), with_(corner, there), with_(sizes, size)
+        low += size
