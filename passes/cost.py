@@ -15,6 +15,7 @@ from partitioner.passes.ir import Op
 from partitioner.passes.ops import NLL
 from partitioner.runtime.fusion import fused
 from partitioner.runtime.kernels import collectives
+from partitioner.runtime.mesh import Channel
 
 # On the device an exact update is eager's passes: so many kernels, which read or write so many parameter-sized arrays.
 # The CPU's kernel is one pass, and so is the device's for coded state.
@@ -131,12 +132,16 @@ def sent_bytes(op: Op) -> int:
     return collectives.sent_bytes(op.target, op.args[0], sum(ref.layout.touched_bytes for ref in op.refs), results)
 
 
-def network_seconds(op: Op, links: Links) -> float:
+def link_speed(channel: Channel, links: Links) -> float:
     """Each device of a machine is in some such group at the same time, and those groups share the machine's link."""
-    channel = op.args[0]
-    speed, rounds = links.within_node, 1
-    if channel.span > links.per_node:
-        speed = min(speed, links.between_nodes / min(channel.span // channel.size, links.per_node))
+    if channel.span <= links.per_node:
+        return links.within_node
+    return min(links.within_node, links.between_nodes / min(channel.span // channel.size, links.per_node))
+
+
+def network_seconds(op: Op, links: Links) -> float:
+    channel, rounds = op.args[0], 1
+    speed = link_speed(channel, links)
     if op.target is collectives.receive:
         return links.latency_seconds + sum(ref.layout.touched_bytes for ref in op.outputs if ref) / speed
     if op.target is not collectives.send:

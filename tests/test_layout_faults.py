@@ -98,10 +98,11 @@ def refusals(layout):
     plain = torch.ones(32, requires_grad=True)
     optimizer = torch.optim.SGD([plain], 0.1)
     options = {"layout": layout, "device": "virtual"}
-    with pytest.raises(UnsupportedError, match="Make it a torch.nn.Parameter"):
+    with pytest.raises(UnsupportedError, match=r"Make it a torch\.nn\.Parameter"):
         partitioner.compile(lambda: (model(batch * plain).sum().backward(), optimizer.step()), **options)()
-    with model[0].bias.register_post_accumulate_grad_hook(lambda _: optimizer.step()):
-        pytest.raises(UnsupportedError, step, batch).match("steps an optimizer inside backward")
+    hook = model[0].bias.register_post_accumulate_grad_hook(lambda _: optimizer.step())
+    with hook, pytest.raises(UnsupportedError, match="steps an optimizer inside backward"):
+        step(batch)
     model.zero_grad()
     with pytest.raises(UnsupportedError, match=r"laid out as \(data=2\)"):
         trainer(Layout(shard=2), model)[1](batch)

@@ -11,11 +11,13 @@ from typing import Annotated, Any
 import msgspec
 import typer
 
-from partitioner.cli import common
+from partitioner.cli import common, jobs
+from partitioner.passes.hardware import USUAL_LINKS
 from partitioner.passes.precision import ACTIVATIONS8, STATE8, WEIGHTS4, WEIGHTS8
 from partitioner.passes.residency import NEVER
 from partitioner.plan import Plan, writer_for
 from partitioner.runtime.errors import BudgetError, format_bytes
+from partitioner.tuning import ranking
 from partitioner.tuning.trials import Trials
 from partitioner.workloads import training
 from partitioner.workloads.configs import MAX_SIZE
@@ -29,7 +31,8 @@ def plan(
     batch: Annotated[int, typer.Option(min=1, max=MAX_SIZE, help="Samples in a micro-batch.")] = 1,
     seq: common.Seq = None,
     accumulate: Annotated[
-        int, typer.Option("--accumulate", "--accumulation", min=1, max=MAX_SIZE, help="Micro-batches in a step.")
+        int,
+        typer.Option("--accumulate", "--accumulation", min=1, max=MAX_SIZE, help="Micro-batches in a step, per GPU."),
     ] = 1,
     budget: common.Budget = None,
     host_budget: common.HostBudget = None,
@@ -45,6 +48,11 @@ def plan(
     out: Annotated[
         list[Path] | None, typer.Option(metavar="FILE", help="Save it as .html, .json, .dot, .svg or .trace.json.")
     ] = None,
+    gpus: jobs.Gpus = None,
+    gpus_per_node: jobs.PerNode = USUAL_LINKS.per_node,
+    gpu_link: jobs.Within = jobs.WITHIN,
+    node_link: jobs.Between = jobs.BETWEEN,
+    layout: jobs.Layouts = None,
 ) -> None:
     """Say whether a model fits, how fast it trains and why, without its weights or its GPU."""
     with common.working() as report:
@@ -52,19 +60,24 @@ def plan(
             writer_for(path)
         profile, options = common.profile_of(hardware), common.compile_options(budget, host_budget, allow, fuse)
         options |= {"hardware": profile} | ({"device": "cpu"} if profile.kind == "cpu" else {})
+        job = jobs.parse(gpus, gpus_per_node, gpu_link, node_link, layout, profile)
         report(f"Building {model}")
         workload = training.build(
             model, batch, seq, training.Recipe(dtype, autocast, optimizer, clip, lora_rank), profile
         )
         trials = Trials(workload.step, workload.make_args, absent=profile.kind == "gpu")
-        if workload.model is None and accumulate > 1:
+        if workload.model is None and accumulate * job.gpus > 1:
             trials.backwards = trials.count_backwards(batch, options)
             if not trials.backwards:
                 raise ValueError(f"{model} never calls backward, so --accumulate has nothing to repeat.")
+        samples, ranked, known = batch * accumulate * job.gpus, [], None
+        if job.gpus > 1:
+            ranked = jobs.rank(job, trials, batch, accumulate * job.gpus, options, report)
+            accumulate, known = ranked[0].accumulation, ranked[0].plan
         report("Planning")
-        found = _Fit(trials, accumulate, options, disk, report).plan(batch, frozen=bool(lora_rank))
+        found = _Fit(trials, accumulate, options, disk, report).plan(batch, bool(lora_rank), known)
         if isinstance(found, Plan):
-            samples, rate = batch * accumulate, 1 / found.seconds if found.seconds else 0.0
+            rate = 1 / found.seconds if found.seconds else 0.0
             unit = "tokens" if workload.tokens > 1 else "samples"
             rows = [
                 ("model", workload.description),
@@ -72,7 +85,8 @@ def plan(
                     "batch",
                     f"{accumulate} x " * (accumulate > 1)
                     + f"{batch}"
-                    + f" x {workload.tokens} tokens" * (unit == "tokens"),
+                    + f" x {workload.tokens} tokens" * (unit == "tokens")
+                    + ", for each replica" * bool(ranked),
                 ),
                 ("speed", f"{samples * workload.tokens * rate:,.{0 if unit == 'tokens' else 1}f} {unit}/s, modelled"),
             ]
@@ -87,7 +101,10 @@ def plan(
     figures = msgspec.structs.asdict(found._summary)
     figures = {name: value for name, value in figures.items() if name not in ("heading", "rows")}
     speeds = {"tokens_per_second": samples * workload.tokens * rate, "samples_per_second": samples * rate}
-    typer.echo(json.dumps({"fits": True} | figures | speeds, indent=2) if as_json else str(found))
+    if as_json:
+        layouts = {"layouts": ranking.as_json(ranked, samples * workload.tokens)} if ranked else {}
+        return typer.echo(json.dumps({"fits": True} | figures | speeds | layouts, indent=2))
+    return typer.echo(f"{ranking.as_table(ranked, samples * workload.tokens, unit)}\n\n" * bool(ranked) + str(found))
 
 
 class _Fit:
@@ -98,10 +115,10 @@ class _Fit:
     ) -> None:
         self.trials, self.accumulate, self.options, self.disk, self.report = trials, accumulate, options, disk, report
 
-    def plan(self, batch: int, frozen: bool) -> Plan | dict[str, Any]:
+    def plan(self, batch: int, frozen: bool, known: Plan | None = None) -> Plan | dict[str, Any]:
         least: int | None
         try:
-            plan = self.trials.plan(batch, self.accumulate, self.options)
+            plan = known or self.trials.plan(batch, self.accumulate, self.options)
         except BudgetError as error:
             cause, name, least = str(error).partition(" Use a smaller")[0], "budget", error.minimum_bytes
             helpful, otherwise = [], "No --allow option helps: that op needs its operands whole and exact."
@@ -112,7 +129,8 @@ class _Fit:
                 f"no plan fits without the disk: the best keeps {format_bytes(plan._summary.disk_peak_bytes)} there."
             )
             name, least = self._least_without_disk(batch)
-            lossy = (STATE8, ACTIVATIONS8, *((WEIGHTS8, WEIGHTS4) if frozen else ()))
+            lossy = [STATE8, ACTIVATIONS8, *((WEIGHTS8, WEIGHTS4) if frozen else ())]
+            lossy = lossy[:1] if "layout" in self.options else lossy
             allowed = list(self.options.get("allow", ()))
             helpful = [o for o in lossy if o not in allowed and self._fits(batch, allow=[*allowed, o])]
             otherwise = "No one --allow option is enough."

@@ -10,8 +10,10 @@ from typing import Annotated, Any
 import typer
 
 from partitioner import api, profiles
-from partitioner.cli import common
+from partitioner.cli import common, jobs
+from partitioner.passes.hardware import USUAL_LINKS, Hardware
 from partitioner.runtime import private
+from partitioner.tuning import ranking
 from partitioner.tuning.result import check_ending
 from partitioner.tuning.search import MAX_TOTAL_BATCH, Search
 from partitioner.tuning.trials import Trials
@@ -38,6 +40,11 @@ def tune(
         list[Path] | None,
         typer.Option(metavar="FILE", help="Save the curve as .svg, .png or .pdf, or the timed profile as .toml."),
     ] = None,
+    gpus: jobs.Gpus = None,
+    gpus_per_node: jobs.PerNode = USUAL_LINKS.per_node,
+    gpu_link: jobs.Within = jobs.WITHIN,
+    node_link: jobs.Between = jobs.BETWEEN,
+    layout: jobs.Layouts = None,
 ) -> None:
     """Find the fastest micro-batch size and lossy options inside a budget."""
     with common.working() as report:
@@ -45,7 +52,9 @@ def tune(
             check_ending(path)
         profile, options = common.profile_of(hardware), common.compile_options(budget, host_budget, allow, fuse)
         device = next((name for name in ("cpu", common.local_device()) if profiles.describes(profile, name)), None)
-        options |= {name: value for name, value in (("hardware", hardware), ("device", device)) if value}
+        job = jobs.parse(gpus, gpus_per_node, gpu_link, node_link, layout, profile)
+        card, device = (hardware or profile, None) if job.gpus > 1 else (hardware, device)
+        options |= {name: value for name, value in (("hardware", card), ("device", device)) if value}
         workload = training.build(model, 1, seq, training.Recipe(dtype, autocast, optimizer, clip, lora_rank), profile)
 
         def make_args(size: int) -> Any:
@@ -56,20 +65,27 @@ def tune(
             report("Initialising the model")
             api.place(workload.model, device)
 
-        search = Search(Trials(workload.step, make_args, absent=device is None), total_batch, options, report)
+        trials = Trials(workload.step, make_args, absent=device is None)
         if workload.model is None:
-            search.detect_loop()
+            Search(trials, total_batch, options).detect_loop()
+        ranked = jobs.rank(job, trials, 1, total_batch, options, report) if job.gpus > 1 else []
+        search = Search(trials, ranked[0].accumulation if ranked else total_batch, options, report)
         result = search.run(materialise if workload.model is not None else None, timed=time)
         for path in out or ():
             result.save(path)
-    if not as_json:
-        return typer.echo(f"{workload.description}\n\n{result}")
     tokens = total_batch * workload.tokens
+    if not as_json:
+        layouts = [ranking.as_table(ranked, tokens, "tokens" if workload.tokens > 1 else "samples")] if ranked else []
+        return typer.echo("\n\n".join([workload.description, *layouts, str(result)]))
     candidates = [
         dataclasses.asdict(each) | {"tokens_per_second": tokens / (each.measured_seconds or each.seconds)}
         for each in result.candidates
     ]
     best = {name: getattr(result, name) for name in ("micro_batch", "accumulation", "options", "code")}
-    typer.echo(
-        json.dumps(best | {"candidates": candidates, "curve": [point._asdict() for point in result.curve]}, indent=2)
-    )
+    rest = {"candidates": candidates, "curve": [point._asdict() for point in result.curve]}
+    rest |= {"layouts": ranking.as_json(ranked, tokens)} if ranked else {}
+    typer.echo(json.dumps(best | rest, indent=2, default=_plain))
+
+
+def _plain(option: Any) -> Any:
+    return option.name if isinstance(option, Hardware) else dataclasses.asdict(option)

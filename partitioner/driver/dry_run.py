@@ -80,8 +80,8 @@ class DryRun:
 
     def note_sync(self) -> None:
         unit = self.recorder.tape.units[-1]
-        if unit.records:
-            self._syncs[unit.number][Sync(user_line(), len(unit.records))] = None
+        if unit.records or unit.staged:
+            self._syncs[unit.number][Sync(user_line(), len(unit.records) or None)] = None
 
     @contextlib.contextmanager
     def _undone(self) -> Iterator[None]:

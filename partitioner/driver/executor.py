@@ -195,8 +195,11 @@ class Executor:
         expectation = entry.expectation if segment.whole else None
         if not segment.whole and not unit.broken and unit.records:
             expectation = account.planner.expectations.remember(unit, segment.whole_unit(later))
-            own = (version.device for ref in unit.versions if (version := ref()) and not version.value.lent)
-            expectation.idle_bytes = self.device.own.nbytes - sum(buffer.charged for buffer in own if buffer)
+            own = {version for ref in unit.versions if (version := ref())}
+            for other in self.tape.units if unit.in_flight > 1 else ():  # the planner allows for what they have saved
+                own.update(v for ref in other.versions if (v := ref()) and not ((cell := v.cell()) and cell.lasting))
+            buffers = (version.device for version in own if not version.value.lent)
+            expectation.idle_bytes = self.device.own.nbytes - sum(buffer.charged for buffer in buffers if buffer)
         if expectation is not None and account.precision.choices.allowed:
             room = entry.share(self._room(account, entry, self.device.outside_bytes()), expectation.idle_bytes)
             account.precision.finished(expectation, unit, room)

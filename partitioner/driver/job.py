@@ -6,7 +6,7 @@ import copy
 import gc
 import weakref
 from collections import Counter, OrderedDict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 from partitioner.driver import agreement
 from partitioner.driver.account import Account
@@ -38,6 +38,7 @@ class Job:
         self.recorder, self.device, self.mesh = recorder, recorder.device, mesh
         self.placements: weakref.WeakKeyDictionary[Cell, Placement] = weakref.WeakKeyDictionary()
         self.dry = False
+        self.graph: Graph | None = None  # a dry run's latest, before any pass
         self.broken = False  # an error has left this process out of step
         self._modules: dict[str, int] = {}  # the stages of the weights in each
         self._bucket_bytes = BUCKET_BYTES
@@ -57,6 +58,10 @@ class Job:
         twin.placements, twin._modules, twin._templates = self.placements.copy(), dict(self._modules), OrderedDict()
         twin.dry = True
         return twin
+
+    def forget(self, cells: Iterable[Cell]) -> None:
+        for cell in cells:
+            self.placements.pop(cell, None)
 
     def check_unused(self) -> None:
         if self.placements:
@@ -89,6 +94,7 @@ class Job:
         template = self._templates.pop(key, None)
         if template is None:
             graph = whole.graph()
+            self.graph = graph if self.dry else None
             self._refuse_batch_statistics(graph)
             local = localize(graph, self.mesh, given, placements, self._modules, self._bucket_bytes)
             template = Template(whole, graph, local)

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from partitioner import profiles
-from partitioner.driver import recovery, results
+from partitioner.driver import budgets, recovery, results
 from partitioner.driver.account import Account
 from partitioner.driver.dry_run import DryRun
 from partitioner.driver.job import Job
@@ -24,8 +24,7 @@ from partitioner.driver.job_executor import JobExecutor
 from partitioner.driver.planner import Planner
 from partitioner.driver.precision import Precision
 from partitioner.driver.rehearsal import Rehearsal
-from partitioner.options import MIN_HOST_BYTES, Options, parse_options
-from partitioner.passes.hardware import Hardware
+from partitioner.options import Options, parse_options
 from partitioner.passes.ir import Phase
 from partitioner.passes.ops import aten, facts
 from partitioner.passes.residency import NEVER
@@ -34,7 +33,7 @@ from partitioner.report.parts import Setting, Sync
 from partitioner.runtime import fusion, memory, private
 from partitioner.runtime.buffers import Buffer
 from partitioner.runtime.cpu import CpuDevice
-from partitioner.runtime.cuda import CONTEXT_BYTES, CudaDevice, default_budget
+from partitioner.runtime.cuda import CudaDevice
 from partitioner.runtime.device import Device
 from partitioner.runtime.errors import BudgetError, UnsupportedError
 from partitioner.runtime.layout import Layout
@@ -70,13 +69,6 @@ def owner_of(name: str) -> Owner:
     return OWNERS[name]
 
 
-def _budgets_of_card(options: Options, profile: Hardware) -> tuple[int, int]:
-    total = profile.memory_bytes
-    host_budget = options.host_budget.resolve(profile.host_bytes or memory.system_bytes()[0])
-    budget = options.budget.resolve(total) or default_budget(total - CONTEXT_BYTES, total)
-    return budget, max(MIN_HOST_BYTES, host_budget or int(profile.host_bytes * memory.USABLE_SHARE) or NEVER)
-
-
 class Owner:
     def __init__(self, device: Device) -> None:
         self.device = device
@@ -98,19 +90,12 @@ class Owner:
     ) -> Account:
         """An `absent` account plans for the card that its profile describes, and for that card's host."""
         profile = options.hardware or profiles.of_device(self.device.name)
-        budgets = _budgets_of_card(options, profile) if absent else self._budgets(options)
+        profile = budgets.share_of_host(options, profile) if absent else profile
+        limits = budgets.of_card(options, profile) if absent else budgets.of_device(options, self.device)
         if options.fuse and not absent:
             fusion.prepare(self.device.native)
         planner = Planner(options, replace(profile, fuses=options.fuse, links=options.links), stats)
-        return Account(planner, Precision(planner, self.recorder), *budgets, options.spill_dir, stats, publish, absent)
-
-    def _budgets(self, options: Options) -> tuple[int, int]:
-        device = self.device
-        budget = options.budget.resolve(device.total_bytes()) or device.available_bytes()
-        host_budget = options.host_budget.resolve(memory.system_bytes()[0])
-        if device.name == "cpu":  # its fast tier is the host's RAM
-            budget = host_budget = min(budget, host_budget or budget)
-        return budget, max(MIN_HOST_BYTES, host_budget or memory.share_bytes() + device.pool.held_bytes)
+        return Account(planner, Precision(planner, self.recorder), *limits, options.spill_dir, stats, publish, absent)
 
     def use(self, account: Account) -> None:
         """Make this the last budget, which covers whatever happens to our tensors outside a call."""

@@ -126,6 +126,8 @@ def release(model: torch.nn.Module) -> None:
                 if type(item) is Managed:
                     become(item, _plain(item, home, storages))
             tensor.grad = grad
+    for job in filter(None, (owner.executor.job for owner in OWNERS.values())):
+        job.forget(storages)
     storages.clear()
     for owner in OWNERS.values():
         owner.device.drain()

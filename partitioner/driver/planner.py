@@ -87,6 +87,18 @@ class Entry:
         return max(room - idle_bytes, self.floor_bytes, room // MIN_SHARE)
 
 
+def kept_bytes(forms: Forms) -> int:
+    """What a micro-batch needs besides its saved values: weights, gradients and state, and room to work in."""
+    graph = forms.graphs[PLAIN]
+    lasting = {graph.storage[name] for name in graph.values if name in graph.live or name not in graph.producer}
+    return sum(graph.sizes[name] for name in lasting) + forms.least_floor()[0]
+
+
+def among(count: int, room: int, kept: int) -> int:
+    """The room to plan one micro-batch for, if the saved values of `count` must fit."""
+    return min(room, kept + (room - kept) // count)
+
+
 class Planner:
     def __init__(self, options: Options, hardware: Hardware, stats: Stats) -> None:
         self.options, self.hardware, self.stats = options, hardware, stats
@@ -129,6 +141,9 @@ class Planner:
         if expectation is None or (unit.shaped_by_data and expectation.uses < 2):
             return LINEAR
         expectation.room = share(expectation.idle_bytes)
+        if unit.in_flight > 1:
+            forms = expectation.forms(self.host_room)
+            expectation.room = among(unit.in_flight, expectation.room, kept_bytes(forms))
         if segment.whole and not self.hardware.fuses and entry.forms.resident_bytes(PLAIN) <= expectation.room:
             return RESIDENT  # whatever a larger batch of the same kind needs
         policy, solved = expectation.policy(expectation.room, self.host_room, self.solver)

@@ -9,9 +9,11 @@ from typing import NamedTuple
 
 from partitioner.driver.account import Account, Work, check_floor
 from partitioner.driver.job import Job
+from partitioner.driver.planner import among, kept_bytes
 from partitioner.passes.cost import Costs
 from partitioner.passes.forms import PLAIN, Forms
-from partitioner.passes.ir import Phase
+from partitioner.passes.hardware import Hardware
+from partitioner.passes.ir import Graph, Phase
 from partitioner.passes.pipeline import Compiled, compile_form
 from partitioner.passes.precision import with_changes
 from partitioner.passes.solve import steady_places
@@ -20,6 +22,7 @@ from partitioner.report.parts import Part, Setting, Sync
 from partitioner.runtime import private
 from partitioner.runtime.cuda import SCRATCH_SHARE
 from partitioner.runtime.memory import collector_paused
+from partitioner.runtime.mesh import Mesh
 from partitioner.runtime.pool import size_class
 from partitioner.trace.recorder import Recorder
 from partitioner.trace.storage import Cell
@@ -43,7 +46,7 @@ class Rehearsal:
         on_meta: bool,
         job: Job | None,
     ) -> None:
-        self.budget, self._job = account.budget, job
+        self.budget, self.hardware, self._job = account.budget, account.planner.hardware, job
         self.on_meta = on_meta  # some of its tensors have no values
         self.extra_micro_batches = 0  # to count beside those recorded: more of the second of three
         self._recorder, self._account, self._work, self._syncs, self._notes = recorder, account, work, syncs, notes
@@ -52,6 +55,16 @@ class Rehearsal:
     @property
     def least_bytes(self) -> int:
         return self._outside + max(entry.floor_bytes for _, entry, _ in self._work)
+
+    @property
+    def room(self) -> int:
+        return self.budget - self._outside - self.reserve_bytes(self.budget)
+
+    @property
+    def whole_graph(self) -> Graph:
+        """Under a layout: what the processes share out."""
+        assert self._job is not None and self._job.graph is not None
+        return self._job.graph
 
     def reserve_bytes(self, budget: int) -> int:
         return int(budget * SCRATCH_SHARE) if self._account.absent else self._recorder.device.reserve_bytes(budget)
@@ -63,10 +76,12 @@ class Rehearsal:
             taken = {cell: set(options) for cell, options in account.precision.choices.options.items()}
             parts = self._parts(account, taken, self.extra_micro_batches)
             lossy = account.precision.listed(taken)
-        hardware = account.planner.hardware
+        hardware = self.hardware
         device = hardware.name if account.absent else self._recorder.device.name
         setting = Setting(account.budget, device, hardware, tuple(self._notes), lossy)
-        return Plan(parts, self._job.described(setting) if self._job else setting)
+        if self._job is not None:
+            setting = self._job.described(setting)._replace(bubble_seconds=_bubble(parts, self._job.mesh, hardware))
+        return Plan(parts, setting)
 
     def _parts(self, account: Account, taken: dict[Cell, set[str]], extra: int) -> list[Part]:
         """The last micro-batch goes first: it has the update, and so decides where state lives."""
@@ -76,6 +91,8 @@ class Rehearsal:
         held: dict[Cell | None, _Held] = {}
         trained = [work for work in self._work if any(op.phase is Phase.BACKWARD for op in work.entry.graph.ops)]
         middle = trained[len(trained) // 3 : 2 * len(trained) // 3]
+        mesh = self._job.mesh if self._job else Mesh()
+        in_flight = min(len(trained) + extra, mesh.pipeline - mesh.position("pipeline"))
         done: dict[object, Compiled] = {}
         for work in reversed(self._work):
             segment, entry, _ = work
@@ -84,7 +101,9 @@ class Rehearsal:
             used = {version.cell() for version in segment.versions.values()}
             idle, idle_host = (sum(h[side] for cell, h in held.items() if cell not in used) for side in (0, 1))
             room = max(entry.floor_bytes, budget - self._outside - self.reserve_bytes(budget))
-            share, forms = entry.share(room, idle), entry.forms
+            share, forms, kept = entry.share(room, idle), entry.forms, 0
+            if in_flight > 1:
+                share = among(in_flight, share, kept := kept_bytes(forms))
             if (entry, share) not in done:
                 if changes := account.precision.decide(graph, cells, share, len(self._work) + extra, taken, priced):
                     forms = Forms(with_changes(graph, changes), planner.host_room)
@@ -98,9 +117,20 @@ class Rehearsal:
                     held[cell] = _Held(
                         values[name].size * places[name].device, size_class(values[name].nbytes) * places[name].host
                     )
+            idle += max(0, in_flight - 1) * max(0, compiled.footprint.peak_bytes - kept)
             staying = min(idle, max(0, room - compiled.footprint.peak_bytes))
             idle_host = min(idle_host + idle - staying, max(0, planner.host_room - compiled.footprint.host_peak_bytes))
             unit, repeats = segment.unit, 1 + extra * any(work is other for other in middle)
             syncs = tuple(self._syncs.get(unit.number, ()))
             parts.append(Part(compiled, self._outside + staying, idle_host, unit.number, unit.seen, syncs, repeats))
         return parts[::-1]
+
+
+def _bubble(parts: Sequence[Part], mesh: Mesh, hardware: Hardware) -> float:
+    """A stage waits while a micro-batch goes through the others, which are taken to be as slow as it is."""
+    if mesh.pipeline == 1 or not parts:
+        return 0.0
+    part, costs = max(parts, key=lambda part: part.repeats), Costs(hardware)
+    times = [(step.op.phase, costs.device(step.op)) for step in part.compiled.schedule.program.steps]
+    share = sum(time for phase, time in times if phase is not Phase.UPDATE) / (sum(time for _, time in times) or 1)
+    return (mesh.pipeline - 1) * part.compiled.seconds * share

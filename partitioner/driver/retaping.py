@@ -97,6 +97,8 @@ class Template:
             ops = [op for op in group if op.target is not deliver]
             self.pieces[stage] = [self._row(whole, op) for op in ops]
             self.outgoing[stage] = sum(rounded(sent_bytes(op)) for op in ops if op.target is send)
+        begun = itertools.accumulate(-1 if stage % 2 else 1 for stage in self.pieces if stage ^ 1 in self.pieces)
+        self.in_flight = max(begun, default=1)
         # What the processes of one model must have in common, and what the replicas of one part must.
         self.model = [f"{op.describe()}: {op}" for op in graph.ops] + [str(sorted(graph.live))] if local.talks else []
         shared = (op for op in local.ops if op.target in STARTS and op.args[0].name in ("shard", "data"))
@@ -176,7 +178,7 @@ class Retaped:
             records[stage] = unit.records[first:]
         self.pieces = [Piece(s, whole.units[s // 2], records[s], template.outgoing[s]) for s in template.pieces]
         for unit in whole.units:
-            unit.staged = []
+            unit.staged, unit.in_flight = [], template.in_flight
 
     def _bind(self, whole: Whole, template: Template, stand_ins: Mapping[int, Version]) -> dict[int, Version]:
         """A value that is whole is its own version. A piece gets one."""

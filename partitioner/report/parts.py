@@ -44,3 +44,4 @@ class Setting(NamedTuple):
     lasting: Mapping[str, Sequence[str]]  # the lossy options that outlast a step, with their parameters' names
     began: float = 0.0  # by `time.perf_counter`
     layout: tuple[tuple[str, str], ...] = ()  # rows for the summary
+    bubble_seconds: float = 0.0  # that a pipeline's stage waits for the others. Only a dry run has it.

@@ -79,7 +79,7 @@ def summarize(parts: Sequence[Part], setting: Setting) -> Summary:
     peak = max((p.compiled.footprint.peak_bytes + p.other_bytes for p in parts), default=0)
     host_peak = max((p.compiled.footprint.host_peak_bytes + p.other_host_bytes for p in parts), default=0)
     on_disk = max((p.compiled.footprint.disk_peak_bytes for p in parts), default=0)
-    seconds = sum(p.seconds * p.repeats for p in parts)
+    seconds = sum(p.seconds * p.repeats for p in parts) + setting.bubble_seconds
     bound = sum(p.compiled.lower_bound_seconds(setting.budget) * p.repeats for p in parts)
     rows = {
         "device peak": f"{format_bytes(peak)} of {format_bytes(setting.budget)}, predicted",
@@ -96,6 +96,8 @@ def summarize(parts: Sequence[Part], setting: Setting) -> Summary:
         read, written = (format_bytes(counts[a] + counts[b]) for a, b in (("read", "load"), ("write", "spill")))
         rows["disk"] = f"{read} read, {written} written, {format_bytes(on_disk)} held at most"
     rows |= dict(setting.layout)
+    if setting.bubble_seconds:
+        rows["bubble"] = f"{format_seconds(setting.bubble_seconds)} of that time waiting for other stages"
     if counts["collectives"]:
         counts["sent pipeline"] += counts["sent forward"]
         axes = ", ".join(f"{axis} {format_bytes(counts[f'sent {axis}'])}" for axis in AXES if counts[f"sent {axis}"])

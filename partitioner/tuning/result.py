@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from partitioner import files, profiles
+from partitioner.layouts import Layout
 from partitioner.passes.hardware import PROFILES, Hardware
 from partitioner.runtime.errors import format_bytes, format_seconds
 
@@ -114,6 +115,8 @@ def table(rows: list[Any]) -> str:
 def _literal(value: Any) -> str:
     if isinstance(value, Hardware):
         return repr(value.name) if PROFILES.get(value.name) is value else ""
+    if isinstance(value, Layout):
+        return f"partitioner.Layout({value._mesh(rank=0) if value != Layout() else ''})"
     if isinstance(value, Mapping):
         return repr({key: sorted([item] if isinstance(item, str) else item) for key, item in value.items()})
     if isinstance(value, set | frozenset | list | tuple):

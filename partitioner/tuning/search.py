@@ -155,6 +155,8 @@ class Search:
         hardware = account.planner.hardware
         if account.absent or not profiles.describes(hardware, device):
             return f"the {hardware.name} is not here"
+        if account.planner.options.spreads:
+            return "the processes of a layout would not all time the same settings"
         if disabled():  # steps would run eagerly, and nothing could put back what they wrote
             return "PARTITIONER_DISABLE is set"
         if self.trials.on_meta and not can_materialise:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from partitioner.driver.rehearsal import Rehearsal
 from partitioner.driver.savepoint import savepoint
 from partitioner.options import parse_options
+from partitioner.passes.hardware import USUAL_LINKS
 from partitioner.plan import Plan
 from partitioner.steps import Runner
 from partitioner.tuning.accumulation import RECORDED, accumulating, after_each_backward
@@ -31,6 +32,11 @@ class Trials:
         self.backwards = 1  # in one micro-batch. None are added to a step that has 0, since it loops itself.
         self.runner: Runner | None = None  # of the latest dry run
         self.on_meta = False
+        self.links = USUAL_LINKS
+        self.rank: int | None = None  # to plan for, in a job that is not there
+
+    def _runner(self, options: Mapping[str, Any]) -> Runner:
+        return Runner(replace(parse_options(**options), links=self.links, rank=self.rank))
 
     def _arguments(self, micro_batch: int) -> tuple[Any, ...]:
         made = self.make_args(micro_batch)
@@ -47,13 +53,13 @@ class Trials:
             with after_each_backward(lambda: counts.append(counts.pop() + 1)):
                 return self.step(*args)
 
-        with Runner(parse_options(**options)).rehearsal(counting, self._arguments(micro_batch), {}, self.absent):
+        with self._runner(options).rehearsal(counting, self._arguments(micro_batch), {}, self.absent):
             return counts[-1]
 
     @contextlib.contextmanager
     def rehearsal(self, micro_batch: int, accumulation: int, options: Mapping[str, Any]) -> Iterator[Rehearsal]:
         step = accumulating(self.step, self._recorded(accumulation), self.backwards)
-        self.runner = Runner(parse_options(**options))
+        self.runner = self._runner(options)
         with self.runner.rehearsal(step, self._arguments(micro_batch), {}, self.absent) as rehearsal:
             self.on_meta = rehearsal.on_meta
             rehearsal.extra_micro_batches = accumulation - self._recorded(accumulation) if self.backwards else 0

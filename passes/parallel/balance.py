@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Collection
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,10 +14,19 @@ from partitioner.passes.ir import Graph, Op, Phase
 SLACK = 1.05  # a narrower cut may make the slowest stage this much slower
 
 
-def choose_stages(graph: Graph, count: int, weights: Collection[int], costs: Costs) -> dict[int, int]:
-    """The stages that use each weight, as bits. With too few weights, the last stages get none."""
+class Balance(NamedTuple):
+    masks: dict[int, int]  # the stages that use each weight, as bits
+    shares: list[float]  # of the time. With too few weights, the last stages get none and are left out.
+    widest_bytes: int  # between two stages
+
+
+def choose_stages(graph: Graph, count: int, weights: Collection[int], costs: Costs) -> Balance:
     first = next(op.stage for op in graph.ops if op.phase is Phase.FORWARD and any(n in weights for n in op.reads))
-    ops = [op for op in graph.ops if op.phase is Phase.FORWARD and op.stage == first]
+    ops, from_weights = [], {name for name, value in graph.values.items() if value.weight}
+    for op in graph.ops:  # each stage makes the rest for itself
+        if op.phase is Phase.FORWARD and op.stage == first and not from_weights.isdisjoint(op.reads):
+            ops.append(op)
+            from_weights.update(op.makes)
     uses = [(i, name) for i, op in enumerate(ops) for name in op.reads if name in weights]
     crossing = _crossing_bytes(graph, ops)
     users = sorted({position for position, _ in uses})
@@ -26,7 +36,7 @@ def choose_stages(graph: Graph, count: int, weights: Collection[int], costs: Cos
         *(low + 1 + int(crossing[low + 1 : high + 1].argmin()) for low, high in itertools.pairwise(users)),
         len(ops),
     ]
-    elapsed = np.cumsum([0.0, *(0.0 if op.facts.collective else costs.kernel(op) for op in ops)])[edges]
+    elapsed = np.cumsum([0.0, *(0.0 if op.facts.collective else costs.device(op) for op in ops)])[edges]
     seconds = elapsed[None, :] - elapsed[:, None]
     seconds[np.tril_indices(len(edges))] = np.inf
     count = min(count, len(users))
@@ -45,17 +55,18 @@ def choose_stages(graph: Graph, count: int, weights: Collection[int], costs: Cos
     masks = dict.fromkeys(weights, 0)
     for position, name in uses:
         masks[name] |= 1 << sum(edges[start] <= position for start in starts[:-1])
-    return {name: mask or 1 << (count - 1) for name, mask in masks.items()}
+    shares = (np.diff(elapsed[[0, *starts]]) / elapsed[-1]).tolist()
+    widest = int(max((crossing[edges[start]] for start in starts[:-1]), default=0))
+    return Balance({name: mask or 1 << (count - 1) for name, mask in masks.items()}, shares, widest)
 
 
 def _crossing_bytes(graph: Graph, ops: list[Op]) -> np.ndarray:
-    """Before each op: what has been made from weights, and is still to be read."""
+    """Before each op: what has been made, and is still to be read."""
     made: dict[int, int] = {}
     last_read: dict[int, int] = {}
     for position, op in enumerate(ops):
         last_read.update(dict.fromkeys(op.reads, position))
-        if any(name in made or graph.values[name].weight for name in op.reads):
-            made.update(dict.fromkeys(op.makes, position))
+        made.update(dict.fromkeys(op.makes, position))
     changes = np.zeros(len(ops) + 2)
     for name, position in made.items():
         changes[position + 1] += graph.values[name].nbytes

@@ -37,7 +37,7 @@ def decide(
         given = {name: p.chunk for name, p in (placements | dict(known)).items()}
         graph = TensorPass(graph, mesh.channel("tensor"), given).run().graph
     if mesh.pipeline > 1:
-        masks = choose_stages(graph, mesh.pipeline, new, costs)
+        masks = choose_stages(graph, mesh.pipeline, new, costs).masks
         everywhere = (1 << mesh.pipeline) - 1
         placements |= {n: p._replace(stages=Stages(masks[n])) for n, p in placements.items() if masks[n] != everywhere}
     saved = saved_bytes(graph) // mesh.pipeline
@@ -56,6 +56,11 @@ def saved_bytes(graph: Graph) -> int:
     return sum(graph.sizes[name] for name in made & (later | graph.live))
 
 
+def state_bytes(weight: Value, coded: bool = False) -> int:
+    master = 4 * (weight.dtype.itemsize < 4)
+    return weight.nbytes // weight.dtype.itemsize * (master + _PRICE_OF_STATE // (4 if coded else 1))
+
+
 def _with_levels(
     values: Mapping[int, Value], placements: dict[int, Placement], count: int, wishes: Wishes
 ) -> dict[int, Placement]:
@@ -67,9 +72,7 @@ def _with_levels(
 
     def held(name: int) -> int:
         placement, weight, trained = placements[name], values[name].nbytes, name in wishes.trained
-        master = 4 * (values[name].dtype.itemsize < 4)
-        state = numel[name] * (master + _PRICE_OF_STATE // (4 if placement.state8 else 1))
-        parts = state * trained, weight * trained, weight
+        parts = state_bytes(values[name], placement.state8) * trained, weight * trained, weight
         return sum(nbytes // (count if placement.level > level else 1) for level, nbytes in enumerate(parts))
 
     for name in shardable:

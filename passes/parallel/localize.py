@@ -8,6 +8,7 @@ from typing import NamedTuple
 from partitioner.passes.ir import Graph, Op, Value
 from partitioner.passes.ops import aten
 from partitioner.passes.parallel.coded import to_code, use_codes
+from partitioner.passes.parallel.flags import own_flags
 from partitioner.passes.parallel.prefetch import overlap
 from partitioner.passes.parallel.replicas import ReplicaPass
 from partitioner.passes.parallel.rewriting import Part, Values, beside
@@ -53,7 +54,7 @@ def localize(
                 homes[name] = part.homes[local].name, spread._replace(**{axis: part.homes[local].state})
         return part.graph
 
-    talks = False
+    graph, talks = own_flags(graph), False
     if mesh.tensor > 1:
         graph = follow("tensor", TensorPass(graph, mesh.channel("tensor"), states("tensor")).run())
         talks = any(op.facts.collective for op in graph.ops)

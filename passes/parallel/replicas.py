@@ -15,7 +15,7 @@ import torch
 
 from partitioner.passes.ir import Graph, Op, Phase, Ref, Value
 from partitioner.passes.ops import ACCUMULATE, CAST, aten
-from partitioner.passes.parallel.rewriting import CONTIGUOUS, FINDS_INFINITIES, Home, Rewriter, norm_order
+from partitioner.passes.parallel.rewriting import CONTIGUOUS, Home, Rewriter, checks_one_gradient, norm_order
 from partitioner.passes.parallel.states import (
     SHARDS_GRADIENT,
     SHARDS_WEIGHT,
@@ -86,7 +86,7 @@ class ReplicaPass(Rewriter):
             self._average_what_is_due()
         if op.target is ACCUMULATE and op.phase is Phase.BACKWARD and len(op.reads) == 2 and self._accumulate(op):
             return True
-        checks = op.facts.name == FINDS_INFINITIES and len(op.refs) == 3
+        checks = checks_one_gradient(op)
         self.settle(op.reads[:1] if checks else op.reads)
         shard = next((ref for ref in op.refs if self._is_shard(ref)), None)
         # Elsewhere than in an update, a whole operand differs from one replica to the next.

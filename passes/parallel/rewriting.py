@@ -19,7 +19,6 @@ from partitioner.runtime.machine import ShapeOf
 from partitioner.runtime.mesh import Channel
 
 CONTIGUOUS = {"memory_format": torch.contiguous_format}
-FINDS_INFINITIES = "_amp_foreach_non_finite_check_and_unscale_"
 _FILLS = ("zeros_like", "ones_like", "full_like")
 
 
@@ -44,6 +43,12 @@ def beside(op: Op, target: Any, args: Sequence[Any], outputs: Sequence[Ref] = ()
     """A new op in the place of another."""
     context = {"phase": op.phase, "module": op.module, "source": op.source, "flags": op.flags, "stage": op.stage}
     return Op(-1, target, tuple(args), fields.pop("kwargs", {}), tuple(outputs), **context, **fields)
+
+
+def checks_one_gradient(op: Op) -> bool:
+    """For infinities, as a GradScaler does. The gradient and the flag are its first two operands."""
+    checks = op.target is aten._amp_foreach_non_finite_check_and_unscale_.default
+    return checks and len(op.args[0]) == 1 and type(op.args[0][0]) is type(op.args[1]) is Ref
 
 
 def norm_order(op: Op) -> float | None:
@@ -243,10 +248,10 @@ class Rewriter(Values):
 
     def check_for_infinities(self, op: Op, grad: Ref) -> bool:
         """A GradScaler's check of one piece of a gradient. The flag is set if any process sets it."""
-        _, flag, scale = op.refs
+        _, flag, *scale = op.refs
         if self.state(flag.value) not in (None, MAX) or self.values[flag.value].lent:
             return False
         self.homes[flag.value] = Home(self.local(flag.value), MAX)
-        refs = grad, Ref(self.local(flag.value), flag.layout), Ref(self.whole(scale.value), scale.layout)
+        refs = grad, Ref(self.local(flag.value), flag.layout), *(Ref(self.whole(s.value), s.layout) for s in scale)
         self.emit_divided(op, refs, [None] * len(op.outputs))
         return True

@@ -56,9 +56,9 @@ class StagePass(Values):
         self.masks = dict.fromkeys(graph.values, self.all) | {n: s.mask for n, s in given.items() if s}
         self.terms = {name for name, stages in given.items() if stages and stages.terms}
         self._tied = {
-            graph.values[name].nbytes // graph.values[name].dtype.itemsize
-            for name, stages in given.items()
-            if stages and graph.values[name].weight and stages.mask.bit_count() > 1
+            value.nbytes // value.dtype.itemsize
+            for name, value in graph.values.items()
+            if value.weight and name not in graph.producer and self.masks[name].bit_count() > 1
         }
         self._summed: dict[int, int] = {}
         self.talks = False
@@ -133,6 +133,10 @@ class StagePass(Values):
         written = sorted((old for old, _ in op.writes), key=lambda name: -values[name].nbytes)
         if fixed := [masks[name] for name in written if values[name].lent or values[name].weight]:
             return functools.reduce(operator.or_, fixed)
+        if written and op.phase is Phase.UPDATE and values[written[0]].nbytes > SMALL_BYTES:
+            mask = masks[written[0]]  # each copy of a tied weight's gradient is clipped where it is
+            if all(values[name].nbytes <= SMALL_BYTES for name in op.reads if mask & ~masks[name]):
+                return mask
         if placed := [masks[name] for name in written if masks[name] != self.all]:
             return shared or placed[0]
         if shared != self.all and op.phase is not Phase.UPDATE and not op.facts.collective:

@@ -10,7 +10,7 @@ from partitioner.passes.ir import Op, Phase, Ref, Value
 from partitioner.passes.ops import ACCUMULATE, CAST, LOOKUP, LOOKUP_BACKWARD, NLL, aten
 from partitioner.passes.parallel import cuts
 from partitioner.passes.parallel.cuts import Cut, Division, cut_of, local_layout
-from partitioner.passes.parallel.rewriting import FINDS_INFINITIES, Home, Rewriter, with_refs
+from partitioner.passes.parallel.rewriting import Home, Rewriter, checks_one_gradient, with_refs
 from partitioner.passes.parallel.states import State, covers, row
 from partitioner.runtime.errors import UnsupportedError
 from partitioner.runtime.kernels import vocabulary
@@ -51,7 +51,7 @@ class TensorPass(Rewriter):
             refs = [Ref(self.local(ref.value), ref.layout) for ref in op.refs]
             self.emit_divided(op, refs, [ref and (ref.layout, SUM) for ref in op.outputs])
             return True
-        if op.facts.name == FINDS_INFINITIES and len(op.refs) == 3 and (cut := self._cut(op.refs[0])):
+        if checks_one_gradient(op) and (cut := self._cut(op.refs[0])):
             return self.check_for_infinities(op, self._operand(op.refs[0], cut))
         self.settle(op.reads)
         if op.target is LOOKUP_BACKWARD:

@@ -1,0 +1,124 @@
+"""Rank the layouts of a job that is not there: estimate them all, then plan and simulate the leaders."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from partitioner.layouts import Layout
+from partitioner.passes.cost import Costs
+from partitioner.passes.parallel.estimate import Survey
+from partitioner.plan import Plan
+from partitioner.runtime.errors import BudgetError, UnsupportedError, format_bytes, format_seconds
+from partitioner.tuning.result import table
+from partitioner.tuning.trials import Trials
+
+MAX_GPUS = 1 << 16
+MAX_STAGES = 256
+SIMULATED, MAX_TRIED = 3, 8
+SHOWN = 12
+
+
+class Ranked(NamedTuple):
+    layout: Layout
+    accumulation: int  # micro-batches of each replica
+    estimate: float  # seconds
+    stage: int  # the slowest, by the estimate
+    plan: Plan | None = None  # of that stage
+    refusal: Exception | None = None
+
+    @property
+    def rank(self) -> int:
+        return self.layout._mesh(rank=0).at_stage(self.stage).rank
+
+    @property
+    def seconds(self) -> float:
+        return self.plan.seconds if self.plan else self.estimate
+
+
+def _divisors(number: int) -> list[int]:
+    return sorted({n for i in range(1, math.isqrt(number) + 1) if not number % i for n in (i, number // i)})
+
+
+class Ranking:
+    def __init__(self, trials: Trials, micro_batch: int, options: Mapping[str, Any], report: Callable[[str], None]):
+        self.trials, self.micro_batch, self.options, self.report = trials, micro_batch, options, report
+        report("Recording a step")
+        trials.rank = 0
+        with trials.rehearsal(micro_batch, 1, {**options, "layout": Layout(pipeline=2)}) as rehearsal:
+            self._graph, self._room = rehearsal.whole_graph, rehearsal.room
+            self._costs = Costs(rehearsal.hardware)
+        self._surveys: dict[int, Survey] = {}
+
+    def best_first(self, gpus: int, micro_batches: int, given: Sequence[Layout] = ()) -> list[Ranked]:
+        """For a step of so many micro-batches in all. Each `given` layout is simulated, and no other is ranked."""
+        found = [self._estimate(layout, micro_batches) for layout in given] or [*self._all(gpus, micro_batches)]
+        if not found:
+            raise ValueError(
+                f"no layout of {gpus} GPUs suits this model and {micro_batches} micro-batches in a step. "
+                "Make the batch a multiple of --gpus."
+            )
+        found.sort(key=lambda each: each.estimate)
+        for position in range(len(found) if given else min(len(found), MAX_TRIED)):
+            if given or sum(each.plan is not None for each in found) < SIMULATED:
+                found[position] = self._simulate(found[position])
+        return sorted(found, key=lambda each: (each.refusal is not None, each.plan is None, each.seconds))
+
+    def _survey(self, tensor: int) -> Survey:
+        if tensor not in self._surveys:
+            self.report(f"Estimating layouts with tensor={tensor}")
+            self._surveys[tensor] = Survey(self._graph, tensor, self._costs)
+        return self._surveys[tensor]
+
+    def _all(self, gpus: int, micro_batches: int) -> Iterator[Ranked]:
+        """A tensor group stays inside a machine. Of the ways to divide the replicas, only the best is kept."""
+        for tensor in _divisors(math.gcd(gpus, self.trials.links.per_node)):
+            survey = self._survey(tensor)
+            for pipeline in _divisors(gpus // tensor) if survey.splits else ():
+                replicas = gpus // tensor // pipeline
+                if pipeline > MAX_STAGES or micro_batches % replicas or len(survey.stages(pipeline)) < pipeline:
+                    continue
+                sizes = {"tensor": tensor, "pipeline": pipeline}
+                layouts = (Layout(data=data, shard=replicas // data, **sizes) for data in _divisors(replicas))
+                yield min((self._estimate(layout, micro_batches) for layout in layouts), key=lambda e: e.estimate)
+
+    def _estimate(self, layout: Layout, micro_batches: int) -> Ranked:
+        mesh, count = layout._mesh(rank=0), micro_batches // layout.data_ranks
+        if micro_batches % layout.data_ranks:
+            raise ValueError(f"a step's {micro_batches} micro-batches do not divide among the replicas of ({mesh}).")
+        return Ranked(layout, count, *self._survey(layout.tensor).estimate(mesh, count, self._room))
+
+    def _simulate(self, ranked: Ranked) -> Ranked:
+        self.report(f"Planning {ranked.layout._mesh(rank=0)}")
+        self.trials.rank, options = ranked.rank, {**self.options, "layout": ranked.layout}
+        try:
+            return ranked._replace(plan=self.trials.plan(self.micro_batch, ranked.accumulation, options))
+        except (BudgetError, UnsupportedError) as error:
+            return ranked._replace(refusal=error.with_traceback(None))
+
+
+def as_table(ranking: Sequence[Ranked], amount: int, unit: str) -> str:
+    """A step is `amount` of `unit`."""
+    rows = [("data", "shard", "tensor", "pipeline", "micro-batches", "peak", "step", f"{unit}/s", "")]
+    for each in [*ranking[:SHOWN], *(each for each in ranking[SHOWN:] if each.refusal)]:
+        sizes = map(str, (*_sizes(each.layout).values(), each.accumulation))
+        peak = format_bytes(each.plan.peak_bytes) if each.plan else ""
+        speed = ("", "") if each.refusal else (format_seconds(each.seconds), f"{amount / each.seconds:,.0f}")
+        how = str(each.refusal).partition(". ")[0] if each.refusal else "simulated" if each.plan else "estimated"
+        rows.append((*sizes, peak, *speed, how))  # type: ignore[arg-type]
+    return f"Layouts, best first. Every figure is modelled.\n{table(rows)}"
+
+
+def as_json(ranking: Sequence[Ranked], tokens: int) -> list[dict[str, Any]]:
+    return [
+        _sizes(each.layout)
+        | {"accumulation": each.accumulation, "simulated": each.plan is not None, "estimated_seconds": each.estimate}
+        | {"peak_bytes": each.plan and each.plan.peak_bytes, "refusal": each.refusal and str(each.refusal)}
+        | {"seconds": each.seconds, "tokens_per_second": tokens / each.seconds}
+        for each in ranking
+    ]
+
+
+def _sizes(layout: Layout) -> dict[str, Any]:
+    return {axis: getattr(layout, axis) for axis in ("data", "shard", "tensor", "pipeline")}

@@ -1,0 +1,108 @@
+"""A quick estimate of a step's time under each of many layouts, to choose the few that are worth planning.
+
+It takes sums from one micro-batch's graph, and gives up memory in the order in which a plan usually does.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from partitioner.passes.cost import Costs, link_speed, network_seconds
+from partitioner.passes.ir import Graph, Phase
+from partitioner.passes.parallel.balance import choose_stages
+from partitioner.passes.parallel.decide import saved_bytes, state_bytes
+from partitioner.passes.parallel.flags import own_flags
+from partitioner.passes.parallel.splits import choose_splits
+from partitioner.passes.parallel.tensor import TensorPass
+from partitioner.runtime.kernels.collectives import STARTS
+from partitioner.runtime.mesh import Mesh
+
+RECOMPUTABLE = 0.9  # of what forward saves. The rest is each block's input.
+CPU_PASSES = 3.5  # the CPU's update moves this many times the bytes of the state
+
+
+class Estimate(NamedTuple):
+    seconds: float
+    stage: int  # the slowest
+
+
+class _Stage(NamedTuple):
+    share: float  # of the compute
+    weights: int  # bytes
+    gradients: int
+    state: int
+
+
+class Survey:
+    """One process's part of a micro-batch and its update, for one size of the tensor axis."""
+
+    def __init__(self, graph: Graph, tensor: int, costs: Costs) -> None:
+        graph, self.costs = own_flags(graph), costs
+        used = {name for op in graph.ops if op.phase is Phase.FORWARD for name in op.reads}
+        self._weights = {name for name in used if graph.values[name].weight and name not in graph.producer}
+        self._trained = {n for n in self._weights if n in graph.overwriter} or self._weights
+        self.splits = tensor == 1
+        if tensor > 1:
+            chunks, _ = choose_splits(graph, tensor, self._weights, {})
+            channel = Mesh(tensor=tensor).channel("tensor")
+            self.splits, graph = bool(chunks), TensorPass(graph, channel, chunks).run().graph
+        self._graph, self._saved = graph, saved_bytes(graph)
+        self._seconds = dict.fromkeys(Phase, 0.0)
+        for op in graph.ops:
+            talking = op.target in STARTS and op.phase is not Phase.UPDATE
+            self._seconds[op.phase] += network_seconds(op, costs.hardware.links) if talking else costs.device(op)
+        self._stages: dict[int, tuple[list[_Stage], int]] = {}
+
+    def stages(self, count: int) -> list[_Stage]:
+        """Fewer, if there are not enough weights."""
+        return self._cut(count)[0]
+
+    def _cut(self, count: int) -> tuple[list[_Stage], int]:
+        if count not in self._stages:
+            values, cut = self._graph.values, choose_stages(self._graph, count, self._weights, self.costs)
+            stages = []
+            for stage, share in enumerate(cut.shares):
+                own = {name for name, mask in cut.masks.items() if mask >> stage & 1}
+                trained = [values[name] for name in own & self._trained]
+                weights, gradients = sum(values[name].nbytes for name in own), sum(value.nbytes for value in trained)
+                stages.append(_Stage(share, weights, gradients, sum(map(state_bytes, trained))))
+            self._stages[count] = stages, cut.widest_bytes
+        return self._stages[count]
+
+    def estimate(self, mesh: Mesh, micro_batches: int, room: int) -> Estimate:
+        stages, crossing = self._cut(mesh.pipeline)
+        passing = crossing / link_speed(mesh.channel("pipeline"), self.costs.hardware.links)
+        totals = []
+        for position, stage in enumerate(stages):
+            each, once = self._stage(mesh, stage, min(micro_batches, mesh.pipeline - position), room)
+            each += passing * ((position > 0) + (position < len(stages) - 1))
+            totals.append(Estimate((micro_batches + mesh.pipeline - 1) * each + once, position))
+        return max(totals)
+
+    def _stage(self, mesh: Mesh, stage: _Stage, in_flight: int, room: int) -> tuple[float, float]:
+        """Seconds for each micro-batch, and for the rest of the step."""
+        hardware, count = self.costs.hardware, mesh.shard
+        forward, backward = (self._seconds[phase] * stage.share for phase in (Phase.FORWARD, Phase.BACKWARD))
+        saved, others = self._saved * stage.share * in_flight, 1 - 1 / count
+        excess = stage.weights + stage.gradients + stage.state / count + saved - room
+
+        def give_up(nbytes: float) -> float:
+            """The fraction of these that has to go."""
+            nonlocal excess
+            taken = min(max(excess, 0), nbytes)
+            excess -= taken
+            return taken / nbytes if nbytes else 0.0
+
+        scattered, gathered = give_up(stage.gradients * others), give_up(stage.weights * others)
+        recomputed, on_host = give_up(saved * RECOMPUTABLE), give_up(stage.state / count)
+        shard, data = (link_speed(mesh.channel(axis), hardware.links) for axis in ("shard", "data"))
+        sharding = others * (scattered * stage.gradients + gathered * stage.weights) / shard
+        streaming = 2 * max(excess, 0) / in_flight / hardware.link_bytes_per_second
+        each = max(forward * (1 + recomputed) + backward, sharding, streaming)
+        averaging = others * (2 - scattered - gathered) * stage.gradients / shard
+        averaging += 2 * (1 - 1 / mesh.data) * stage.gradients / count / data
+        total = sum(other.gradients for other in self._cut(1)[0]) or 1
+        update = self._seconds[Phase.UPDATE] * stage.gradients / total * (1 - on_host)
+        update += on_host * CPU_PASSES * stage.state / hardware.cpu_bytes_per_second
+        update += on_host * 2 * stage.gradients / hardware.link_bytes_per_second
+        return each, update / count + max(averaging / 2, averaging - backward)
