@@ -48,6 +48,8 @@ bench: $(VENV)/dev
 	$(BIN)/python tests/benchmarks/planning.py
 	$(BIN)/python tests/benchmarks/published.py
 	PYTHONPATH=tests $(BIN)/python tests/benchmarks/predictions.py
+	PYTHONPATH=tests $(BIN)/python tests/benchmarks/layouts.py
+	$(BIN)/python tests/benchmarks/published_layouts.py
 
 # It uses whichever of deepspeed, bitsandbytes and liger-kernel are installed. ARGS="--device virtual" rehearses.
 bench-gpu: $(VENV)/dev

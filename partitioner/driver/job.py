@@ -90,6 +90,8 @@ class Job:
             version = whole.inputs[name]
             if version.spread is None and (cut := self._cut(weights[name], version, placement)):
                 given[name], stand_ins[name] = cut[0], cut[1] or Version(weights[name], version.value)
+        if stand_ins and not self.dry:
+            self.device.pool.trim()  # nothing as large as a whole weight may be asked for again
         key = whole.key(), tuple(given.items()), tuple(placements.items()), self._bucket_bytes
         template = self._templates.pop(key, None)
         if template is None:

@@ -85,6 +85,9 @@ def measure(make_step, tokens):
     for _ in range(WARM_UP):
         step(tokens)
     outside.reset_peak()
+    if hasattr(step, "stats"):
+        step.stats.peak_bytes = 0
+        step._runner.owner.executor._measuring = None
     dist.barrier()
     sent, times = sent_on("lo"), []
     for _ in range(TIMED):
@@ -95,11 +98,12 @@ def measure(make_step, tokens):
     figures = {"seconds": statistics.median(times), "peak": outside.status("VmHWM") - before, "parameters": parameters}
     figures["sent"] = (sent_on("lo") - sent) / TIMED
     if hasattr(step, "plan"):
-        figures |= {"planned": step.plan.bytes_sent, "rows": dict(step.plan._summary.rows)}
+        held = step.stats.peak_bytes + step._runner.owner.device.pool.in_use()
+        figures |= {"planned": step.plan.bytes_sent, "ledger": held}
     return figures
 
 
-def training(layout, kind, layers, width, rows, length, budget=None):
+def training(layout, kind, layers, width, rows, length, budget=None, device="cpu"):
     def make_step(few, narrow):
         model = jobs.llama(layers=few or layers, width=narrow or width, vocabulary=2048)
         parameters, wrapped = sum(param.numel() for param in model.parameters()), model
@@ -123,7 +127,7 @@ def training(layout, kind, layers, width, rows, length, budget=None):
             optimizer.zero_grad()
 
         ours = kind == "ours"
-        return partitioner.compile(step, device="cpu", layout=layout, budget=budget) if ours else step, parameters
+        return partitioner.compile(step, device=device, layout=layout, budget=budget) if ours else step, parameters
 
     return measure(make_step, torch.randint(2048, (rows, length)))
 
@@ -136,17 +140,17 @@ def at_stage(layout, stage):
         return {name: placement._replace(level=placement.level and stage) for name, placement in chosen.items()}
 
     with mock.patch.object(decide, "_with_levels", levels):
-        return training(layout, "ours", 24, 512, 2, 8)
+        return training(layout, "ours", 12, 768, 2, 8, "4GiB", "virtual")
 
 
 def zero(count=4):
-    print("| stage | formula | measured | ratio | planned traffic | measured |\n" + "|---:" * 6 + "|")
+    print("| stage | formula | device's ledger | ratio | process | planned traffic | measured |\n" + "|---:" * 7 + "|")
     for stage, (whole, shared) in enumerate([(16, 0), (8, 8), (4, 12), (0, 16)]):
         results = jobs.run(Layout(shard=count) if stage else Layout(data=count), at_stage, stage, patience=1200)
-        formula, peak = results[0]["parameters"] * (whole + shared / count), max(each["peak"] for each in results)
-        planned, sent = sum(each["planned"] for each in results), results[0]["sent"]
-        sizes = (f"{nbytes / MIB:,.0f} MiB" for nbytes in (formula, peak, planned, sent))
-        print("| {} | {} | {} | {ratio:.2f} | {} | {} |".format(stage, *sizes, ratio=peak / formula), flush=True)
+        formula, planned = results[0]["parameters"] * (whole + shared / count), sum(r["planned"] for r in results)
+        held, peak = max(r["ledger"] for r in results), max(r["peak"] for r in results)
+        sizes = (f"{nbytes / MIB:,.0f} MiB" for nbytes in (formula, held, peak, planned, results[0]["sent"]))
+        print("| {} | {} | {} | {ratio:.2f} | {} | {} | {} |".format(stage, *sizes, ratio=held / formula), flush=True)
 
 
 def peers():
