@@ -38,10 +38,12 @@ def row(plan, name):
 
 @pytest.mark.parametrize("axis", ["shard", "tensor", "pipeline"])
 def test_a_loss_scalers_check_gathers_no_gradient(axis):
-    plain, scaled = (dry_run(jobs.gpt2(), Layout(**{axis: 2}), autocast=d) for d in (torch.bfloat16, torch.float16))
-    assert "non_finite_check" in scaled.source
-    assert 0 <= scaled.bytes_sent - plain.bytes_sent < 1024
-    assert row(scaled, "update") == row(plain, "update")
+    def once_a_step(autocast):  # the rest depends on where the stages are cut
+        three, four = (dry_run(jobs.gpt2(), Layout(**{axis: 2}), 0, count, autocast) for count in (3, 4))
+        assert ("non_finite_check" in four.source) == (autocast is torch.float16)
+        return 4 * three.bytes_sent - 3 * four.bytes_sent
+
+    assert 0 <= once_a_step(torch.float16) - once_a_step(torch.bfloat16) < 1024
 
 
 def test_a_tied_weights_gradient_crosses_once_a_step():

@@ -1,7 +1,9 @@
 """Real processes on gloo against one process on the joined batch."""
 
 import copy
+import functools
 import itertools
+import warnings
 
 import pytest
 import torch
@@ -44,12 +46,30 @@ def test_each_axis_and_each_pair_trains_as_one_process(layout, make):
 
 
 @pytest.mark.parametrize("device", ["virtual", "cpu"])
-@pytest.mark.parametrize("layout", [*ALONE, Layout(shard=3), Layout(pipeline=3)], ids=name_of)
+@pytest.mark.parametrize("layout", [*ALONE, Layout(shard=3)], ids=name_of)
 def test_a_layout_composes_with_offload_and_recomputation(layout, device):
     budget = TIGHT if device == "virtual" else 2 * TIGHT
     results = jobs.run(layout, language_model, jobs.gpt2, {"budget": budget, "device": device})
     if device == "virtual":
         assert any(not rows["link"].endswith(" 0 B to the host") for rows, _ in results)
+
+
+def at_the_floor(layout):
+    model, batches, budget = jobs.gpt2(), tokens(), 100_000
+    for _ in range(4):
+        try:
+            with warnings.catch_warnings(action="error", category=RuntimeWarning):
+                make_step = functools.partial(language_step, micro_batches=4)
+                return train_both(layout, copy.deepcopy(model), make_step, batches, budget=budget) and budget
+        except partitioner.BudgetError as error:
+            floor = torch.tensor(error.minimum_bytes)
+            torch.distributed.all_reduce(floor, torch.distributed.ReduceOp.MAX)
+            budget = int(floor)
+    raise AssertionError(f"{budget} is still refused")
+
+
+def test_a_stages_floor_counts_the_messages_that_are_on_their_way():
+    assert min(jobs.run(Layout(pipeline=3), at_the_floor)) > 100_000
 
 
 def with_dropout(layout):

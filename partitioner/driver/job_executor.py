@@ -13,6 +13,22 @@ from partitioner.trace.storage import Version
 from partitioner.trace.tape import Record, Staged, Unit
 
 
+def _sent_by_now(tail: Piece) -> tuple[int, int]:
+    """The pieces whose messages have a reader, which does not wait for this process: its head, and the last tail."""
+    return tail.stage - 1, tail.stage - 2
+
+
+def _most_outgoing(pieces: list[Piece]) -> int:
+    """The most bytes that are ever on their way. They cannot be moved, so they add to the floor."""
+    waiting, most = dict[int, int](), 0
+    for piece in pieces:
+        waiting[piece.stage] = piece.outgoing_bytes
+        most = max(most, sum(waiting.values()))
+        for stage in _sent_by_now(piece) if piece.stage % 2 else ():
+            waiting.pop(stage, None)
+    return most
+
+
 class JobExecutor(Executor):
     job: Job | None = None
 
@@ -51,7 +67,7 @@ class JobExecutor(Executor):
                     "others. Restart the job from its last checkpoint."
                 )
             retaped = job.retape(account, request.needed)
-            spare_bytes = request.spare_bytes + max(piece.outgoing_bytes for piece in retaped.pieces)
+            spare_bytes = request.spare_bytes + _most_outgoing(retaped.pieces)
             work = split(self.tape, request, account.planner)
             for record in (segment.stranded for segment, _, _ in work if segment.stranded):
                 raise RuntimeError(f"{record.origin[1]} uses a tensor that {recovery.NO_VALUE}")
@@ -76,8 +92,8 @@ class JobExecutor(Executor):
             network.batch = piece.stage
             work = split(self.tape, part._replace(only=(piece.unit, piece.records)), account.planner)
             self._run_work(account, work, part.spare_bytes + piece.outgoing_bytes, may_retry=False)
-            if piece.stage % 2:  # by now these have a reader, which does not wait for this process
-                network.flush(piece.stage - 1, piece.stage - 2)
+            if piece.stage % 2:
+                network.flush(*_sent_by_now(piece))
         network.flush()
 
     def _from_inputs_alone(self, request: Request) -> list[Staged] | None:
