@@ -36,14 +36,17 @@ def row(plan, name):
     return dict(plan._summary.rows)[name]
 
 
-@pytest.mark.parametrize("axis", ["shard", "tensor", "pipeline"])
-def test_a_loss_scalers_check_gathers_no_gradient(axis):
-    def once_a_step(autocast):  # the rest depends on where the stages are cut
-        three, four = (dry_run(jobs.gpt2(), Layout(**{axis: 2}), 0, count, autocast) for count in (3, 4))
-        assert ("non_finite_check" in four.source) == (autocast is torch.float16)
-        return 4 * three.bytes_sent - 3 * four.bytes_sent
+def once_a_step(layout, autocast):
+    """The traffic that does not grow with the micro-batches, and so does not depend on where stages are cut."""
+    three, four = (dry_run(jobs.gpt2(vocabulary=4096), layout, 0, count, autocast) for count in (3, 4))
+    assert ("non_finite_check" in four.source) == (autocast is torch.float16)
+    return 4 * three.bytes_sent - 3 * four.bytes_sent
 
-    assert 0 <= once_a_step(torch.float16) - once_a_step(torch.bfloat16) < 1024
+
+@pytest.mark.parametrize("axis", ["shard", "tensor", "pipeline"])
+def test_a_loss_scaler_and_its_casts_make_no_gradient_cross(axis):
+    plain, scaled = (once_a_step(Layout(**{axis: 2}), dtype) for dtype in (torch.bfloat16, torch.float16))
+    assert 0 <= scaled - plain < 1024
 
 
 def test_a_tied_weights_gradient_crosses_once_a_step():

@@ -3,6 +3,7 @@
 import copy
 import functools
 import itertools
+import re
 import warnings
 
 import pytest
@@ -205,8 +206,9 @@ def under_autocast(layout, budget):
 
 def test_under_autocast_weights_are_gathered_in_16_bits():
     for source in jobs.run(Layout(shard=2), under_autocast, TIGHT):
-        gathered = [line for line in source.splitlines() if "all_gather," in line]
-        assert len(gathered) > 30
+        dtypes = dict(re.findall(r"^# (L\d+) = (\w+)", source, re.MULTILINE))
+        gathered = [dtypes[layout] for layout in re.findall(r"all_gather, .* out=\[v\d+\[(L\d+)", source)]
+        assert gathered.count("bfloat16") >= 8 and gathered.count("bfloat16") > gathered.count("float32")
     jobs.run(Layout(tensor=2, pipeline=2), under_autocast, 1 << 30)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from partitioner.passes.cost import Costs
 from partitioner.passes.ir import Graph, Op, Phase
+from partitioner.passes.ops import CAST
 
 SLACK = 1.05  # a narrower cut may make the slowest stage this much slower
 
@@ -21,13 +22,7 @@ class Balance(NamedTuple):
 
 
 def choose_stages(graph: Graph, count: int, weights: Collection[int], costs: Costs) -> Balance:
-    first = next(op.stage for op in graph.ops if op.phase is Phase.FORWARD and any(n in weights for n in op.reads))
-    ops, from_weights = [], {name for name, value in graph.values.items() if value.weight}
-    for op in graph.ops:  # each stage makes the rest for itself
-        if op.phase is Phase.FORWARD and op.stage == first and not from_weights.isdisjoint(op.reads):
-            ops.append(op)
-            from_weights.update(op.makes)
-    uses = [(i, name) for i, op in enumerate(ops) for name in op.reads if name in weights]
+    ops, times, uses = _path(graph, weights, costs)
     crossing = _crossing_bytes(graph, ops)
     users = sorted({position for position, _ in uses})
     # Between two ops that use weights, only the narrowest place is worth a look.
@@ -36,7 +31,7 @@ def choose_stages(graph: Graph, count: int, weights: Collection[int], costs: Cos
         *(low + 1 + int(crossing[low + 1 : high + 1].argmin()) for low, high in itertools.pairwise(users)),
         len(ops),
     ]
-    elapsed = np.cumsum([0.0, *(0.0 if op.facts.collective else costs.device(op) for op in ops)])[edges]
+    elapsed = np.cumsum([0.0, *times])[edges]
     seconds = elapsed[None, :] - elapsed[:, None]
     seconds[np.tril_indices(len(edges))] = np.inf
     count = min(count, len(users))
@@ -58,6 +53,29 @@ def choose_stages(graph: Graph, count: int, weights: Collection[int], costs: Cos
     shares = (np.diff(elapsed[[0, *starts]]) / elapsed[-1]).tolist()
     widest = int(max((crossing[edges[start]] for start in starts[:-1]), default=0))
     return Balance({name: mask or 1 << (count - 1) for name, mask in masks.items()}, shares, widest)
+
+
+def _path(graph: Graph, weights: Collection[int], costs: Costs) -> tuple[list[Op], list[float], list[tuple[int, int]]]:
+    """The first forward pass's ops that depend on weights, their times, and where each weight is used.
+
+    A weight's cast counts as part of the op that reads it, so that no cut parts a matmul from its operands.
+    """
+    first = next(op.stage for op in graph.ops if op.phase is Phase.FORWARD and any(n in weights for n in op.reads))
+    from_weights = {name for name, value in graph.values.items() if value.weight}
+    sources = {name: name for name in weights}
+    ops, times, uses, casting = list[Op](), list[float](), list[tuple[int, int]](), 0.0
+    for op in graph.ops:  # each stage makes the rest for itself
+        if op.phase is Phase.FORWARD and op.stage == first and not from_weights.isdisjoint(op.reads):
+            from_weights.update(op.makes)
+            if op.target is CAST and op.reads[0] in sources:
+                sources[op.makes[0]] = sources[op.reads[0]]
+                casting += costs.device(op)
+                continue
+            uses += [(len(ops), sources[name]) for name in op.reads if name in sources]
+            ops.append(op)
+            times.append(casting + (0.0 if op.facts.collective else costs.device(op)))
+            casting = 0.0
+    return ops, times, uses
 
 
 def _crossing_bytes(graph: Graph, ops: list[Op]) -> np.ndarray:
