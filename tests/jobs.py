@@ -17,8 +17,8 @@ from torch import nn
 import partitioner
 
 PATIENCE_SECONDS = 240
-_CONTEXT = multiprocessing.get_context("forkserver")  # the libraries are imported once
-_CONTEXT.set_forkserver_preload(
+CONTEXT = multiprocessing.get_context("forkserver")  # the libraries are imported once
+CONTEXT.set_forkserver_preload(
     ["jobs", "transformers.models.gpt2.modeling_gpt2", "transformers.models.llama.modeling_llama", "torch._dynamo"]
 )
 
@@ -48,7 +48,7 @@ def outcomes(world, function, *args, patience=PATIENCE_SECONDS, **environment):
     common |= {"WORLD_SIZE": world, "LOCAL_WORLD_SIZE": world, "PARTITIONER_TIMEOUT": patience // 2, **environment}
     with tempfile.TemporaryDirectory() as folder:
         own = [{k: str(v) for k, v in (common | {"RANK": r, "LOCAL_RANK": r}).items()} for r in range(world)]
-        processes = [_CONTEXT.Process(target=_work, args=(each, folder, function, args)) for each in own]
+        processes = [CONTEXT.Process(target=_work, args=(each, folder, function, args)) for each in own]
         deadline = time.monotonic() + patience
         try:
             for process in processes:

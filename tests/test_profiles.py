@@ -35,7 +35,7 @@ def test_a_profile_of_version_1_opens():
 def test_what_the_command_prints_is_the_same_profile(tmp_path, name):
     printed = CliRunner().invoke(app, ["hardware", str(name)]).stdout
     want, got = (dataclasses.asdict(each) for each in (profiles.find(name), load(tmp_path, printed)))
-    for key in ("ops", "name", "kind", "source"):
+    for key in ("ops", "name", "kind", "source", "links"):
         assert got.pop(key) == want.pop(key)
     assert got == pytest.approx(want, rel=1e-3)
 

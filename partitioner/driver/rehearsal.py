@@ -119,10 +119,12 @@ class Rehearsal:
                     )
             idle += max(0, in_flight - 1) * max(0, compiled.footprint.peak_bytes - kept)
             staying = min(idle, max(0, room - compiled.footprint.peak_bytes))
-            idle_host = min(idle_host + idle - staying, max(0, planner.host_room - compiled.footprint.host_peak_bytes))
+            away = idle_host + idle - staying
+            on_host = min(away, max(0, planner.host_room - compiled.footprint.host_peak_bytes))
             unit, repeats = segment.unit, 1 + extra * any(work is other for other in middle)
             syncs = tuple(self._syncs.get(unit.number, ()))
-            parts.append(Part(compiled, self._outside + staying, idle_host, unit.number, unit.seen, syncs, repeats))
+            part = Part(compiled, self._outside + staying, on_host, unit.number, unit.seen, syncs, repeats)
+            parts.append(part._replace(other_disk_bytes=away - on_host))
         return parts[::-1]
 
 

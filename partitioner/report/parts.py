@@ -26,6 +26,7 @@ class Part(NamedTuple):
     syncs: tuple[Sync, ...] = ()
     repeats: int = 1
     stamps: Sequence[tuple[Stamp, Stamp]] | None = None
+    other_disk_bytes: int = 0  # what the host has no room for meanwhile. Only a dry run has it.
 
     @property
     def recording_seconds(self) -> float:

@@ -78,7 +78,7 @@ def summarize(parts: Sequence[Part], setting: Setting) -> Summary:
     counts, count, lossy = tally(parts), sum(part.repeats for part in parts), _lossy(parts, setting)
     peak = max((p.compiled.footprint.peak_bytes + p.other_bytes for p in parts), default=0)
     host_peak = max((p.compiled.footprint.host_peak_bytes + p.other_host_bytes for p in parts), default=0)
-    on_disk = max((p.compiled.footprint.disk_peak_bytes for p in parts), default=0)
+    on_disk = max((p.compiled.footprint.disk_peak_bytes + p.other_disk_bytes for p in parts), default=0)
     seconds = sum(p.seconds * p.repeats for p in parts) + setting.bubble_seconds
     bound = sum(p.compiled.lower_bound_seconds(setting.budget) * p.repeats for p in parts)
     rows = {

@@ -40,22 +40,23 @@ def all_reduce(
     network: Network, channel: Channel, partial: Partial, rows: Rows, bucket: torch.Tensor | None = None
 ) -> Wait:
     """In place. Several rows travel together in `bucket`."""
-    if partial not in (SUM, MEAN):  # a few numbers: each process gets every term
+    data, sizes = rows[0] if bucket is None else bucket, [len(row) for row in rows]
+    if partial == MEAN:  # divided first, so that a 16-bit sum cannot overflow
+        for row, part in zip(rows, data.split(sizes), strict=True):
+            torch.div(row, channel.size, out=part)
+    elif partial != SUM:  # a few numbers: each process gets every term
         assert bucket is not None
         terms = bucket.zero_().view(channel.size, -1)
         torch.cat(list(rows), out=terms[channel.position])
     elif bucket is not None:
         torch.cat(list(rows), out=bucket)
-    data = rows[0] if bucket is None else bucket
-    if partial == MEAN:
-        data.div_(channel.size)  # first, so that a 16-bit sum cannot overflow
     summed = network.all_reduce(channel, data, dist.ReduceOp.SUM)
 
     def wait() -> None:
         summed()
         if bucket is not None:
             result = bucket if partial in (SUM, MEAN) else combine(terms, partial)
-            for row, part in zip(rows, result.split([len(row) for row in rows]), strict=True):
+            for row, part in zip(rows, result.split(sizes), strict=True):
                 row.copy_(part)
 
     return wait

@@ -6,6 +6,7 @@ import statistics
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -19,7 +20,7 @@ from partitioner import Layout
 from partitioner.passes.parallel import decide
 
 MIB = 2**20
-ROUNDS, WARM_UP, TIMED = 3, 3, 4
+WARM_UP, PATIENCE = 3, 2400
 
 
 def against_one_process(layout, make):
@@ -30,7 +31,7 @@ def against_one_process(layout, make):
 
 def sixteen():
     for make in (jobs.gpt2, jobs.llama):
-        sent = jobs.run(Layout(data=2, shard=2, tensor=2, pipeline=2), against_one_process, make, patience=1200)
+        sent = jobs.run(Layout(data=2, shard=2, tensor=2, pipeline=2), against_one_process, make, patience=PATIENCE)
         print(f"{make.__name__} on {len(sent)} processes equals one process. Process 0: {sent[0]}")
 
 
@@ -73,8 +74,11 @@ def sent_on(interface):
     return int(rows[interface].split()[8])
 
 
-def measure(make_step, tokens):
-    """Seconds for a step, the growth of this process's peak resident size, and the job's bytes sent in a step."""
+def measure(make_step, tokens, turns):
+    """Seconds for each step, the growth of this process's peak resident size, and the job's bytes sent in a step.
+
+    Each of `turns` is whether this job takes a step, and what to wait for before it.
+    """
     dist.init_process_group("gloo")
     small, _ = make_step(1, 64)
     for _ in range(WARM_UP):  # so that the libraries' own memory is not counted
@@ -88,22 +92,26 @@ def measure(make_step, tokens):
     if hasattr(step, "stats"):
         step.stats.peak_bytes = 0
         step._runner.owner.executor._measuring = None
-    dist.barrier()
-    sent, times = sent_on("lo"), []
-    for _ in range(TIMED):
-        start = time.perf_counter()
-        step(tokens)
-        dist.barrier()
-        times.append(time.perf_counter() - start)
-    figures = {"seconds": statistics.median(times), "peak": outside.status("VmHWM") - before, "parameters": parameters}
-    figures["sent"] = (sent_on("lo") - sent) / TIMED
+    times, sent = [], []
+    for own, barrier in turns:
+        (barrier.wait if barrier else dist.barrier)()
+        if own:
+            start, already = time.perf_counter(), sent_on("lo")
+            step(tokens)
+            dist.barrier()
+            times.append(time.perf_counter() - start)
+            sent.append(sent_on("lo") - already)
+    figures = {"times": times, "peak": outside.status("VmHWM") - before, "parameters": parameters, "sent": max(sent)}
     if hasattr(step, "plan"):
         held = step.stats.peak_bytes + step._runner.owner.device.pool.in_use()
         figures |= {"planned": step.plan.bytes_sent, "ledger": held}
     return figures
 
 
-def training(layout, kind, layers, width, rows, length, budget=None, device="cpu"):
+def training(layout, kind, shape, turns, device="cpu"):
+    """`kind` is a peer's name, or the ZeRO stage that we are held to. The budget is ample."""
+    layers, width, rows, length = shape
+
     def make_step(few, narrow):
         model = jobs.llama(layers=few or layers, width=narrow or width, vocabulary=2048)
         parameters, wrapped = sum(param.numel() for param in model.parameters()), model
@@ -126,48 +134,56 @@ def training(layout, kind, layers, width, rows, length, budget=None, device="cpu
             optimizer.step()
             optimizer.zero_grad()
 
-        ours = kind == "ours"
-        return partitioner.compile(step, device=device, layout=layout, budget=budget) if ours else step, parameters
-
-    return measure(make_step, torch.randint(2048, (rows, length)))
-
-
-def at_stage(layout, stage):
-    """With an ample budget, so that the memory is the stage's own."""
+        options = {"device": device, "layout": layout, "budget": "8GiB"}
+        return step if isinstance(kind, str) else partitioner.compile(step, **options), parameters
 
     def levels(values, placements, count, wishes, original=decide._with_levels):
         chosen = original(values, placements, count, wishes)
-        return {name: placement._replace(level=placement.level and stage) for name, placement in chosen.items()}
+        return {name: placement._replace(level=placement.level and kind) for name, placement in chosen.items()}
 
     with mock.patch.object(decide, "_with_levels", levels):
-        return training(layout, "ours", 12, 768, 2, 8, "4GiB", "virtual")
+        return measure(make_step, torch.randint(2048, (rows, length)), turns)
 
 
-def zero(count=4):
-    print("| stage | formula | device's ledger | ratio | process | planned traffic | measured |\n" + "|---:" * 7 + "|")
-    for stage, (whole, shared) in enumerate([(16, 0), (8, 8), (4, 12), (0, 16)]):
-        results = jobs.run(Layout(shard=count) if stage else Layout(data=count), at_stage, stage, patience=1200)
-        formula, planned = results[0]["parameters"] * (whole + shared / count), sum(r["planned"] for r in results)
-        held, peak = max(r["ledger"] for r in results), max(r["peak"] for r in results)
-        sizes = (f"{nbytes / MIB:,.0f} MiB" for nbytes in (formula, held, peak, planned, results[0]["sent"]))
-        print("| {} | {} | {} | {ratio:.2f} | {} | {} | {} |".format(stage, *sizes, ratio=held / formula), flush=True)
+def show(*cells):
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+
+def zero():
+    print("| device | stage | formula | measured | ratio | planned traffic | measured |\n" + "|---:" * 7 + "|")
+    for device, count, width, by in (("cpu", 2, 1280, "peak"), ("virtual", 4, 768, "ledger")):
+        for stage, (whole, shared) in enumerate([(16, 0), (8, 8), (4, 12), (0, 16)]):
+            layout, turns = Layout(shard=count) if stage else Layout(data=count), [(True, None)] * 2
+            results = jobs.run(layout, training, stage, (12, width, 2, 8), turns, device, patience=PATIENCE)
+            formula, held = results[0]["parameters"] * (whole + shared / count), max(r[by] for r in results)
+            planned, sent = sum(r["planned"] for r in results), max(r["sent"] for r in results)
+            sizes = [f"{nbytes / MIB:,.0f}" for nbytes in (formula, held, planned, sent)]
+            show(device, stage, *sizes[:2], f"{held / formula:.2f}", *sizes[2:])
 
 
 def peers():
-    print("| tokens a process | | step | peak | time against the peer |\n|---:|---|---:|---:|---:|")
-    for rows, length in ((4, 64), (8, 256)):
-        shape, found = (8, 512, rows, length), {}
-        for _ in range(ROUNDS):
-            for peer, layout in (("DDP", Layout(data=2)), ("FSDP2", Layout(shard=2))):
-                theirs = jobs.run(layout, training, peer, *shape, patience=1200)
-                budget = None if peer == "DDP" else int(0.95 * min(each["peak"] for each in theirs))
-                ours = jobs.run(layout, training, "ours", *shape, budget, patience=1200)
-                for name, results in ((peer, theirs), (f"ours, {layout._mesh(rank=0)}", ours)):
-                    found.setdefault(name, []).append((results[0]["seconds"], max(each["peak"] for each in results)))
-        medians = [(name, *map(statistics.median, zip(*runs, strict=True))) for name, runs in found.items()]
-        for position, (name, seconds, peak) in enumerate(medians):
-            ratio = f"{seconds / medians[position - 1][1]:.2f}" if position % 2 else ""
-            print(f"| {rows * length} | {name} | {seconds:.2f} s | {peak / MIB:,.0f} MiB | {ratio} |", flush=True)
+    """The jobs are all alive at once, and take their steps in turn."""
+    kinds = {"DDP": "data", 0: "data", "FSDP2": "shard", 1: "shard", 3: "shard"}
+    print("| tokens | | s/step | peak, MiB | sent, MiB | of the peer's time |\n|---:|---|---:|---:|---:|---:|")
+    for rows, length, rounds in ((4, 64, 11), (8, 256, 7)):
+        barrier, running = jobs.CONTEXT.Barrier(2 * len(kinds), timeout=PATIENCE), {}
+        with ThreadPoolExecutor(len(kinds)) as pool:
+            for kind, axis in kinds.items():
+                turns = [(kind == other, barrier) for other in [*kinds] * rounds] + [(False, barrier)]
+                job = Layout(**{axis: 2}), training, kind, (8, 512, rows, length), turns
+                running[kind] = pool.submit(jobs.run, *job, patience=PATIENCE)
+        peer = []
+        for kind, axis in kinds.items():
+            results, name, ratio = running[kind].result(), kind, ""
+            times, peak = results[0]["times"], max(each["peak"] for each in results)
+            if isinstance(kind, str):
+                peer = times
+            else:
+                ratios = [ours / theirs for ours, theirs in zip(times, peer, strict=True)]
+                name = f"ours, `{axis}=2`" + f", ZeRO {kind}" * bool(kind)
+                ratio = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+            figures = f"{statistics.median(times):.2f}", f"{peak / MIB:,.0f}", f"{results[0]['sent'] / MIB:,.0f}"
+            show(rows * length, name, *figures, ratio)
 
 
 if __name__ == "__main__":
