@@ -40,6 +40,7 @@ def exported(folder, item=None):
     return torch.load(f"{folder}.pt", weights_only=True)
 
 
+@pytest.mark.slow
 def test_a_run_passes_from_layout_to_layout(tmp_path):
     jobs.run(Layout(shard=2, tensor=2), carry_on, tmp_path / "job", 400_000)
     jobs.run(Layout(pipeline=2), carry_on, tmp_path / "job")
@@ -63,7 +64,11 @@ def assert_same_ending(folder, tmp_path, layout):
 
 @pytest.mark.parametrize(
     ("fate", "layout"),
-    [("mid-step", Layout(pipeline=2)), ("mid-step", Layout(data=2, tensor=2)), ("mid-save", Layout(shard=2))],
+    [
+        ("mid-step", Layout(pipeline=2)),
+        pytest.param("mid-step", Layout(data=2, tensor=2), marks=pytest.mark.slow),
+        ("mid-save", Layout(shard=2)),
+    ],
     ids=str,
 )
 def test_when_a_process_is_killed_the_others_end_and_the_run_resumes(fate, layout, tmp_path):

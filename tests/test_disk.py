@@ -274,6 +274,7 @@ def test_cpu_is_the_device_of_cpu_tensors_and_its_results_are_ordinary(small_pie
 
 
 @linux
+@pytest.mark.slow
 def test_a_model_trains_and_saves_under_a_hard_limit_that_its_weights_exceed(tmp_path):
     result = json.loads(run_script("limited_training.py", tmp_path / "model.safetensors"))
     eager = limited_training.build()

@@ -53,6 +53,7 @@ def gated(depth):
     return nn.Sequential(*(Gated(64, 128) for _ in range(depth)))
 
 
+@pytest.mark.slow
 def test_equal_layers_compile_once_and_a_changing_number_once_more(target):
     model, x = target.model(gated(4)), torch.randn(256, 64).to(target.device)
 

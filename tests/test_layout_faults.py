@@ -49,7 +49,9 @@ def disagreements(layout):
     jobs.assert_same_weights(model, reference)
 
 
-@pytest.mark.parametrize("layout", [Layout(tensor=2), Layout(pipeline=2)], ids=str)
+@pytest.mark.parametrize(
+    "layout", [Layout(tensor=2), pytest.param(Layout(pipeline=2), marks=pytest.mark.slow)], ids=str
+)
 def test_the_processes_of_one_model_must_do_the_same(layout):
     jobs.run(layout, disagreements)
 

@@ -65,6 +65,18 @@ def test_an_early_stage_saves_less_of_each_micro_batch_since_it_holds_more():
     assert crowded.peak_bytes <= 5_500_000 and "waiting for other stages" in row(crowded, "bubble")
 
 
+def test_state_that_the_host_cannot_hold_while_gradients_accumulate_is_on_the_disk():
+    def first_part(host_budget):
+        options = {"budget": 1_500_000, "host_budget": host_budget}
+        plan = dry_run(jobs.llama(layers=8), Layout(data=2), **options)
+        assert plan._summary.disk_peak_bytes >= plan._parts[0].other_disk_bytes
+        return plan._parts[0]
+
+    ample, tight = first_part(1 << 30), first_part(4 << 20)
+    assert ample.other_host_bytes > 0 == ample.other_disk_bytes
+    assert tight.other_disk_bytes > 0
+
+
 def test_the_plan_says_what_was_not_split_and_can_be_saved(tmp_path):
     plan = dry_run(jobs.llama(vocabulary=127, groups=1), Layout(tensor=2, shard=2), micro_batches=1)
     assert "embed_tokens.weight: not split over the tensor axis, because its 127 rows do not divide by 2" in str(plan)
@@ -91,6 +103,7 @@ def dry_then_real(layout):
 
 
 @pytest.mark.parametrize("layout", [Layout(shard=2), Layout(pipeline=2)], ids=str)
+@pytest.mark.slow
 def test_a_dry_run_predicts_the_traffic_and_disturbs_nothing(layout):
     jobs.run(layout, dry_then_real)
 
@@ -118,6 +131,7 @@ def run(tmp_path, monkeypatch):
     gc.collect()
 
 
+@pytest.mark.slow
 def test_plan_ranks_layouts_by_their_links(run):
     def ranking(flags):
         found = json.loads(run(f"plan . --hardware a100-80 --gpus 4 --gpus-per-node 2 --json {flags}").stdout)

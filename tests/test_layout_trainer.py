@@ -48,8 +48,11 @@ def train(layout, folder):
 @pytest.mark.parametrize(
     "layout",
     [
-        Layout(shard=2, tensor=2),
-        *(pytest.param(each, marks=pytest.mark.slow) for each in (Layout(data=2), Layout(data=2, pipeline=2))),
+        Layout(shard=2),
+        *(
+            pytest.param(each, marks=pytest.mark.slow)
+            for each in (Layout(shard=2, tensor=2), Layout(data=2, pipeline=2))
+        ),
     ],
     ids=str,
 )

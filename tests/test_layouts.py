@@ -25,6 +25,11 @@ def name_of(item):
     return str(item._mesh(rank=0)) if isinstance(item, Layout) else getattr(item, "__name__", None)
 
 
+def cases(every, quick):
+    """`make test` runs only the quick ones, since each starts a job."""
+    return [pytest.param(*case, marks=[] if case in quick else [pytest.mark.slow]) for case in every]
+
+
 def tokens(steps=3, rows=24):
     return torch.randint(128, (steps, rows, 16))
 
@@ -38,21 +43,41 @@ def language_model(layout, make, options):
     return rows_of(step), step.plan._summary.notes
 
 
-@pytest.mark.parametrize("make", [jobs.gpt2, jobs.llama])
-@pytest.mark.parametrize("layout", ALONE + PAIRS, ids=name_of)
+@pytest.mark.parametrize(
+    ("layout", "make"),
+    cases(
+        itertools.product(ALONE + PAIRS, [jobs.gpt2, jobs.llama]),
+        [(Layout(data=2, pipeline=2), jobs.gpt2), (Layout(tensor=2), jobs.gpt2), (Layout(tensor=2), jobs.llama)],
+    ),
+    ids=name_of,
+)
 def test_each_axis_and_each_pair_trains_as_one_process(layout, make):
     for rows, notes in jobs.run(layout, language_model, make, {}):
         assert all((axis in rows["network"]) == (getattr(layout, axis) > 1) for axis in AXES)
         assert not notes
 
 
-@pytest.mark.parametrize("device", ["virtual", "cpu"])
-@pytest.mark.parametrize("layout", [*ALONE, Layout(shard=3)], ids=name_of)
+@pytest.mark.parametrize(
+    ("layout", "device"),
+    cases(itertools.product([*ALONE, Layout(shard=3)], ["virtual", "cpu"]), [(Layout(shard=2), "virtual")]),
+    ids=name_of,
+)
 def test_a_layout_composes_with_offload_and_recomputation(layout, device):
     budget = TIGHT if device == "virtual" else 2 * TIGHT
     results = jobs.run(layout, language_model, jobs.gpt2, {"budget": budget, "device": device})
     if device == "virtual":
         assert any(not rows["link"].endswith(" 0 B to the host") for rows, _ in results)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [Layout(shard=2), Layout(tensor=2), Layout(pipeline=2)], ids=name_of)
+def test_a_layout_composes_with_fusion(layout):
+    jobs.run(layout, fused, patience=600)
+
+
+def fused(layout):
+    step = train_both(layout, Blocks(), plain, torch.randn(3, 24, 67), fuse=True)
+    assert "fused" in rows_of(step)
 
 
 def at_the_floor(layout):
@@ -69,6 +94,7 @@ def at_the_floor(layout):
     raise AssertionError(f"{budget} is still refused")
 
 
+@pytest.mark.slow
 def test_a_stages_floor_counts_the_messages_that_are_on_their_way():
     assert min(jobs.run(Layout(pipeline=3), at_the_floor)) > 100_000
 
@@ -78,6 +104,7 @@ def with_dropout(layout):
 
 
 @pytest.mark.parametrize("layout", ALONE[2:], ids=name_of)
+@pytest.mark.slow
 def test_the_processes_of_one_model_draw_one_processs_random_numbers(layout):
     jobs.run(layout, with_dropout)
 
@@ -189,6 +216,7 @@ def habits(layout, budget):
 @pytest.mark.parametrize(
     ("layout", "budget"), [*((layout, 1 << 30) for layout in ALONE), (Layout(shard=2), 400_000)], ids=name_of
 )
+@pytest.mark.slow
 def test_peoples_habits_and_optimizers(layout, budget):
     jobs.run(layout, habits, budget)
 
@@ -204,6 +232,7 @@ def under_autocast(layout, budget):
     return step.plan.source
 
 
+@pytest.mark.slow
 def test_under_autocast_weights_are_gathered_in_16_bits():
     for source in jobs.run(Layout(shard=2), under_autocast, TIGHT):
         dtypes = dict(re.findall(r"^# (L\d+) = (\w+)", source, re.MULTILINE))
@@ -236,7 +265,7 @@ def own_loop(layout):
     return sent, sum(param.nbytes for param in model.parameters())
 
 
-@pytest.mark.parametrize("layout", ALONE, ids=name_of)
+@pytest.mark.parametrize(("layout",), cases(zip(ALONE), [(Layout(data=2),)]), ids=name_of)
 def test_a_compiled_model_in_the_users_own_loop(layout):
     for sent, nbytes in jobs.run(layout, own_loop):
         if layout.data > 1:  # nothing while gradients only accumulate, and then, once that is known, during backward
@@ -277,6 +306,7 @@ def ragged(layout):
     assert_same_weights(model, reference)
 
 
+@pytest.mark.slow
 def test_replicas_may_differ_in_their_batches_shapes_and_in_their_budgets():
     jobs.run(Layout(shard=2), ragged)
 
@@ -304,7 +334,9 @@ def with_state8(layout, own_optimizer):
     return (ours - theirs).abs().mean().item(), step.plan.lossy, step.plan.source
 
 
-@pytest.mark.parametrize("layout", [*ALONE[:2], Layout(shard=2, tensor=2), ALONE[3]], ids=name_of)
+@pytest.mark.parametrize(
+    ("layout",), cases(zip([*ALONE[:2], Layout(shard=2, tensor=2), ALONE[3]]), [(Layout(shard=2),)]), ids=name_of
+)
 def test_state8_codes_each_processs_piece(layout):
     for difference, lossy, source in jobs.run(layout, with_state8, False):
         assert difference < (3e-4 if layout.tensor > 1 else 1e-5)  # a split by rows makes other blocks
@@ -312,6 +344,7 @@ def test_state8_codes_each_processs_piece(layout):
         assert "uint8[" in source
 
 
+@pytest.mark.slow
 def test_an_8_bit_optimizer_is_sharded_by_blocks():
     for difference, _, _ in jobs.run(Layout(shard=2), with_state8, True):
         assert difference < 1e-5

@@ -140,6 +140,7 @@ def llama(monkeypatch, **recipe):
     return Trials(workload.step, workload.make_args, absent=True).rehearsal(4, 1, {"hardware": "rtx4090"})
 
 
+@pytest.mark.slow
 def test_time_falls_with_the_budget_but_for_the_searchs_noise(monkeypatch):
     """Through more chunks, fewer chunks, the whole loss, and everything on the device."""
     with llama(monkeypatch) as rehearsal:
