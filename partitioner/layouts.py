@@ -12,21 +12,23 @@ MAX_PROCESSES = 1 << 20
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
-    """The four sizes multiply to the number of processes.
+    """The first four sizes multiply to the number of processes.
 
     data: replicas that see different data, and average their gradients.
     shard: more of them, which also divide optimizer state, gradients and weights between them, as ZeRO does.
     tensor: processes that split each layer's matrices, as Megatron does.
     pipeline: stages, each with a stretch of the model.
+    expert: how many of the data and shard processes share out the experts of each `nn.MoE`.
     """
 
     data: int = 1
     shard: int = 1
     tensor: int = 1
     pipeline: int = 1
+    expert: int = 1
 
     def __post_init__(self) -> None:
-        for axis in AXES:
+        for axis in (*AXES, "expert"):
             size = getattr(self, axis)
             if type(size) is not int:
                 raise TypeError(f"Layout({axis}=...) is a number of processes, not a {type(size).__name__}.")
@@ -34,6 +36,11 @@ class Layout:
                 raise ValueError(f"Layout({axis}={size}) is not valid: each size is 1 or more.")
         if self.data_ranks * self.tensor * self.pipeline > MAX_PROCESSES:
             raise ValueError(f"{self} has more than {MAX_PROCESSES:,} processes.")
+        if self.data_ranks % self.expert:
+            raise ValueError(
+                f"Layout(expert={self.expert}) must divide data x shard, which is {self.data_ranks}: processes that "
+                f"see different data share the experts, as in Layout(data={self.expert}, expert={self.expert})."
+            )
 
     @property
     def data_ranks(self) -> int:
@@ -48,7 +55,7 @@ class Layout:
 
     def _mesh(self, dry: bool = False, rank: int | None = None) -> Mesh:
         """Without a job, a dry run is for the first process."""
-        mesh = Mesh(self.pipeline, self.data, self.shard, self.tensor)
+        mesh = Mesh(self.pipeline, self.data, self.shard, self.tensor, expert=self.expert)
         if rank is not None:
             return mesh._replace(rank=rank)
         rank, world = place_in_job()

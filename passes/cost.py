@@ -128,6 +128,8 @@ def transfer_seconds(nbytes: int, hardware: Hardware) -> float:
 
 def sent_bytes(op: Op) -> int:
     """By this process, for an op that starts a collective."""
+    if op.target is collectives.all_to_all:
+        return int(sum(op.args[1]) - op.args[1][op.args[0].position]) * op.refs[0].layout.dtype.itemsize
     results = [ref.layout.touched_bytes for ref in op.outputs if ref is not None]
     return collectives.sent_bytes(op.target, op.args[0], sum(ref.layout.touched_bytes for ref in op.refs), results)
 

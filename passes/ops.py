@@ -10,6 +10,7 @@ import torch
 
 from partitioner.runtime import private
 from partitioner.runtime.kernels import collectives
+from partitioner.runtime.kernels.experts import from_experts, to_experts
 from partitioner.runtime.kernels.packing import decode
 from partitioner.runtime.kernels.pieces import add_narrow, lookup_rows
 from partitioner.runtime.kernels.raw import raw_kernel
@@ -111,7 +112,12 @@ _OWN_OPS: dict[Any, Facts] = {
     },
     add_narrow: Facts("add_narrow", ("total", "addend"), frozenset({"total"}), streaming=True, elementwise=True),
     decode: Facts("decode", arguments=("rows", "book", "like"), scalars=frozenset({"book"}), replayable=True),
-    collectives.mark: Facts("mark", ("grad", "weight", "due"), frozenset({"grad"}), elementwise=True),
+    **{
+        marker: Facts(marker.__name__, ("grad", "weight", "due"), frozenset({"grad"}), elementwise=True)
+        for marker in (collectives.mark, collectives.mark_expert)
+    },
+    to_experts: Facts("to_experts", ("rows", "table")),
+    from_experts: Facts("from_experts", ("parts", "table", "position")),
     **{op: Facts(op.__name__, collective=True) for op in (*collectives.STARTS, collectives.arrive)},
     **{op: Facts(op.__name__, replayable=True) for op in (lookup_rows, log_sums, split_log_softmax, split_nll)},
     # Nothing says what a raw kernel writes, so it may write any of its tensors.

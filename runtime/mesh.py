@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import NamedTuple
 
 AXES = ("pipeline", "data", "shard", "tensor")  # the last varies fastest, so its groups share a machine
+# The digits of a rank that each group varies. The last two groups are the replicas that have the same experts.
+DIGITS = {
+    "pipeline": (0,), "data": (1, 2), "shard": (3, 4), "tensor": (5,),
+    "expert": (2, 4), "expert data": (1,), "expert shard": (3,),
+}  # fmt: skip
 
 
 class Channel(NamedTuple):
@@ -26,32 +32,46 @@ class Mesh(NamedTuple):
     shard: int = 1
     tensor: int = 1
     rank: int = 0
+    expert: int = 1
 
     @property
     def world(self) -> int:
         return math.prod(self[: len(AXES)])
 
-    def stride(self, axis: str) -> int:
-        return math.prod(self[AXES.index(axis) + 1 : len(AXES)])
+    @property
+    def _radices(self) -> tuple[int, ...]:
+        """A rank is a number of six digits. An expert group takes as much of the shard axis as it can."""
+        within = math.gcd(self.expert, self.shard)
+        across = self.expert // within
+        return self.pipeline, self.data // across, across, self.shard // within, within, self.tensor
+
+    def _stride(self, digit: int) -> int:
+        return math.prod(self._radices[digit + 1 :])
+
+    def _digit(self, digit: int) -> int:
+        return self.rank // self._stride(digit) % self._radices[digit]
+
+    def size(self, axis: str) -> int:
+        return math.prod(self._radices[digit] for digit in DIGITS[axis])
 
     def position(self, axis: str) -> int:
-        return self.rank // self.stride(axis) % self[AXES.index(axis)]
+        return functools.reduce(lambda high, digit: high * self._radices[digit] + self._digit(digit), DIGITS[axis], 0)
 
     def channel(self, axis: str, name: str = "") -> Channel:
-        size = self[AXES.index(axis)]
-        return Channel(name or axis, size, self.position(axis), size * self.stride(axis))
+        first = next((digit for digit in DIGITS[axis] if self._radices[digit] > 1), DIGITS[axis][0])
+        return Channel(name or axis, self.size(axis), self.position(axis), self._stride(first - 1))
 
     def at_stage(self, stage: int) -> Mesh:
-        return self._replace(rank=self.rank + (stage - self.position("pipeline")) * self.stride("pipeline"))
+        return self._replace(rank=self.rank + (stage - self.position("pipeline")) * self._stride(0))
 
     def groups(self, *axes: str) -> list[list[int]]:
         """The ranks that differ only along `axes`, group by group."""
+        fixed = set(range(len(self._radices))).difference(*(DIGITS[axis] for axis in axes))
         found: dict[tuple[int, ...], list[int]] = {}
         for rank in range(self.world):
-            other = self._replace(rank=rank)
-            found.setdefault(tuple(other.position(axis) for axis in AXES if axis not in axes), []).append(rank)
+            found.setdefault(tuple(map(self._replace(rank=rank)._digit, fixed)), []).append(rank)
         return list(found.values())
 
     def __str__(self) -> str:
-        sizes = ((axis, self[AXES.index(axis)]) for axis in ("data", "shard", "tensor", "pipeline"))
+        sizes = ((axis, self.size(axis)) for axis in ("data", "shard", "tensor", "pipeline", "expert"))
         return ", ".join(f"{axis}={size}" for axis, size in sizes if size > 1) or "one process"

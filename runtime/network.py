@@ -17,13 +17,13 @@ from torch.distributed.rendezvous import rendezvous
 
 from partitioner.runtime.buffers import DeviceBuffer, Tally
 from partitioner.runtime.errors import PeerError
-from partitioner.runtime.mesh import Channel, Mesh
+from partitioner.runtime.mesh import AXES, DIGITS, Channel, Mesh
 
 TIMEOUT_SECONDS = 1800
 # A pipeline has two channels. A GPU runs one channel's messages in order, and stages order their passes differently.
-_AXIS_OF = {"tensor": "tensor", "shard": "shard", "data": "data", "forward": "pipeline", "pipeline": "pipeline"}
+_AXIS_OF = {axis: axis for axis in DIGITS} | {"forward": "pipeline"}
 # These carry small Python objects, on gloo whatever the device.
-_COMPANIES = {"model": ("pipeline", "tensor"), "replicas": ("data", "shard"), "all": tuple(_AXIS_OF.values())}
+_COMPANIES = {"model": ("pipeline", "tensor"), "replicas": ("data", "shard"), "experts": ("expert",), "all": AXES}
 _ABANDONED: list[object] = []
 Wait = Callable[[], None]
 
@@ -94,7 +94,8 @@ class Network:
         self._outbox: dict[Hashable, list[tuple[Wait, DeviceBuffer]]] = {}
         join_job()
         backend = "nccl" if device.type == "cuda" else "gloo"
-        self._groups = {name: self._group(backend, axis) for name, axis in _AXIS_OF.items()}
+        used = {name: axis for name, axis in _AXIS_OF.items() if mesh.expert > 1 or "expert" not in axis}
+        self._groups = {name: self._group(backend, axis) for name, axis in used.items()}
         self._groups |= {name: self._group("gloo", *axes) for name, axes in _COMPANIES.items()}
         for name in ("forward", "pipeline") if backend == "nccl" and mesh.pipeline > 1 else ():
             dist.all_reduce(torch.zeros(1, device=device), group=self._groups[name])  # NCCL connects on first use
@@ -169,6 +170,14 @@ class Network:
 
         return wait
 
+    def all_to_all(
+        self, channel: Channel, result: torch.Tensor, data: torch.Tensor, received: list[int], sent: list[int]
+    ) -> Wait:
+        """The counts are of elements, by process."""
+        self.bytes_sent += (len(data) - sent[channel.position]) * data.itemsize
+        ends = _unowned(result), _unowned(data), received, sent
+        return self._start(channel, lambda group: [dist.all_to_all_single(*ends, group, async_op=True)], result, data)
+
     def send(self, channel: Channel, peer: int, parts: Sequence[torch.Tensor]) -> None:
         """The message is a copy, so nothing here waits for the receiver. `flush` does."""
         message = torch.cat(list(parts))
@@ -228,4 +237,6 @@ def _unowned(data: torch.Tensor) -> torch.Tensor:
     """The same row of memory. Gloo's threads let go of a tensor a moment late, which a ledger would count."""
     if not data.is_cpu:
         return data
+    if not data.nbytes:
+        return data.new_empty(0)
     return torch.frombuffer((ctypes.c_char * data.nbytes).from_address(data.data_ptr()), dtype=data.dtype)

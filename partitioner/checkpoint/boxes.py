@@ -41,17 +41,16 @@ def own_boxes(tensor: torch.Tensor, first: bool) -> list[Box]:
     if not boxed or (spread.pipeline and spread.pipeline.terms):
         values = read(tensor)  # every process joins in
         return [Box(origin, shape, lambda: values)] * first
-    if spread.data or (spread.shard and type(spread.shard) is not Bounds):
+    data, shard = ("expert data", "expert shard") if spread.expert else ("data", "shard")
+    bounds = spread.expert_shard or spread.shard
+    if spread.data or spread.expert_data or (bounds and type(bounds) is not Bounds):
         raise UnsupportedError("a gradient that is still being accumulated cannot be saved. Save after the update.")
     stage = (spread.pipeline.mask & -spread.pipeline.mask).bit_length() - 1 if spread.pipeline else 0
-    repeats = [
-        mesh.position("data"),
-        *(mesh.position(axis) for axis in ("tensor", "shard") if not getattr(spread, axis)),
-    ]
+    repeats = [mesh.position(axis) for axis, split in ((data, None), ("tensor", cut), (shard, bounds)) if not split]
     if any(repeats) or mesh.position("pipeline") != stage or version.piece is None:
         return []
     own = local_layout(layout, cut, mesh.tensor) if cut else layout
-    low, high = spread.shard.edges[mesh.position("shard") :][:2] if type(spread.shard) is Bounds else (0, own.numel)
+    low, high = bounds.edges[mesh.position(shard) :][:2] if type(bounds) is Bounds else (0, own.numel)
     boxes = []
     for corner, extent in _stretch(own.shape, low, high):
         for start, offsets, sizes in _turns(corner, extent, cut, mesh):

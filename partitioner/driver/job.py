@@ -24,6 +24,7 @@ from partitioner.runtime.errors import UnsupportedError, format_bytes
 from partitioner.runtime.kernels.coded import FULL_STATE
 from partitioner.runtime.mesh import Mesh
 from partitioner.runtime.network import Network
+from partitioner.trace.exchange import Exchange
 from partitioner.trace.recorder import Recorder
 from partitioner.trace.storage import Cell, Version
 from partitioner.trace.tensor import Managed
@@ -52,6 +53,16 @@ class Job:
         if device.network is None or device.network.mesh != self.mesh:
             device.network = Network(self.mesh, device.native, device.lent)
         return device.network
+
+    def exchange(self) -> Exchange | None:
+        """In a dry run, the other processes are taken to have this one's numbers of tokens."""
+
+        def everyone(item: object) -> list[object]:
+            if self.recorder.dry:
+                return [item] * self.mesh.expert
+            return self.network.everyone("experts", item, "an MoE layer")
+
+        return Exchange(self.recorder.keeper, self.mesh.channel("expert"), everyone) if self.mesh.expert > 1 else None
 
     def for_dry_run(self) -> Job:
         twin = copy.copy(self)
@@ -171,7 +182,9 @@ class Job:
         must_code = {name for name, label in labels.items() if options.keeps(STATE8, label)}
         room = account.budget - self.device.outside_bytes() - self.device.reserve_bytes(account.budget)
         known = {name: self.placements[cell] for name, cell in weights.items() if cell in self.placements}
-        wishes, costs = Wishes(trained, may_code, must_code, room), Costs(account.planner.hardware)
+        exchange = self.recorder.exchange
+        owners = {n: exchange.owners[cell] for n, cell in new.items() if exchange and cell in exchange.owners}
+        wishes, costs = Wishes(trained, may_code, must_code, room, owners), Costs(account.planner.hardware)
         placements = decide(whole.graph(), self.mesh, new, known, wishes, costs)
         return [placements[name] for name in new]
 
@@ -188,6 +201,10 @@ class Job:
             own = [v.label for v, p in placed if p.stages is None or p.stages.mask >> stage & 1]
             stretch = f"{own[0] or 'a weight'} to {own[-1] or 'a weight'}" if own else "no weights"
             rows["pipeline"] = f"stage {stage} has {stretch}"
+        if mesh.expert > 1:
+            sizes = [(p.owner == mesh.position("expert"), v.nbytes) for v, p in placed if p.owner is not None]
+            ours, every = (format_bytes(sum(n for own, n in sizes if own or rest)) for rest in (False, True))
+            rows["experts"] = f"this process has {ours} of {every}" if sizes else "none: there is no partitioner.nn.MoE"
         if mesh.shard > 1:
             levels = Counter(placement.level for _, placement in placed)
             shown = [f"{what} for {levels[level]} weights" for level, what in _SHARDED.items() if levels[level]]

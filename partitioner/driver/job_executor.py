@@ -36,6 +36,7 @@ class JobExecutor(Executor):
         recorder, self.job = self.recorder, job
         recorder.staging = job is not None
         recorder.replicas = Replicas(recorder.keeper) if job and job.mesh.data * job.mesh.shard > 1 else None
+        recorder.exchange = job.exchange() if job else None
 
     def _run(self, account: Account, request: Request, may_retry: bool) -> None:
         job = self.job

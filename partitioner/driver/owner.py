@@ -54,9 +54,13 @@ OWNERS: dict[str, Owner] = {}
 _CALLS = threading.RLock()  # the gates are process-wide, so one step records at a time
 
 
+def calling_owner() -> Owner | None:
+    """The one whose compiled call this thread is inside."""
+    return next((owner for owner in list(OWNERS.values()) if owner.caller == threading.get_ident()), None)
+
+
 def any_in_call() -> bool:
-    """Whether this thread is inside a compiled call."""
-    return any(owner.caller == threading.get_ident() for owner in list(OWNERS.values()))
+    return calling_owner() is not None
 
 
 def owner_of(name: str) -> Owner:

@@ -15,7 +15,7 @@ from partitioner.passes.parallel.localize import Local
 from partitioner.passes.parallel.rewriting import with_refs
 from partitioner.passes.parallel.states import Spread, deliver
 from partitioner.runtime.device import Device
-from partitioner.runtime.kernels.collectives import STARTS, all_reduce, send
+from partitioner.runtime.kernels.collectives import STARTS, all_reduce, all_to_all, send
 from partitioner.runtime.layout import Layout, rounded
 from partitioner.trace import contents
 from partitioner.trace.origins import Origin
@@ -101,7 +101,7 @@ class Template:
         self.in_flight = max(begun, default=1)
         # What the processes of one model must have in common, and what the replicas of one part must.
         self.model = [f"{op.describe()}: {op}" for op in graph.ops] + [str(sorted(graph.live))] if local.talks else []
-        shared = (op for op in local.ops if op.target in STARTS and op.args[0].name in ("shard", "data"))
+        shared = (op for op in local.ops if op.target in STARTS and op.args[0].name in ("shard", "data", "expert"))
         self.replicas = [_collective(op, local.values) for op in shared]
         self.digests = digest_of(self.model), digest_of(self.replicas)
 
@@ -128,6 +128,7 @@ class Template:
 
 def _collective(op: Op, values: Mapping[int, Value]) -> str:
     sizes = [ref.layout.numel for ref in op.refs] if op.target is all_reduce else op.args[1]
+    sizes = () if op.target is all_to_all else sizes  # these were agreed on as they were recorded
     return f"{op.facts.name} over {op.args[0].name} of {values[op.reads[0]].dtype} {list(sizes)}"
 
 

@@ -18,7 +18,7 @@ from partitioner.runtime.kernels.collectives import STARTS
 from partitioner.runtime.kernels.packing import quantize
 from partitioner.runtime.kernels.pieces import label_weight
 from partitioner.runtime.kernels.updates import adam, sgd
-from partitioner.runtime.mesh import AXES
+from partitioner.runtime.mesh import DIGITS
 
 NAMES_SHOWN = 3
 
@@ -100,7 +100,7 @@ def summarize(parts: Sequence[Part], setting: Setting) -> Summary:
         rows["bubble"] = f"{format_seconds(setting.bubble_seconds)} of that time waiting for other stages"
     if counts["collectives"]:
         counts["sent pipeline"] += counts["sent forward"]
-        axes = ", ".join(f"{axis} {format_bytes(counts[f'sent {axis}'])}" for axis in AXES if counts[f"sent {axis}"])
+        axes = ", ".join(f"{axis} {format_bytes(counts[f'sent {axis}'])}" for axis in DIGITS if counts[f"sent {axis}"])
         rows["network"] = (
             f"{format_bytes(counts['sent'])} sent in {counts['collectives']} collectives ({axes or 'none'})"
         )

@@ -19,6 +19,7 @@ from partitioner.runtime.kernels.raw import Launch
 from partitioner.runtime.kernels.updates import AdamStep, SgdStep
 from partitioner.runtime.layout import Layout
 from partitioner.runtime.machine import HERE, ShapeOf
+from partitioner.trace.exchange import Exchange
 from partitioner.trace.generators import Stream
 from partitioner.trace.journal import Journal
 from partitioner.trace.lossy import Lossy
@@ -75,7 +76,12 @@ class Recorder:
         self.inlined_checkpoints = 0  # how many are running
         self.staging = False  # the device is one of a layout's
         self.replicas: Replicas | None = None  # if other processes see other data
+        self.exchange: Exchange | None = None  # if other processes have other experts
         self.on_meta: Callable[[Any], None] | None = None  # a dry run's way to take a module or tensor off `meta`
+
+    @property
+    def dry(self) -> bool:
+        return self.on_meta is not None
 
     def end_call(self, unit_stays_open: bool = False) -> None:
         self.journal.forget_before(self.tape.tick())

@@ -25,6 +25,7 @@ class Wishes(NamedTuple):
     may_code: Collection[int]  # their optimizer state
     must_code: Collection[int]
     room: int
+    owners: Mapping[int, int]  # of experts' weights
 
 
 def decide(
@@ -32,7 +33,8 @@ def decide(
 ) -> dict[int, Placement]:
     placements = dict.fromkeys(new, Placement())
     if mesh.tensor > 1:
-        chunks, reasons = choose_splits(graph, mesh.tensor, new, {name: p.chunk for name, p in known.items()})
+        settled = {name: p.chunk for name, p in known.items()} | dict.fromkeys(wishes.owners)
+        chunks, reasons = choose_splits(graph, mesh.tensor, [n for n in new if n not in wishes.owners], settled)
         placements = {name: Placement(chunks.get(name), reason=reasons.get(name, "")) for name in new}
         given = {name: p.chunk for name, p in (placements | dict(known)).items()}
         graph = TensorPass(graph, mesh.channel("tensor"), given).run().graph
@@ -40,11 +42,12 @@ def decide(
         masks = choose_stages(graph, mesh.pipeline, new, costs).masks
         everywhere = (1 << mesh.pipeline) - 1
         placements |= {n: p._replace(stages=Stages(masks[n])) for n, p in placements.items() if masks[n] != everywhere}
+    placements = {name: p._replace(owner=wishes.owners.get(name)) for name, p in placements.items()}
     saved = saved_bytes(graph) // mesh.pipeline
     for stage in range(mesh.pipeline):
         own = {n: p for n, p in placements.items() if p.stages is None or p.stages.mask >> stage & 1}
         room = wishes.room - saved * (mesh.pipeline - stage)
-        placements |= _with_levels(graph.values, own, mesh.shard, wishes._replace(room=room))
+        placements |= _with_levels(graph.values, own, mesh, wishes._replace(room=room))
     return placements
 
 
@@ -62,18 +65,20 @@ def state_bytes(weight: Value, coded: bool = False) -> int:
 
 
 def _with_levels(
-    values: Mapping[int, Value], placements: dict[int, Placement], count: int, wishes: Wishes
+    values: Mapping[int, Value], placements: dict[int, Placement], mesh: Mesh, wishes: Wishes
 ) -> dict[int, Placement]:
     """Sharded state costs no traffic, so all have it. Beyond that, the largest go first until the rest fits."""
     numel = {name: values[name].nbytes // values[name].dtype.itemsize for name in placements}
     largest = sorted(placements, key=lambda name: -values[name].nbytes)
-    shardable = [n for n in largest if count > 1 and numel[n] >= max(MIN_CODED_NUMEL, MIN_SHARD_NUMEL * count)]
+    count = {name: mesh.size(placement.shard_axis) for name, placement in placements.items()}
+    shardable = [n for n in largest if count[n] > 1 and numel[n] >= max(MIN_CODED_NUMEL, MIN_SHARD_NUMEL * count[n])]
     codable = [n for n in largest if numel[n] >= MIN_CODED_NUMEL and values[n].dtype in CODED_DTYPES]
 
     def held(name: int) -> int:
         placement, weight, trained = placements[name], values[name].nbytes, name in wishes.trained
         parts = state_bytes(values[name], placement.state8) * trained, weight * trained, weight
-        return sum(nbytes // (count if placement.level > level else 1) for level, nbytes in enumerate(parts))
+        own = sum(nbytes // (count[name] if placement.level > level else 1) for level, nbytes in enumerate(parts))
+        return own if placement.owner is None else own // mesh.expert
 
     for name in shardable:
         placements[name] = placements[name]._replace(level=max(placements[name].level, SHARDS_STATE))

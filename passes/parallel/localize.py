@@ -8,12 +8,13 @@ from typing import NamedTuple
 from partitioner.passes.ir import Graph, Op, Value
 from partitioner.passes.ops import aten
 from partitioner.passes.parallel.coded import to_code, use_codes
+from partitioner.passes.parallel.experts import ExpertPass
 from partitioner.passes.parallel.flags import own_flags
 from partitioner.passes.parallel.prefetch import overlap
 from partitioner.passes.parallel.replicas import ReplicaPass
 from partitioner.passes.parallel.rewriting import Part, Values, beside
 from partitioner.passes.parallel.stages import StagePass
-from partitioner.passes.parallel.states import SHARDS_WEIGHT, Bounds, Placement, Spread, State
+from partitioner.passes.parallel.states import SHARDS_WEIGHT, Bounds, Owned, Placement, Spread, State
 from partitioner.passes.parallel.tensor import TensorPass, own_elements
 from partitioner.runtime.kernels.coded import Coding
 from partitioner.runtime.kernels.updates import SHOWN
@@ -62,12 +63,17 @@ def localize(
         staging = StagePass(graph, mesh, states("pipeline"), modules)
         graph = follow("pipeline", staging.run())
         talks |= staging.talks
-    if mesh.shard > 1:
-        levels = {name: placement.level for name, placement in placements.items()}
-        sharding = ReplicaPass(graph, mesh.channel("shard"), states("shard"), levels, bucket_bytes, mesh.data > 1)
-        graph = follow("shard", sharding.run())
-    if mesh.data > 1:
-        graph = follow("data", ReplicaPass(graph, mesh.channel("data"), states("data"), {}, bucket_bytes, False).run())
+    if mesh.expert > 1:
+        graph = follow("expert", ExpertPass(graph, mesh.channel("expert"), states("expert")).run())
+    for shard, data in [("expert shard", "expert data")] * (mesh.expert > 1) + [("shard", "data")]:
+        levels = {name: placement.level for name, placement in placements.items() if placement.shard_axis == shard}
+        for axis, own_levels, passes_marks in ((shard, levels, mesh.size(data) > 1), (data, {}, False)):
+            if mesh.size(axis) > 1:
+                field = axis.replace(" ", "_")
+                averaging = ReplicaPass(
+                    graph, mesh.channel(axis), states(field), own_levels, bucket_bytes, passes_marks
+                )
+                graph = follow(field, averaging.run())
     if states("coding"):
         graph = follow("coding", use_codes(graph, states("coding")))
     codings = to_code(graph, coding)
@@ -88,11 +94,15 @@ def localize(
 def piece_of(value: Value, placement: Placement, mesh: Mesh) -> tuple[Spread, Layout | None, range]:
     """How a weight is spread between steps, this process's view of it, and the stretch of that view that it keeps."""
     spread, view = Spread(placement.chunk, placement.stages), Layout.flat(value.dtype, value.nbytes)
-    if placement.stages and not placement.stages.mask >> mesh.position("pipeline") & 1:
+    if placement.owner is not None:
+        spread = spread._replace(expert=Owned(placement.owner))
+    elsewhere = placement.stages and not placement.stages.mask >> mesh.position("pipeline") & 1
+    if elsewhere or placement.owner not in (None, mesh.position("expert")):
         return spread, None, range(0)
     if placement.chunk:
         view = own_elements(value, placement.chunk, mesh.tensor, mesh.position("tensor"))
     if placement.level < SHARDS_WEIGHT:
         return spread, view, range(view.numel)
-    bounds, position = Bounds.even(view.numel, mesh.shard), mesh.position("shard")
-    return spread._replace(shard=bounds), view, range(*bounds.edges[position : position + 2])
+    bounds, position = Bounds.even(view.numel, mesh.size(placement.shard_axis)), mesh.position(placement.shard_axis)
+    spread = spread._replace(shard=bounds) if placement.owner is None else spread._replace(expert_shard=bounds)
+    return spread, view, range(*bounds.edges[position : position + 2])

@@ -26,7 +26,7 @@ def _gather_early(ops: Sequence[Op]) -> list[Op]:
     moved: set[Op] = set()
     previous = None
     for op, wait in itertools.pairwise(ops):
-        if op.target is all_gather and op.args[0].name == "shard" and op.phase is not Phase.UPDATE:
+        if op.target is all_gather and op.args[0].name.endswith("shard") and op.phase is not Phase.UPDATE:
             maker = makers.get(op.reads[0])
             if maker is None or maker in moved:
                 early = [op]

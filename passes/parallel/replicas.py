@@ -26,7 +26,7 @@ from partitioner.passes.parallel.states import (
     row,
 )
 from partitioner.runtime.kernels.coded import block_of
-from partitioner.runtime.kernels.collectives import MEAN, SUM, Partial, all_gather, mark, reduce_scatter
+from partitioner.runtime.kernels.collectives import MEAN, SUM, Partial, all_gather, mark, mark_expert, reduce_scatter
 from partitioner.runtime.mesh import Channel
 
 ALONE_SHARE = 8  # a gradient of this fraction of a bucket is not worth copying into one
@@ -45,6 +45,7 @@ class ReplicaPass(Rewriter):
         """`levels` has the weights whose state is sharded. With `passes_marks`, another axis averages afterwards."""
         super().__init__(graph, channel, given)
         self.levels, self.bucket_bytes, self.passes_marks = levels, bucket_bytes, passes_marks
+        self._marker = mark_expert if channel.name.startswith("expert") else mark
         self._unreduced = {name: None for name, state in given.items() if type(state) is Unreduced}
         self._due: dict[int, bool] = {}  # and whether the last micro-batch has added to it
 
@@ -79,8 +80,12 @@ class ReplicaPass(Rewriter):
             self.whole(name)
 
     def divide(self, op: Op) -> bool:
-        if op.target is mark:
+        if op.target is self._marker:
             self._mark(op)
+            return True
+        if op.target is mark_expert:  # no other replica has that expert
+            ((old, new),) = op.writes
+            self.homes[new] = self.homes[old]
             return True
         if not self._due.keys().isdisjoint(op.reads):
             self._average_what_is_due()
@@ -123,7 +128,7 @@ class ReplicaPass(Rewriter):
         if self.passes_marks:
             old = self.local(name)
             new = self.add(self.values[old])
-            self.add_op(at, mark, [self.flat(old), None, due], writes=((old, new),))
+            self.add_op(at, self._marker, [self.flat(old), None, due], writes=((old, new),))
             self.homes[name] = Home(new, self.state(name))
 
     def _accumulate(self, op: Op) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from partitioner.passes.ops import aten
 from partitioner.passes.parallel.states import State, deliver, row
 from partitioner.runtime.kernels.collectives import MAX, MEAN, SUM, Partial, all_reduce, arrive
 from partitioner.runtime.layout import Layout
-from partitioner.runtime.machine import ShapeOf
+from partitioner.runtime.machine import HERE, ShapeOf
 from partitioner.runtime.mesh import Channel
 
 CONTIGUOUS = {"memory_format": torch.contiguous_format}
@@ -85,6 +85,19 @@ class Values:
         gone = {old for old, _ in start.writes}
         involved = [self.flat(name) for name in (*start.reads, *start.makes) if name not in gone]
         return beside(start, arrive, [involved], writes=writes), [new for _, new in writes]
+
+    def only_draw(self, op: Op) -> Iterator[Op]:
+        """Another process's random op, on zeros, leaves the generator where one process would have it."""
+        names = {
+            name: self.add(Value(self.values[name].nbytes, self.values[name].dtype)) for name in op.reads + op.makes
+        }
+        for name in op.reads:
+            zeros = self.flat(names[name])
+            kwargs = {"dtype": zeros.layout.dtype, "layout": torch.strided, "device": HERE}
+            yield beside(op, aten.zeros.default, [list(zeros.layout.shape)], [zeros], kwargs=kwargs)
+        outputs = tuple(ref and Ref(names[ref.value], ref.layout) for ref in op.outputs)
+        writes = tuple((names[old], names[new]) for old, new in op.writes)
+        yield with_refs(op, (Ref(names[ref.value], ref.layout) for ref in op.refs), outputs=outputs, writes=writes)
 
 
 class Rewriter(Values):

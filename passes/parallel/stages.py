@@ -15,15 +15,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-import torch
-
-from partitioner.passes.ir import Graph, Op, Phase, Ref, Value
+from partitioner.passes.ir import Graph, Op, Phase, Ref
 from partitioner.passes.ops import ACCUMULATE, CAST, aten
 from partitioner.passes.parallel.cuts import is_attention
 from partitioner.passes.parallel.rewriting import Home, Part, Values, beside, with_refs
 from partitioner.passes.parallel.states import Stages, covers, deliver
 from partitioner.runtime.kernels.collectives import mark, receive, send
-from partitioner.runtime.machine import HERE
 from partitioner.runtime.mesh import Mesh
 
 SMALL_BYTES = 64  # such values share a message
@@ -221,7 +218,7 @@ class StagePass(Values):
                     yield from self._receive(op, source, message, message)
         if not step.runs >> here & 1:
             if op.random:
-                yield from self._only_draw(op)
+                yield from self.only_draw(op)
         elif op.target is add_terms:
             yield from self._add_terms(op, _stages(step.runs))
         elif step.on_terms and len(own := [n for n in self._addends(op) if self.masks[n] >> here & 1]) < len(
@@ -255,19 +252,6 @@ class StagePass(Values):
             new = op.fresh[0] if term == terms[-1] else self.add(value)
             yield beside(op, ACCUMULATE, [self.flat(total), self.flat(term)], writes=((total, new),))
             total = new
-
-    def _only_draw(self, op: Op) -> Iterator[Op]:
-        """Another stage's random op, on zeros, leaves the generator where one process would have it."""
-        names = {
-            name: self.add(Value(self.values[name].nbytes, self.values[name].dtype)) for name in op.reads + op.makes
-        }
-        for name in op.reads:
-            zeros = self.flat(names[name])
-            kwargs = {"dtype": zeros.layout.dtype, "layout": torch.strided, "device": HERE}
-            yield beside(op, aten.zeros.default, [list(zeros.layout.shape)], [zeros], kwargs=kwargs)
-        outputs = tuple(ref and Ref(names[ref.value], ref.layout) for ref in op.outputs)
-        writes = tuple((names[old], names[new]) for old, new in op.writes)
-        yield with_refs(op, (Ref(names[ref.value], ref.layout) for ref in op.refs), outputs=outputs, writes=writes)
 
 
 def _draws_by_shape(op: Op) -> bool:

@@ -37,11 +37,21 @@ class Stages(NamedTuple):
     terms: bool = False  # each of those has one term of a sum
 
 
+class Owned(NamedTuple):
+    """One process of an expert group has it."""
+
+    position: int
+    routed: bool = False  # it comes of the whole group's tokens
+
+
 class Spread(NamedTuple):
     """Each axis in turn divides what the one before has left. None is whole."""
 
     tensor: int | Partial | None = None  # runs of this many elements go to the processes in turn
     pipeline: Stages | None = None
+    expert: Owned | Partial | None = None
+    expert_shard: Bounds | Unreduced | Partial | None = None
+    expert_data: Unreduced | None = None
     shard: Bounds | Unreduced | Partial | None = None
     data: Unreduced | None = None
     coding: Coding | None = None
@@ -55,6 +65,11 @@ class Placement(NamedTuple):
     level: int = 0
     state8: bool = False
     reason: str = ""  # why the tensor axis leaves it whole
+    owner: int | None = None  # of an expert's weight
+
+    @property
+    def shard_axis(self) -> str:
+        return "shard" if self.owner is None else "expert shard"
 
 
 def deliver(values: list[torch.Tensor]) -> None:

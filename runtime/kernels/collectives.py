@@ -86,6 +86,12 @@ def reduce_scatter(
     return wait
 
 
+def all_to_all(
+    network: Network, channel: Channel, sent: list[int], received: list[int], data: torch.Tensor, result: torch.Tensor
+) -> Wait:
+    return network.all_to_all(channel, result, data, received, sent)
+
+
 def send(network: Network, channel: Channel, peer: int, rows: Rows) -> None:
     network.send(channel, peer, [row.view(torch.uint8) for row in rows])
 
@@ -117,7 +123,11 @@ def mark(grad: torch.Tensor, weight: torch.Tensor | None, due: bool) -> None:
     """
 
 
-STARTS = (all_reduce, all_gather, reduce_scatter, send, receive)
+def mark_expert(grad: torch.Tensor, weight: torch.Tensor | None, due: bool) -> None:
+    """The same for an expert's gradient, which is averaged only over the replicas that have that expert."""
+
+
+STARTS = (all_reduce, all_gather, reduce_scatter, all_to_all, send, receive)
 
 
 def sent_bytes(target: object, channel: Channel, operands: int, results: Sequence[int]) -> int:

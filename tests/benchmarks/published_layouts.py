@@ -29,10 +29,9 @@ def plan(title, *flags):
 PEAKS = {"device": "peak_bytes", "host": "host_peak_bytes", "disk": "disk_peak_bytes"}
 
 if __name__ == "__main__":
-    dgx2 = "--gpus", 16, "--gpus-per-node", 16, "--host-budget", "84GiB", "--no-disk"
-    plan("Llama 70B on a DGX-2", "llama-3.1-70b", *dgx2, "--seq", 1024, "--batch", 4, "--accumulate", 2)
+    dgx2 = "--layout", "shard=2,tensor=8", "--gpus-per-node", 16, "--host-budget", "84GiB"
+    plan("Llama 70B on a DGX-2", "llama-3.1-70b", *dgx2, "--seq", 1024, "--batch", 4)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(PADDLE))
         layouts = [flag for layout in PADDLE_LAYOUTS for flag in ("--layout", layout)]
-        for each in (1, 4):
-            plan(f"Paddle's 230B, {512 * each} x 512 tokens", folder, *layouts, "--seq", 512, "--accumulate", each)
+        plan("Paddle's 230B, 512 x 512 tokens", folder, *layouts, "--seq", 512)

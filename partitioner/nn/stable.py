@@ -1,4 +1,4 @@
-"""Layers."""
+"""An embedding that trains well beside 8-bit optimizer state."""
 
 from __future__ import annotations
 
@@ -7,8 +7,6 @@ from typing import Any
 import torch
 
 from partitioner.runtime.kernels.coded import FULL_STATE
-
-__all__ = ["StableEmbedding"]
 
 
 class StableEmbedding(torch.nn.Embedding):

@@ -1,0 +1,6 @@
+"""Layers."""
+
+from partitioner.nn.moe import MoE
+from partitioner.nn.stable import StableEmbedding
+
+__all__ = ["MoE", "StableEmbedding"]

@@ -1,0 +1,145 @@
+"""A mixture of experts."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from partitioner import files
+from partitioner.driver.owner import calling_owner
+from partitioner.nn.checks import number, whole_number
+from partitioner.nn.dispatch import Queues
+from partitioner.nn.routers import ROUTERS, Choices
+
+MAX_EXPERTS = 1 << 14
+
+
+class Routing(NamedTuple):
+    loss: torch.Tensor  # the balance loss, already weighted: add it to yours
+    load: torch.Tensor  # for each expert, the tokens that asked for it
+    dropped: torch.Tensor  # those that it had no room for
+    importance: torch.Tensor  # the sum of their gates
+
+
+class Expert(nn.Sequential):
+    def __init__(self, width: int, hidden: int, dropout: float, **factory: Any) -> None:
+        up, down = nn.Linear(width, hidden, False, **factory), nn.Linear(hidden, width, False, **factory)
+        super().__init__(up, nn.ReLU(), nn.Dropout(dropout), down)
+
+    @property
+    def draws(self) -> bool:
+        return any(isinstance(layer, nn.Dropout) and layer.training and layer.p for layer in self)
+
+
+class MoE(nn.Module):
+    """`y, routing = layer(x)`, for `x` of [..., tokens, width]. A token that no expert serves gets zeros.
+
+    `experts` is a number of ReLU MLPs, or your own modules. Capacity and balance are reckoned along `tokens`.
+    """
+
+    def __init__(
+        self,
+        width: int,
+        experts: int | Iterable[nn.Module],
+        *,
+        hidden: int | None = None,
+        router: str = "switch",
+        k: int | None = None,
+        capacity_factor: float | None = 1.25,
+        balance: float | None = None,
+        dropout: float = 0.0,
+        jitter: float = 0.0,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        if router not in ROUTERS:
+            raise ValueError(f"there is no router {str(router)[:60]!r}. {files.choices(str(router), ROUTERS)}")
+        kind, factory = ROUTERS[router], {"device": device, "dtype": dtype}
+        self.width = whole_number("width", width)
+        self.capacity_factor = capacity_factor
+        self._capacity(1, 1, 1)
+        self.balance = kind.usual_balance if balance is None else number("balance", balance)
+        self.jitter = number("jitter", jitter, below=1)
+        if isinstance(experts, nn.Module) and not isinstance(experts, nn.ModuleList):
+            raise TypeError("experts must be a number or a list of modules, one for each, not one module.")
+        if isinstance(experts, Iterable) and not isinstance(experts, str):
+            if hidden is not None or dropout:
+                raise ValueError("hidden and dropout shape the usual experts. Build them into your own.")
+            self.experts = nn.ModuleList(experts)
+            whole_number("experts", len(self.experts), MAX_EXPERTS)
+        else:
+            hidden, count = (
+                whole_number("hidden", 4 * width if hidden is None else hidden),
+                whole_number("experts", experts, MAX_EXPERTS),
+            )
+            self.experts = nn.ModuleList(Expert(width, hidden, dropout, **factory) for _ in range(count))
+        self.router = kind(width, len(self.experts), kind.usual_k if k is None else whole_number("k", k), **factory)
+
+    def extra_repr(self) -> str:
+        return f"k={self.router.k}, capacity_factor={self.capacity_factor}, balance={self.balance}"
+
+    def forward(self, x: torch.Tensor, mask: torch.Tensor | None = None) -> tuple[torch.Tensor, Routing]:
+        """`mask` is false or 0 for padding, which takes no expert's room and has no part in the loss."""
+        if x.dim() < 2 or x.shape[-1] != self.width:
+            raise ValueError(f"MoE takes [..., tokens, {self.width}], not {list(x.shape)}.")
+        if mask is not None and mask.shape != x.shape[:-1]:
+            raise ValueError(f"the mask must be {list(x.shape[:-1])}, with one value a token, not {list(mask.shape)}.")
+        groups, tokens, count = math.prod(x.shape[:-2]), x.shape[-2], len(self.experts)
+        experts, gates, imbalance = self._choose(x.reshape(groups, tokens, self.width), mask)
+        queues, capacity = Queues(experts, count), self._capacity(tokens, self.router.k, count)
+        y = self._serve(x.reshape(groups * tokens, self.width), queues, gates, capacity)
+        overflow = (queues.lengths - (tokens if capacity is None else capacity)).clamp(min=0)
+        importance = gates.new_zeros(count + 1).index_add(0, experts.flatten(), gates.detach().flatten())[:count]
+        loss = imbalance.sum() * (self.balance / max(groups, 1))
+        return y.view(*x.shape[:-1], y.shape[-1]), Routing(loss, queues.lengths.sum(1), overflow.sum(1), importance)
+
+    def _capacity(self, tokens: int, k: int, count: int) -> int | None:
+        if self.capacity_factor is None:
+            return None
+        if not number("capacity_factor", self.capacity_factor):
+            raise ValueError("capacity_factor=0 would drop every token. None drops none.")
+        return min(tokens, max(1, math.ceil(round(k * tokens * self.capacity_factor / count, 6))))
+
+    def _choose(self, x: torch.Tensor, mask: torch.Tensor | None) -> Choices:
+        """In float32 at least: rounding a router's logits to 16 bits makes training unstable."""
+        kind = x.device.type
+        with torch.autocast(kind, enabled=False) if torch.amp.is_autocast_available(kind) else contextlib.nullcontext():
+            x = x.to(torch.promote_types(x.dtype, torch.float32))
+            if self.training and self.jitter:
+                x = x * torch.empty_like(x).uniform_(1 - self.jitter, 1 + self.jitter)
+            if mask is None:
+                choices: Choices = self.router(x, x.new_ones(*x.shape[:2], 1))
+                return choices
+            real = mask.reshape(*x.shape[:2], 1) != 0
+            choices = self.router(x, real.to(x.dtype))
+            return Choices(choices.experts.where(real, len(self.experts)), *choices[1:])
+
+    def _serve(self, rows: torch.Tensor, queues: Queues, gates: torch.Tensor, capacity: int | None) -> torch.Tensor:
+        total, sizes = len(rows), None
+        if capacity is None or self._may_pack(rows, gates):
+            requests, sizes = queues.packed(capacity)
+            sources = targets = requests % max(total, 1)
+        else:  # an empty place works on some token, and its result goes to a row that is thrown away
+            requests, filled = queues.padded(capacity)
+            sources = requests % max(total, 1)
+            targets = sources.where(filled, total)
+        inputs = rows.index_select(0, sources)
+        sizes = sizes or [len(inputs) // len(self.experts)] * len(self.experts)
+        owner = None if torch.compiler.is_compiling() else calling_owner()
+        if owner is not None and owner.recorder.exchange is not None:
+            outputs = owner.recorder.exchange.serve(list(self.experts), inputs, sizes)
+        else:
+            outputs = torch.cat([expert(part) for expert, part in zip(self.experts, inputs.split(sizes), strict=True)])
+        weights = gates.permute(2, 0, 1).flatten().index_select(0, requests).to(outputs.dtype)
+        return outputs.new_zeros(total + 1, outputs.shape[1]).index_add_(0, targets, outputs * weights[:, None])[:total]
+
+    def _may_pack(self, rows: torch.Tensor, gates: torch.Tensor) -> bool:
+        """Eager on a CPU waits for nothing, so it can skip the empty places, where that changes no result."""
+        eager = rows.is_cpu and type(gates) is torch.Tensor and not torch.compiler.is_compiling()
+        return eager and all(type(expert) is Expert and not expert.draws for expert in self.experts)
