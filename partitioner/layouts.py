@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, fields
 
 from partitioner.runtime.mesh import AXES, Mesh
-from partitioner.runtime.network import place_in_job
+from partitioner.runtime.network import join_job, place_in_job
 
 MAX_PROCESSES = 1 << 20
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Layout:
     """The first four sizes multiply to the number of processes.
 
@@ -19,6 +20,7 @@ class Layout:
     tensor: processes that split each layer's matrices, as Megatron does.
     pipeline: stages, each with a stretch of the model.
     expert: how many of the data and shard processes share out the experts of each `nn.MoE`.
+    servers: processes beyond those, the job's last, which only hold the rows of `nn.TieredEmbeddingBag`s.
     """
 
     data: int = 1
@@ -26,21 +28,26 @@ class Layout:
     tensor: int = 1
     pipeline: int = 1
     expert: int = 1
+    servers: int = 0
 
     def __post_init__(self) -> None:
-        for axis in (*AXES, "expert"):
+        for axis in (*AXES, "expert", "servers"):
             size = getattr(self, axis)
             if type(size) is not int:
                 raise TypeError(f"Layout({axis}=...) is a number of processes, not a {type(size).__name__}.")
-            if size < 1:
-                raise ValueError(f"Layout({axis}={size}) is not valid: each size is 1 or more.")
-        if self.data_ranks * self.tensor * self.pipeline > MAX_PROCESSES:
+            if size < (least := int(axis != "servers")):
+                raise ValueError(f"Layout({axis}={size}) is not valid: it must be {least} or more.")
+        if self.data_ranks * self.tensor * self.pipeline + self.servers > MAX_PROCESSES:
             raise ValueError(f"{self} has more than {MAX_PROCESSES:,} processes.")
         if self.data_ranks % self.expert:
             raise ValueError(
                 f"Layout(expert={self.expert}) must divide data x shard, which is {self.data_ranks}: processes that "
                 f"see different data share the experts, as in Layout(data={self.expert}, expert={self.expert})."
             )
+
+    def __repr__(self) -> str:
+        given = (field.name for field in fields(self) if getattr(self, field.name) != field.default)
+        return f"Layout({', '.join(f'{name}={getattr(self, name)}' for name in given)})"
 
     @property
     def data_ranks(self) -> int:
@@ -53,11 +60,28 @@ class Layout:
         mesh = self._mesh(dry=True)
         return mesh.position("data") * self.shard + mesh.position("shard")
 
+    @property
+    def is_server(self) -> bool:
+        """Whether this process is to call `partitioner.nn.serve`, and train nothing."""
+        if not self.servers:
+            return False
+        trainers, world = self._mesh(rank=0).world, int(os.environ.get("WORLD_SIZE", 1))
+        if world != trainers + self.servers:
+            raise ValueError(
+                f"the layout is for {trainers} processes that train and {self.servers} that serve, and this job has "
+                f"{world}. Start it with torchrun --nproc-per-node {trainers + self.servers}."
+            )
+        return int(os.environ.get("RANK", 0)) >= trainers
+
     def _mesh(self, dry: bool = False, rank: int | None = None) -> Mesh:
         """Without a job, a dry run is for the first process."""
         mesh = Mesh(self.pipeline, self.data, self.shard, self.tensor, expert=self.expert)
         if rank is not None:
             return mesh._replace(rank=rank)
+        if self.servers and (not dry or "WORLD_SIZE" in os.environ):
+            if self.is_server:
+                raise ValueError("a server trains nothing. Call partitioner.nn.serve(layout) where layout.is_server.")
+            join_job(self.servers)
         rank, world = place_in_job()
         if world != mesh.world and (world > 1 or not dry):
             raise ValueError(

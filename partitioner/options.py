@@ -67,7 +67,7 @@ class Options:
 
     @property
     def spreads(self) -> bool:
-        return self.layout is not None and self.layout != Layout()
+        return self.layout is not None and self.layout._mesh(rank=0).world > 1
 
     def allows(self, option: str, name: str, parameter: bool = False) -> bool:
         return option in self.allow and _matches(self.allow[option], name, parameter)

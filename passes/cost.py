@@ -68,6 +68,8 @@ def moved_bytes(op: Op) -> int:
         return 2 * op.refs[1].layout.touched_bytes if len(op.refs) > 1 else read
     if op.facts.name == "nll_loss_backward":
         return made
+    if op.facts.name == "add_rows":
+        return 3 * op.refs[-1].layout.touched_bytes
     if op.facts.name == "add_to_rows":
         return 3 * op.refs[1].layout.touched_bytes
     return read + made

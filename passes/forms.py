@@ -62,7 +62,7 @@ class Forms:
     def _confined(self, graph: Graph) -> Graph:
         def too_large(op: Op) -> bool:
             nbytes = sum(size_class(graph.values[name].nbytes) for name in op.reads + op.fresh)
-            return nbytes * HOST_OP_SHARE > self.host_room
+            return nbytes * (1 if op.on_few_rows else HOST_OP_SHARE) > self.host_room
 
         confined = {op: replace(op, movable=False) for op in graph.ops if op.movable and too_large(op)}
         return replace(graph, ops=tuple(confined.get(op, op) for op in graph.ops)) if confined else graph

@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from partitioner.passes.ops import RUNNING_STATISTICS, Facts, facts
+from partitioner.passes.ops import LOOKUP, RUNNING_STATISTICS, Facts, facts
 from partitioner.runtime.kernels.coded import Coding
+from partitioner.runtime.kernels.pieces import add_rows
 from partitioner.runtime.layout import Layout, rounded
 
 _FUSIBLE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.bool, torch.int32, torch.int64)
@@ -156,6 +157,13 @@ class Op:
             and all(layout.dtype in _FUSIBLE_DTYPES and layout.numel and not layout.neg for layout in layouts)
             and all(layout.dense and not layout.offset for layout in results)
         )
+
+    @property
+    def on_few_rows(self) -> bool:
+        """Whether it reads or updates some rows of a table whose gradient is sparse, its first operand."""
+        return (self.target is add_rows or (self.target is LOOKUP and self.args[4:] == (True,))) and type(
+            self.args[0]
+        ) is Ref
 
     def describe(self) -> str:
         where = ", ".join(filter(None, (self.module, self.source)))

@@ -71,7 +71,7 @@ def mark_movable(graph: Graph) -> Graph:
     ops = []
     for op in reversed(graph.ops):
         if op.phase is Phase.UPDATE:
-            movable = op.facts.streaming
+            movable = op.facts.streaming or op.on_few_rows
         elif op.phase is Phase.BACKWARD:
             movable = op.target in (CAST, ACCUMULATE) and feeds_device.isdisjoint(op.makes)
         else:

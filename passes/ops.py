@@ -12,7 +12,7 @@ from partitioner.runtime import private
 from partitioner.runtime.kernels import collectives
 from partitioner.runtime.kernels.experts import from_experts, to_experts
 from partitioner.runtime.kernels.packing import decode
-from partitioner.runtime.kernels.pieces import add_narrow, lookup_rows
+from partitioner.runtime.kernels.pieces import add_narrow, add_rows, lookup_rows
 from partitioner.runtime.kernels.raw import raw_kernel
 from partitioner.runtime.kernels.updates import adam, hand_over, sgd
 from partitioner.runtime.kernels.vocabulary import log_sums, split_log_softmax, split_nll
@@ -111,6 +111,7 @@ _OWN_OPS: dict[Any, Facts] = {
         for update in (adam, sgd, hand_over)
     },
     add_narrow: Facts("add_narrow", ("total", "addend"), frozenset({"total"}), streaming=True, elementwise=True),
+    add_rows: Facts("add_rows", ("table", "rows", "values", "alpha"), frozenset({"table"}), frozenset({"alpha"})),
     decode: Facts("decode", arguments=("rows", "book", "like"), scalars=frozenset({"book"}), replayable=True),
     **{
         marker: Facts(marker.__name__, ("grad", "weight", "due"), frozenset({"grad"}), elementwise=True)

@@ -129,6 +129,8 @@ class Placement:
 
     def _worth_the_wait(self, lookup: Op, hosted: list[Op]) -> bool:
         """On the CPU a lookup queues behind all of the last step's updates. A fetch waits only for its table's."""
+        if lookup.on_few_rows:
+            return True
         table, storage = self.graph.storage[lookup.reads[0]], self.graph.storage
         others = (op for op in hosted if op.facts.update and storage[op.reads[0]] != table)
         return sum(map(self._costs.cpu, others)) <= self._costs.transfer(self.graph.sizes[table])

@@ -110,6 +110,8 @@ class _Sequencer:
             return False
         if op.index in self.policy.host_ops or self.graph.working_set(op) > self.room:
             return True
+        if op.on_few_rows and op.reads[0] in self.on_host and not self.policy.solved:
+            return True
         # Without a solver, an update or a norm goes to its data rather than the reverse.
         state = [old for old, _ in op.writes[op.facts.update :]]
         if not state and op.phase is Phase.UPDATE and op.facts.name in NORMS:

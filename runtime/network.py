@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import datetime
+import functools
 import math
 import os
 import time
@@ -57,12 +58,36 @@ def place_in_job() -> tuple[int, int]:
     return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
 
-def join_job() -> None:
+def join_job(servers: int = 0) -> None:
+    """The default group leaves out the job's last processes, which are `servers`."""
     if not dist.is_initialized():
         with talking("the job"):
-            store, rank, world = next(rendezvous("env://", timeout=timeout()))
-            store = dist.PrefixStore(f"attempt {_attempt(store, rank, world)}", store)  # type: ignore[attr-defined]
-            dist.init_process_group("gloo", store=store, rank=rank, world_size=world, timeout=timeout())
+            store, rank, world = _meeting_with_servers() if servers else _meeting()
+            dist.init_process_group("gloo", store=store, rank=rank, world_size=world - servers, timeout=timeout())
+
+
+def rows_group(servers: int) -> Any:
+    """Every process, servers too, for the tables' own use."""
+    with talking("setting up a table"):
+        if not servers:
+            join_job()
+            return dist.new_group(timeout=timeout(), backend="gloo")
+        store, rank, world = _meeting_with_servers()
+        if rank < world - servers:
+            join_job(servers)
+        return dist.ProcessGroupGloo(dist.PrefixStore("rows", store), rank, world, timeout())  # type: ignore[attr-defined]
+
+
+def _meeting() -> tuple[Any, int, int]:
+    store, rank, world = next(rendezvous("env://", timeout=timeout()))
+    return dist.PrefixStore(f"attempt {_attempt(store, rank, world)}", store), rank, world  # type: ignore[attr-defined]
+
+
+@functools.cache
+def _meeting_with_servers() -> tuple[Any, int, int]:
+    if dist.is_initialized():
+        raise ValueError("with servers, the job must be joined by partitioner. Leave out init_process_group.")
+    return _meeting()
 
 
 def _attempt(store: Any, rank: int, world: int) -> int:

@@ -259,6 +259,9 @@ def same_generator(one: Any, other: Any) -> bool:
     return bool(one._cdata == other._cdata)
 
 
+SPARSE_FROM_PARTS = torch.ops.aten._sparse_coo_tensor_with_dims_and_tensors.default
+
+
 def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return tensor._indices(), tensor._values()
 

@@ -1,5 +1,6 @@
 """Run a function in each process of a real job on gloo, and train as users do under a layout."""
 
+import atexit
 import copy
 import multiprocessing
 import os
@@ -30,6 +31,7 @@ def free_port():
 
 
 def _work(environment, folder, function, args):
+    atexit._clear()  # those of the process that it was forked from
     os.environ.update(environment)
     torch.set_num_threads(1)
     torch.manual_seed(0)
@@ -39,6 +41,7 @@ def _work(environment, folder, function, args):
         error.add_note(traceback.format_exc())
         outcome = error
     Path(folder, environment["RANK"]).write_bytes(pickle.dumps(outcome))
+    atexit._run_exitfuncs()
     os._exit(0)
 
 
@@ -73,7 +76,7 @@ def run(layout, function, *args, **options):
 
 
 def world_of(layout):
-    return layout.data_ranks * layout.tensor * layout.pipeline
+    return layout.data_ranks * layout.tensor * layout.pipeline + layout.servers
 
 
 def rank():

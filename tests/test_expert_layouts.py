@@ -45,6 +45,7 @@ def as_one_process(layout, options, budget):
         slow(Layout(data=2, shard=2, expert=4), {"capacity_factor": None}, 1 << 30),
         slow(Layout(data=2, expert=2, tensor=2), {}, 1 << 30),
         slow(Layout(data=2, expert=2, pipeline=2), {}, 1 << 30),
+        slow(Layout(data=2, expert=2, pipeline=3), {"capacity_factor": None}, 1 << 30),
     ],
     ids=str,
 )

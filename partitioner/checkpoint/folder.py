@@ -2,6 +2,7 @@
 
 latest.json         {"format": 1, "number": 7}
 7/                  the tensors, as `torch.distributed.checkpoint` writes them
+7/rows-0.1          the rows of the first `TieredEmbeddingBag` that its second holder had
 7/items.pt          everything else, with each tensor's key in its place, and each process's generators
 """
 
@@ -20,7 +21,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from partitioner import files
+from partitioner import files, saved_tables
 from partitioner.driver.owner import OWNERS, any_in_call
 from partitioner.runtime import private
 from partitioner.runtime.errors import UnsupportedError
@@ -62,8 +63,9 @@ def save(path: Where, /, **items: Any) -> None:
         return results
 
     named: dict[str, torch.Tensor] = {}
-    outline = {name: _outline(_state_of(item), name, named, {}) for name, item in items.items()}
-    generators, keys = zip(*together(lambda: (_generators(), list(named))), strict=True)
+    tables: dict[Any, str] = {}
+    outline = {name: _outline(_state_of(item), name, named, {}, tables) for name, item in items.items()}
+    generators, keys = zip(*together(lambda: (_generators(), [*named, *tables.values()])), strict=True)
     if any(other != keys[0] for other in keys):
         raise ValueError("the processes are saving different things. Each must pass the same items to save.")
     rest = _serialized({"items": outline, "generators": list(generators)})
@@ -72,6 +74,7 @@ def save(path: Where, /, **items: Any) -> None:
     together(lambda: _check_shared(folder))
     with talking("saving a checkpoint"):
         _tensors().write(folder, named, first, alone)
+    together(lambda: [table.save(folder / stem) for table, stem in tables.items() if table.shared or first])
     together(lambda: _finish(root, number, rest) if first else None)
 
 
@@ -104,6 +107,7 @@ def export(path: Where, file: Where, item: str | None = None) -> None:
     if (number := _latest(root)) is None:
         raise ValueError(f"{root} has no checkpoint.")
     state, _ = _read(root / str(number), item)
+    state = _with_rows(state)
     with files.replacing(target) as draft:
         torch.save(state if item is None else state[item], draft)
 
@@ -147,8 +151,10 @@ def _state_of(item: Any) -> Any:
     return item.state_dict() if hasattr(item, "state_dict") else item
 
 
-def _outline(tree: Any, key: str, named: dict[str, torch.Tensor], known: dict[int, str]) -> Any:
+def _outline(tree: Any, key: str, named: dict[str, torch.Tensor], known: dict[int, str], tables: dict[Any, str]) -> Any:
     """With each tensor moved to `named`. Tied weights are one entry."""
+    if saved_tables.is_table(tree):
+        return saved_tables.in_files(tree, tables.setdefault(tree, f"rows-{len(tables)}"))
     if isinstance(tree, torch.Tensor):
         if not tree.dim() or not tree.numel() or tree.layout is not torch.strided:
             return read(tree) if type(tree) is Managed else tree.detach().cpu().clone()
@@ -156,7 +162,7 @@ def _outline(tree: Any, key: str, named: dict[str, torch.Tensor], known: dict[in
             known[id(tree)] = key if key not in named else f"{key}#{len(named)}"
             named[known[id(tree)]] = tree
         return {_TENSOR: known[id(tree)]}
-    return _mapped(tree, lambda name, item: _outline(item, f"{key}.{name}", named, known))
+    return _mapped(tree, lambda name, item: _outline(item, f"{key}.{name}", named, known, tables))
 
 
 def _mapped(tree: Any, function: Callable[[Any, Any], Any]) -> Any:
@@ -226,6 +232,8 @@ def _read(folder: Path, item: str | None = None) -> tuple[dict[str, Any], list[l
     def filled(tree: Any, find: Callable[[str], Any]) -> Any:
         if type(tree) is dict and tree.keys() == {_TENSOR}:
             return find(tree[_TENSOR])
+        if saved_tables.is_entry(tree) and "files" in tree:
+            return saved_tables.located(tree, folder)
         return _mapped(tree, lambda _, inner: filled(inner, find))
 
     keys: dict[str, None] = {}
@@ -234,17 +242,28 @@ def _read(folder: Path, item: str | None = None) -> tuple[dict[str, Any], list[l
         return filled(outline, _tensors().read(folder, list(keys)).__getitem__), generators
 
 
+def _with_rows(tree: Any) -> Any:
+    if saved_tables.is_entry(tree) and "files" in tree:
+        return saved_tables.read_whole(tree)
+    return _mapped(tree, lambda _, inner: _with_rows(inner))
+
+
 def _check_fit(name: str, model: torch.nn.Module, saved: Mapping[str, Any]) -> None:
     """Before anything is loaded, so that a wrong model is left as it was."""
+    own = model.state_dict(keep_vars=True)
     ours, theirs = (
         {key: list(item.shape) for key, item in state.items() if isinstance(item, torch.Tensor)}
-        for state in (model.state_dict(keep_vars=True), saved)
+        | {key: "a table" for key, item in state.items() if saved_tables.is_table(item) or saved_tables.is_entry(item)}
+        for state in (own, saved)
     )
     for key in (key for key in {**ours, **theirs} if ours.get(key) != theirs.get(key)):
         raise ValueError(
             f"the checkpoint is of another model: {name}.{key} is {theirs.get(key, 'absent')} there, "
             f"and {ours.get(key, 'absent')} here."
         )
+    for key in (key for key, kind in ours.items() if kind == "a table"):
+        saved_tables.check_fit(own[key], saved[key])
+        saved_tables.check_files(saved[key])
 
 
 def _restore_generators(saved: list[list[torch.Tensor]]) -> None:

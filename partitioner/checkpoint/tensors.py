@@ -67,6 +67,8 @@ def write(folder: Path, tensors: Mapping[str, torch.Tensor], first: bool, alone:
 
 def read(folder: Path, keys: list[str]) -> dict[str, torch.Tensor]:
     """Whole. If they would crowd this process's RAM, their memory is files'."""
+    if not keys:
+        return {}
     reader: Any = FileSystemReader(folder)
     try:
         metadata = reader.read_metadata()

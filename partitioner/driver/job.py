@@ -183,8 +183,11 @@ class Job:
         room = account.budget - self.device.outside_bytes() - self.device.reserve_bytes(account.budget)
         known = {name: self.placements[cell] for name, cell in weights.items() if cell in self.placements}
         exchange = self.recorder.exchange
-        owners = {n: exchange.owners[cell] for n, cell in new.items() if exchange and cell in exchange.owners}
-        wishes, costs = Wishes(trained, may_code, must_code, room, owners), Costs(account.planner.hardware)
+        owners, layers = (
+            {name: table[cell] for name, cell in new.items() if cell in table}
+            for table in ((exchange.owners, exchange.layers) if exchange else ({}, {}))
+        )
+        wishes, costs = Wishes(trained, may_code, must_code, room, owners, layers), Costs(account.planner.hardware)
         placements = decide(whole.graph(), self.mesh, new, known, wishes, costs)
         return [placements[name] for name in new]
 

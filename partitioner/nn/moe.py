@@ -36,6 +36,15 @@ class Expert(nn.Sequential):
         return any(isinstance(layer, nn.Dropout) and layer.training and layer.p for layer in self)
 
 
+class Experts(nn.ModuleList):
+    def forward(self, rows: torch.Tensor, sizes: list[int]) -> torch.Tensor:
+        """Each takes its `sizes` of the rows."""
+        owner = None if torch.compiler.is_compiling() else calling_owner()
+        if owner is not None and owner.recorder.exchange is not None:
+            return owner.recorder.exchange.serve(self, rows, sizes)
+        return torch.cat([expert(part) for expert, part in zip(self, rows.split(sizes), strict=True)])
+
+
 class MoE(nn.Module):
     """`y, routing = layer(x)`, for `x` of [..., tokens, width]. A token that no expert serves gets zeros.
 
@@ -71,14 +80,14 @@ class MoE(nn.Module):
         if isinstance(experts, Iterable) and not isinstance(experts, str):
             if hidden is not None or dropout:
                 raise ValueError("hidden and dropout shape the usual experts. Build them into your own.")
-            self.experts = nn.ModuleList(experts)
+            self.experts = Experts(experts)
             whole_number("experts", len(self.experts), MAX_EXPERTS)
         else:
             hidden, count = (
                 whole_number("hidden", 4 * width if hidden is None else hidden),
                 whole_number("experts", experts, MAX_EXPERTS),
             )
-            self.experts = nn.ModuleList(Expert(width, hidden, dropout, **factory) for _ in range(count))
+            self.experts = Experts(Expert(width, hidden, dropout, **factory) for _ in range(count))
         self.router = kind(width, len(self.experts), kind.usual_k if k is None else whole_number("k", k), **factory)
 
     def extra_repr(self) -> str:
@@ -131,11 +140,7 @@ class MoE(nn.Module):
             targets = sources.where(filled, total)
         inputs = rows.index_select(0, sources)
         sizes = sizes or [len(inputs) // len(self.experts)] * len(self.experts)
-        owner = None if torch.compiler.is_compiling() else calling_owner()
-        if owner is not None and owner.recorder.exchange is not None:
-            outputs = owner.recorder.exchange.serve(list(self.experts), inputs, sizes)
-        else:
-            outputs = torch.cat([expert(part) for expert, part in zip(self.experts, inputs.split(sizes), strict=True)])
+        outputs: torch.Tensor = self.experts(inputs, sizes)
         weights = gates.permute(2, 0, 1).flatten().index_select(0, requests).to(outputs.dtype)
         return outputs.new_zeros(total + 1, outputs.shape[1]).index_add_(0, targets, outputs * weights[:, None])[:total]
 

@@ -11,7 +11,7 @@ from partitioner.passes.ops import CAST, Facts, aten, facts
 from partitioner.runtime import private
 from partitioner.runtime.errors import UnsupportedError
 from partitioner.runtime.layout import Layout
-from partitioner.trace import immediate
+from partitioner.trace import immediate, sparse
 from partitioner.trace.origins import user_line
 from partitioner.trace.recorder import Recorder
 from partitioner.trace.shapes import Resized, flatten, map_leaves, meta_tensor
@@ -136,7 +136,8 @@ def _unusual(
     if known.like and not lands_here:
         return op(meta_tensor(Layout.of(args[0])), *args[1:], **kwargs)
     if any(t.layout is not torch.strided for t in tensors) or kwargs.get("layout") not in (None, torch.strided):
-        return immediate.on_device(recorder, op, known, args, kwargs)
+        result = sparse.by_rows(recorder, op, args, kwargs, dispatch)
+        return immediate.on_device(recorder, op, known, args, kwargs) if result is NotImplemented else result
     if op is CAST and not lands_here:
         return op(_values(recorder, args[0]), **{**kwargs, "non_blocking": False})
     if op is CAST and not here:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -19,14 +19,15 @@ class Exchange:
     def __init__(self, keeper: Keeper, channel: Channel, everyone: Callable[[Any], list[Any]]) -> None:
         self._keeper, self.channel, self._everyone = keeper, channel, everyone
         self.owners: weakref.WeakKeyDictionary[Cell, int] = weakref.WeakKeyDictionary()  # of experts' weights
+        self.layers: weakref.WeakKeyDictionary[Cell, int] = weakref.WeakKeyDictionary()  # of the same
 
-    def serve(self, experts: Sequence[torch.nn.Module], rows: torch.Tensor, sizes: Sequence[int]) -> torch.Tensor:
+    def serve(self, experts: torch.nn.ModuleList, rows: torch.Tensor, sizes: Sequence[int]) -> torch.Tensor:
         """Each expert's results for its `sizes` of the rows, in the same order."""
         size = self.channel.size
         for number, expert in enumerate(experts):
-            params: list[torch.Tensor] = [*expert.parameters()]
-            for param in (param for param in params if type(param) is Managed):
-                self.owners.setdefault(param._cell, owner_of_expert(number, len(experts), size))
+            for cell in _cells(expert.parameters()):
+                self.owners.setdefault(cell, owner_of_expert(number, len(experts), size))
+        self.layers.update(dict.fromkeys(_cells(experts.parameters()), id(experts)))
         told = self._record(lambda _: self._everyone(((len(experts), rows.shape[1], rows.dtype), list(sizes))))
         kinds, table = zip(*told, strict=True)
         if len(set(kinds)) > 1:
@@ -49,6 +50,10 @@ class Exchange:
         results = []
         self._keeper.record(lambda recorder: results.append(action(recorder)))
         return results[0]
+
+
+def _cells(params: Iterable[torch.Tensor]) -> list[Cell]:
+    return [param._cell for param in params if type(param) is Managed]
 
 
 class _Out(torch.autograd.Function):

@@ -23,7 +23,7 @@ from torch.overrides import TorchFunctionMode
 from partitioner.passes.ir import Phase
 from partitioner.passes.ops import Facts, facts
 from partitioner.runtime import fusion, private
-from partitioner.trace import foreign
+from partitioner.trace import foreign, sparse
 from partitioner.trace.dispatch import dispatch, tensors_in, view
 from partitioner.trace.guard import Guard
 from partitioner.trace.immediate import settled
@@ -46,7 +46,7 @@ _READ_SIZES = (
     *private.PACKING, *_RECURRENT,
 )  # fmt: skip
 _EMPTY = torch.ops.aten.empty.memory_format
-_SPECIAL = frozenset([_SET_DATA, _SET_GRAD, *_FROM_DATA, *_READ_SIZES])
+_SPECIAL = frozenset([_SET_DATA, _SET_GRAD, torch.nn.functional.embedding_bag, *_FROM_DATA, *_READ_SIZES])
 _FACTS: dict[int, Facts] = {}  # by id, since an op's hash is written in Python. `facts` keeps each op alive.
 _MISSING = object()
 _OPEN: weakref.WeakSet[Gates] = weakref.WeakSet()
@@ -116,6 +116,8 @@ class _Functions(TorchFunctionMode):
                 return self.recorder.replicas.mark_gradients([args[0]], due=False)
         elif func == _SET_DATA:
             return self.recorder.keeper.rebind(*args)
+        elif func is torch.nn.functional.embedding_bag:
+            return sparse.embedding_bag(*args, **kwargs)
         elif func in _FROM_DATA:
             args = tuple(self._with_values(arg) if isinstance(arg, list | tuple) else arg for arg in args)
         elif func in _READ_SIZES:

@@ -28,7 +28,7 @@ from partitioner.trace.origins import Origin, Origins
 from partitioner.trace.ownership import Ownership
 from partitioner.trace.replicas import Replicas
 from partitioner.trace.shapes import Result, Same, Shapes, Signature, map_leaves
-from partitioner.trace.storage import Cell, Keeper, Version
+from partitioner.trace.storage import Cell, Keeper, Version, Watcher
 from partitioner.trace.tape import Record, Staged, Tape, Unit
 from partitioner.trace.tensor import Managed, on_host, wrap
 
@@ -82,6 +82,11 @@ class Recorder:
     @property
     def dry(self) -> bool:
         return self.on_meta is not None
+
+    @property
+    def on_trial(self) -> bool:
+        """Whether the step is a dry run's or `tune`'s, and so is to change nothing."""
+        return self.dry or type(self.lossy.watcher) is not Watcher
 
     def end_call(self, unit_stays_open: bool = False) -> None:
         self.journal.forget_before(self.tape.tick())

@@ -116,7 +116,7 @@ def _literal(value: Any) -> str:
     if isinstance(value, Hardware):
         return repr(value.name) if PROFILES.get(value.name) is value else ""
     if isinstance(value, Layout):
-        return f"partitioner.Layout({value._mesh(rank=0) if value != Layout() else ''})"
+        return f"partitioner.{value!r}"
     if isinstance(value, Mapping):
         return repr({key: sorted([item] if isinstance(item, str) else item) for key, item in value.items()})
     if isinstance(value, set | frozenset | list | tuple):

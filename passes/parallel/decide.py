@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
@@ -26,6 +27,7 @@ class Wishes(NamedTuple):
     must_code: Collection[int]
     room: int
     owners: Mapping[int, int]  # of experts' weights
+    layers: Mapping[int, int]  # the mixture that each of those is in
 
 
 def decide(
@@ -39,7 +41,7 @@ def decide(
         given = {name: p.chunk for name, p in (placements | dict(known)).items()}
         graph = TensorPass(graph, mesh.channel("tensor"), given).run().graph
     if mesh.pipeline > 1:
-        masks = choose_stages(graph, mesh.pipeline, new, costs).masks
+        masks = _whole_layers(choose_stages(graph, mesh.pipeline, new, costs).masks, wishes.layers)
         everywhere = (1 << mesh.pipeline) - 1
         placements |= {n: p._replace(stages=Stages(masks[n])) for n, p in placements.items() if masks[n] != everywhere}
     placements = {name: p._replace(owner=wishes.owners.get(name)) for name, p in placements.items()}
@@ -49,6 +51,14 @@ def decide(
         room = wishes.room - saved * (mesh.pipeline - stage)
         placements |= _with_levels(graph.values, own, mesh, wishes._replace(room=room))
     return placements
+
+
+def _whole_layers(masks: Mapping[int, int], layers: Mapping[int, int]) -> dict[int, int]:
+    """Tokens go to their experts and back inside one stage: the one that has most of the layer's weights."""
+    votes: defaultdict[int, Counter[int]] = defaultdict(Counter)
+    for name, layer in layers.items():
+        votes[layer][masks[name]] += 1
+    return {**masks, **{name: votes[layer].most_common(1)[0][0] for name, layer in layers.items()}}
 
 
 def saved_bytes(graph: Graph) -> int:

@@ -12,7 +12,7 @@ from partitioner.passes.ops import ACCUMULATE, aten
 from partitioner.passes.parallel.rewriting import Home, Rewriter, checks_one_gradient
 from partitioner.passes.parallel.states import Owned, State, row
 from partitioner.runtime.errors import UnsupportedError
-from partitioner.runtime.kernels.collectives import MAX, SUM, all_reduce, all_to_all, mark, mark_expert
+from partitioner.runtime.kernels.collectives import MAX, SUM, all_reduce, all_to_all, mark, mark_expert, send
 from partitioner.runtime.kernels.experts import from_experts, owner_of_expert, to_experts
 from partitioner.runtime.machine import HERE
 from partitioner.runtime.mesh import Channel
@@ -46,7 +46,7 @@ class ExpertPass(Rewriter):
             return self._mark(op)
         owned = {name: state for name in op.reads if type(state := self.state(name)) is Owned}
         positions = {state.position for state in owned.values()}
-        if len(positions) != 1:
+        if len(positions) != 1 or op.target is send:  # each replica's next stage is waiting for it
             return False
         state = Owned(positions.pop(), any(state.routed for state in owned.values()))
         if checks_one_gradient(op):

@@ -71,6 +71,11 @@ def add_to_rows(rows: torch.Tensor, grad: torch.Tensor, indices: torch.Tensor, s
         rows.index_add_(0, local[inside], grad[inside])
 
 
+def add_rows(table: torch.Tensor, rows: torch.Tensor, values: torch.Tensor, alpha: float) -> None:
+    """`table.add_(sparse, alpha=alpha)`."""
+    table.index_add_(0, rows, values, alpha=alpha)
+
+
 def gradient_of_rows(grad: torch.Tensor, indices: torch.Tensor, start: int, count: int, padding: int) -> torch.Tensor:
     rows = grad.new_zeros(count, grad.shape[-1])
     add_to_rows(rows, grad, indices, start, padding)

@@ -30,7 +30,7 @@ PEAKS = {"device": "peak_bytes", "host": "host_peak_bytes", "disk": "disk_peak_b
 
 if __name__ == "__main__":
     dgx2 = "--layout", "shard=2,tensor=8", "--gpus-per-node", 16, "--host-budget", "84GiB"
-    plan("Llama 70B on a DGX-2", "llama-3.1-70b", *dgx2, "--seq", 1024, "--batch", 4)
+    plan("Llama 70B on a DGX-2", "llama-3.1-70b", *dgx2, "--seq", 1024, "--batch", 2)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(PADDLE))
         layouts = [flag for layout in PADDLE_LAYOUTS for flag in ("--layout", layout)]

@@ -1,7 +1,7 @@
 """Writes the samples in this folder. It needs bitsandbytes. A sample of a released format is never written again.
 
 python tests/stored/make.py bitsandbytes | optimizer-1
-torchrun --nproc-per-node 2 make.py checkpoint-1     (from this folder)
+torchrun --nproc-per-node 2 make.py checkpoint-1 | table-1     (from this folder)
 """
 
 import copy
@@ -52,7 +52,26 @@ def trained(steps, layout=None):
     return {"model": model, "optimizer": optimizer}
 
 
+KEYS = torch.tensor([[0], [-1], [2**63 - 1], [12345], [7], [8]])
+
+
+def stepped(table):
+    table(KEYS).sub(torch.arange(4.0)).square().sum().backward()
+    table.step()
+    return table
+
+
+def table(steps, layout=None):
+    made = partitioner.nn.TieredEmbeddingBag(4, optimizer="adam", seed=5, layout=layout)
+    for _ in range(steps):
+        stepped(made)
+    return made
+
+
 if __name__ == "__main__":
+    if sys.argv[1] == "table-1":
+        partitioner.checkpoint.save(sys.argv[1], table=table(2, partitioner.Layout(data=2)))
+        sys.exit()
     if sys.argv[1] == "checkpoint-1":
         partitioner.checkpoint.save(sys.argv[1], **trained(1, partitioner.Layout(shard=2)), step=1)
         sys.exit()
