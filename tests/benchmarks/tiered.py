@@ -24,13 +24,13 @@ MIB = 2**20
 ROWS, WIDTH, RAM_BYTES, SKEW = 4_200_000, 64, 100 * MIB, 1.1
 BATCH, FIELDS, BAG = 1024, 13, 2
 WARM_UP, STEPS, ROUNDS = 300, 20, 7
-KINDS = ["ours, all in RAM", "ours", "ours, no prefetch", "ours, cold disk", "nn.EmbeddingBag", "TorchRec"]
+KINDS = ["ours, all in RAM", "ours", "nn.EmbeddingBag", "TorchRec"]
+WAYS = {"ours": ["", ", no prefetch", ", page cache dropped"]}
 
 
 def batches():
     """Zipf's law over the ids, with the popular ones scattered."""
     generator, shares = np.random.default_rng(0), np.cumsum(np.arange(1, ROWS + 1) ** -SKEW)
-    yield None
     while True:
         ranks = shares.searchsorted(generator.random(BATCH * FIELDS * BAG) * shares[-1])
         yield torch.from_numpy(ranks * 2_654_435_761 % ROWS).view(-1, BAG)
@@ -42,7 +42,7 @@ def ours(kind, folder):
     for first in range(0, ROWS, 1 << 13):  # so that every row exists
         table(torch.arange(first, min(ROWS, first + (1 << 13)))[:, None]).sum().backward()
         table.step()
-    return table, table.step, table.prefetch if kind in ("ours", "ours, cold disk") else lambda _: None
+    return table, table.step, table.prefetch if kind == "ours" else lambda _: None
 
 
 def plain():
@@ -56,7 +56,9 @@ def torchrec():
     from torchrec.modules.fused_embedding_modules import FusedEmbeddingBagCollection
 
     config = torchrec.EmbeddingBagConfig(ROWS, WIDTH, name="table", feature_names=["ids"])
-    bags = FusedEmbeddingBagCollection([config], torchrec.optim.RowWiseAdagrad, {"lr": 0.05}, torch.device("cpu"))
+    bags = FusedEmbeddingBagCollection(
+        [config], torchrec.optim.RowWiseAdagrad, {"lr": 0.05}, device=torch.device("cpu")
+    )
     offsets = torch.arange(BATCH * FIELDS + 1) * BAG
 
     def table(ids):
@@ -68,7 +70,6 @@ def torchrec():
 def child(kind, folder):
     torch.set_num_threads(1)  # the other core is a table's own, if it uses one
     source = batches()
-    next(source)
     tower = nn.Sequential(
         nn.Linear(FIELDS * WIDTH, 1024), nn.ReLU(), nn.Linear(1024, 512), nn.ReLU(), nn.Linear(512, 1)
     )
@@ -86,16 +87,16 @@ def child(kind, folder):
         ours(kind, folder) if kind.startswith("ours") else torchrec() if kind == "TorchRec" else plain()
     )
 
-    def run(steps, dense):
+    def run(steps, dense, way=""):
         data = [next(source) for _ in range(steps)]
-        for path in Path(folder).rglob("*.sst") if "cold" in kind else ():
+        for path in Path(folder).rglob("*.sst") if "dropped" in way else ():
             with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
                 os.fsync(file.fileno())
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         start = time.perf_counter()
         for number, ids in enumerate(data, 1):
             x = table(ids).view(BATCH, -1)
-            if number < steps:
+            if number < steps and "no prefetch" not in way:
                 prefetch(data[number])
             (tower(x) if dense else x).sub(1).square().mean().backward()
             if dense:
@@ -125,20 +126,22 @@ def main():
     with contextlib.ExitStack() as stack:
         folders = (stack.enter_context(tempfile.TemporaryDirectory(dir=default_directory())) for _ in kinds)
         children = {k: stack.enter_context(outside.Child(__file__, k, f)) for k, f in zip(kinds, folders, strict=True)}
-        speeds = {(kind, dense): [] for dense in (True, False) for kind in kinds}
+        rows = [(kind, way) for kind in kinds for way in WAYS.get(kind, [""])]
+        speeds = {(*row, dense): [] for dense in (True, False) for row in rows}
         for each in children.values():
             each.ask("warm_up")
-        for kind, dense in [*speeds] * ROUNDS:
-            speeds[kind, dense].append(children[kind].ask("run", STEPS, dense))
+        for kind, way, dense in [*speeds] * ROUNDS:
+            speeds[kind, way, dense].append(children[kind].ask("run", STEPS, dense, way))
         print("| table | samples/s | of all in RAM | table alone | of all in RAM | peak, MiB | hit rates |")
         print("|---|" + "---:|" * 5 + "---|")
-        for kind, each in children.items():
-            cells, (peak, rates) = [], each.ask("report")
+        for kind, way in rows:
+            cells, (peak, rates) = [], children[kind].ask("report")
             for dense in (True, False):
-                ratios = (a / b for a, b in zip(speeds[kind, dense], speeds[KINDS[0], dense], strict=True))
-                cells += f"{statistics.median(speeds[kind, dense]):,.0f}", f"{statistics.median(ratios):.2f}"
+                own = speeds[kind, way, dense]
+                ratios = (a / b for a, b in zip(own, speeds[KINDS[0], "", dense], strict=True))
+                cells += f"{statistics.median(own):,.0f}", f"{statistics.median(ratios):.2f}"
             shown = ", ".join(f"{tier} {rate:.1%}" for tier, rate in rates.items())
-            print(f"| {kind} | {' | '.join(cells)} | {peak / MIB:,.0f} | {shown} |")
+            print(f"| {kind}{way} | {' | '.join(cells)} | {peak / MIB:,.0f} | {shown} |")
 
 
 if __name__ == "__main__":
