@@ -50,6 +50,8 @@ bench: $(VENV)/dev
 	PYTHONPATH=tests $(BIN)/python tests/benchmarks/predictions.py
 	PYTHONPATH=tests $(BIN)/python tests/benchmarks/layouts.py
 	$(BIN)/python tests/benchmarks/published_layouts.py
+	$(BIN)/python tests/benchmarks/experts.py
+	$(BIN)/python tests/benchmarks/tiered.py
 
 # It uses whichever of deepspeed, bitsandbytes and liger-kernel are installed. ARGS="--device virtual" rehearses.
 bench-gpu: $(VENV)/dev
@@ -58,6 +60,7 @@ bench-gpu: $(VENV)/dev
 # DeepSpeed compiles its CPU Adam on first use, which needs a C++ compiler, and ninja on the path.
 bench-peers: $(VENV)/peers
 	PATH="$(abspath $(BIN)):$$PATH" DS_ACCELERATOR=cpu $(BIN)/python tests/benchmarks/optimizers.py
+	$(BIN)/python tests/benchmarks/tiered.py
 
 $(VENV)/installed: pyproject.toml $(CONSTRAINTS)
 	$(PYTHON) -m venv $(VENV)
@@ -71,4 +74,6 @@ $(VENV)/dev: pyproject.toml $(CONSTRAINTS)
 
 $(VENV)/peers: $(VENV)/installed
 	DS_ACCELERATOR=cpu $(INSTALL) bitsandbytes==0.50.2 deepspeed==0.20.3 torchao==0.18.0
+	$(INSTALL) --no-deps fbgemm-gpu-cpu==1.8.0 torchrec==1.8.0
+	$(INSTALL) iopath pyre-extensions tensordict
 	touch $@

@@ -47,7 +47,7 @@ def test_under_compile_steps_share_plans_and_trials_change_nothing(cpu):
     table, data = tiered(), batches()
     items, step = training(table)
     compiled = cpu.compile(step, 60_000)
-    assert "tiered.py" in compiled.dry_run(data[0], data[1]).source
+    assert "float32[" in compiled.dry_run(data[0], data[1]).explain("TieredEmbeddingBag.rows")
     partitioner.tune(step, lambda _: (data[0], data[1]), total_batch=1, device="virtual")
     assert not len(table.state_dict()["_extra_state"]["keys"])
     losses = [compiled(batch, batch).item() for batch in data]
@@ -57,6 +57,18 @@ def test_under_compile_steps_share_plans_and_trials_change_nothing(cpu):
     for batch in data:
         compiled(batch + 1, batch)
     assert compiled.stats.plans_built == built
+
+
+def test_a_step_that_is_undone_leaves_the_waiting_gradients_as_they_were(cpu):
+    keys, (table, twin) = batches()[0], (tiered(), tiered())
+    for each in (table, twin):
+        each(keys).sum().backward()
+    with pytest.raises(partitioner.BudgetError):
+        cpu.compile(lambda: table(keys).square().sum().backward(), 1000)()
+    cpu.compile(lambda: (table(keys).square().sum().backward(), table.step())).dry_run()
+    for each in (table, twin):
+        each.step()
+    assert torch.equal(table(keys), twin(keys))
 
 
 def test_in_a_compiled_model(cpu):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import importlib
 import numbers
 import os
@@ -49,6 +50,7 @@ class TieredEmbeddingBag(torch.nn.Module):
     eps: float
     _lookups: int
     _distinct: int
+    _waiting: _Waiting
 
     def __init__(
         self,
@@ -82,7 +84,7 @@ class TieredEmbeddingBag(torch.nn.Module):
         spreads = layout is not None and layout._mesh().world + layout.servers > 1
         line = tables.jobs_line(layout.servers) if layout and spreads else tables.own_line()
         self._table: Table = tables.Table(tables.Setup(spec, ram, parse_directory(spill_dir)), line)
-        self._gradients: list[tuple[Array, torch.Tensor]] = []
+        self._waiting = _Waiting()
         self._lookups = self._distinct = 0
 
     def extra_repr(self) -> str:
@@ -103,10 +105,10 @@ class TieredEmbeddingBag(torch.nn.Module):
         weights = np.zeros((_padded(len(keys)), self.embedding_dim), np.float32)
         weights[: len(keys)] = self._table.look_up(keys)
         self._lookups, self._distinct = self._lookups + len(places), self._distinct + len(keys)
-        rows = torch.from_numpy(weights).to(input.device)
+        rows = _on_device(weights, input.device)
         if torch.is_grad_enabled():
             anchor = torch.empty(0, device=input.device, requires_grad=True)
-            rows = _Rows.apply(self._gradients, keys, [rows], anchor)  # type: ignore[no-untyped-call]
+            rows = _Rows.apply(self._waiting, keys, [rows], anchor)  # type: ignore[no-untyped-call]
         positions = torch.from_numpy(places).view(input.shape).to(input.device)
         offsets = None if offsets is None else offsets.long()
         return functional.embedding_bag(positions, rows, offsets, mode=self.mode, per_sample_weights=per_sample_weights)
@@ -119,16 +121,17 @@ class TieredEmbeddingBag(torch.nn.Module):
         """Apply and forget the gradients since the last step, times `grad_scale`. It returns while that goes on."""
         rates, scale, owner = self._rates(), number("grad_scale", float(grad_scale)), calling_owner()
         if owner is None or not owner.recorder.on_trial:
-            keys = np.concatenate([np.empty(0, np.int64), *(keys for keys, _ in self._gradients)])
-            parts = [_values(grad)[: len(own)] for own, grad in self._gradients]
+            keys = np.concatenate([np.empty(0, np.int64), *(keys for keys, _ in self._waiting.gradients)])
+            parts = [_values(grad)[: len(own)] for own, grad in self._waiting.gradients]
             self._table.update(
                 keys, np.concatenate([np.empty((0, self.embedding_dim), np.float32), *parts]), scale, rates
             )
-        self._gradients.clear()
+            self._waiting.gradients = ()  # for good, whatever becomes of the step
+        self.zero_grad()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Forget them without applying them. A parent module's `zero_grad` does not call this."""
-        self._gradients.clear()
+        self._waiting.become(())
 
     def hit_rates(self, reset: bool = False) -> dict[str, float]:
         """Where lookups found their rows: in the same batch already, in RAM, on disk, or nowhere yet."""
@@ -155,7 +158,7 @@ class TieredEmbeddingBag(torch.nn.Module):
 
     def set_extra_state(self, state: Mapping[str, Any]) -> None:
         saved_tables.load(self._table, state)
-        self._gradients.clear()
+        self._waiting.become(())
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise UnsupportedError(
@@ -170,22 +173,47 @@ def serve(layout: Layout) -> None:
     _tables().jobs_line(layout.servers).rounds.serve()
 
 
+class _Waiting:
+    gradients: tuple[tuple[Array, torch.Tensor], ...] = ()
+
+    def become(self, gradients: tuple[tuple[Array, torch.Tensor], ...]) -> None:
+        """A compiled step that is undone undoes this too."""
+        if (owner := calling_owner()) is not None:
+            owner.record(lambda recorder: recorder.journal.save_attribute(self, "gradients"))
+        self.gradients = gradients
+
+
 class _Rows(torch.autograd.Function):
     """Keeps their gradient for `step`. Under `compile` it has no values yet."""
 
     @staticmethod
-    def forward(ctx: Any, gradients: list[Any], keys: Array, rows: list[torch.Tensor], anchor: torch.Tensor) -> Any:
-        ctx.gradients, ctx.keys = gradients, keys
+    def forward(ctx: Any, waiting: _Waiting, keys: Array, rows: list[torch.Tensor], anchor: torch.Tensor) -> Any:
+        ctx.waiting, ctx.keys = waiting, keys
         return rows.pop()
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        if len(ctx.gradients) >= MAX_UNAPPLIED:
+        if len(ctx.waiting.gradients) >= MAX_UNAPPLIED:
             raise RuntimeError(
                 f"a table has {MAX_UNAPPLIED} gradients waiting. Call its step() beside the optimizer's."
             )
-        ctx.gradients.append((ctx.keys, grad.detach()))
+        ctx.waiting.become((*ctx.waiting.gradients, (ctx.keys, grad.detach())))
         return None, None, None, None
+
+
+def _on_device(weights: Array, device: torch.device) -> torch.Tensor:
+    """Under `compile` they wait on the host until the plan fetches them, and have the module's name there."""
+    rows, owner = [torch.from_numpy(weights)], calling_owner()
+    if owner is None or owner.device.reported != device:
+        return rows[0].to(device)
+
+    def copy_in(recorder: Any) -> None:
+        rows[0] = copy = recorder.copy_in(rows[0])
+        label = ".".join([*recorder.origins.stack[-1:], "rows"])
+        copy._cell.version.value = dataclasses.replace(copy._cell.version.value, label=label)
+
+    owner.record(copy_in)
+    return rows[0]
 
 
 def _padded(count: int) -> int:

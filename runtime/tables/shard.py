@@ -137,7 +137,9 @@ class Shard:
     def _bring(self, keys: Array, count: bool) -> Array:
         stored, values = self._store.get(keys)
         found = np.empty((len(keys), self.spec.columns), np.float32)
-        found[stored], found[~stored] = values, rows.new_rows(self.spec, keys[~stored])
+        new = np.ones(len(keys), bool)
+        new[stored] = False
+        found[stored], found[new] = values, rows.new_rows(self.spec, keys[new])
         if count:
             self.served.update({"disk": len(values), "new": len(keys) - len(values)})
         self._unwritten.append(self._cache.put(keys, found, dirty=False))

@@ -49,14 +49,18 @@ class Store:
                 raise OSError(errno.ENOSPC if "No space" in str(error) else errno.EIO, str(error)) from None
 
     def get(self, keys: Array) -> tuple[Array, Array]:
-        """Whether each is here, and the rows of those that are."""
+        """The positions of those that are here, and their rows."""
         found: list[Any] = []
+        order = in_order(keys)
         with self._errors("read a table's rows"):
             for first in range(0, len(keys), AT_A_TIME):
-                found += self._db[_names(keys[first : first + AT_A_TIME])]
-        return np.fromiter(map(bool, found), bool, len(found)), self._rows(filter(None, found))
+                found += self._db[_names(keys[order[first : first + AT_A_TIME]])]
+        return order[np.fromiter(map(bool, found), bool, len(found))], self._rows(filter(None, found))
 
     def put(self, keys: Array, rows: Array) -> None:
+        """Of a key that comes twice, the later row stays."""
+        order = in_order(keys)
+        keys, rows = keys[order], rows[order]
         with self._errors("write a table's rows"):
             for first in range(0, len(keys), AT_A_TIME):
                 part, batch = slice(first, first + AT_A_TIME), rocksdict.WriteBatch(raw_mode=True)
@@ -73,6 +77,11 @@ class Store:
 
     def _rows(self, values: Any) -> Array:
         return np.frombuffer(b"".join(values), "<f4").reshape(-1, self._columns)
+
+
+def in_order(keys: Array) -> Array:
+    """Positions that sort them as the store does, so that neighbours share its searches."""
+    return keys.view(np.uint64).argsort(kind="stable")
 
 
 def _names(keys: Array) -> Any:
