@@ -66,15 +66,14 @@ def test_an_early_stage_saves_less_of_each_micro_batch_since_it_holds_more():
 
 
 def test_state_that_the_host_cannot_hold_while_gradients_accumulate_is_on_the_disk():
-    def first_part(host_budget):
-        options = {"budget": 1_500_000, "host_budget": host_budget}
-        plan = dry_run(jobs.llama(layers=8), Layout(data=2), **options)
-        assert plan._summary.disk_peak_bytes >= plan._parts[0].other_disk_bytes
-        return plan._parts[0]
+    def plan(**options):
+        return dry_run(jobs.llama(layers=8), Layout(data=2), budget=1_500_000, **options)
 
-    ample, tight = first_part(1 << 30), first_part(4 << 20)
-    assert ample.other_host_bytes > 0 == ample.other_disk_bytes
-    assert tight.other_disk_bytes > 0
+    ample = plan()
+    update = ample._parts[-1].compiled.footprint.host_peak_bytes
+    tight = plan(host_budget=(update + ample.host_peak_bytes) // 2)
+    assert not tight._parts[-1].compiled.footprint.disk_peak_bytes
+    assert tight.host_peak_bytes + tight._summary.disk_peak_bytes == ample.host_peak_bytes > tight.host_peak_bytes
 
 
 def test_the_plan_says_what_was_not_split_and_can_be_saved(tmp_path):
