@@ -93,6 +93,30 @@ def test_peoples_habits():
     jobs.run(PAIR, habits)
 
 
+def own_loop(layout):
+    """Under autocast and with 8-bit state, so a token near a tie may choose another expert."""
+    model = Sparse(64)
+    reference = copy.deepcopy(model)
+    partitioner.compile(model, device="virtual", layout=layout, keep={"state8"})
+    optimizers = [torch.optim.SGD(each.parameters(), 0.5, momentum=0.5) for each in (model, reference)]
+    before = reference.layers[0].experts[3][0].weight.detach().clone()
+    for x in torch.randn(3, 4, 24, 64):
+        for each, optimizer, part in zip((model, reference), optimizers, (own_part(layout, x), x), strict=True):
+            with torch.autocast("cpu", torch.bfloat16):
+                loss = each(part)
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    ours, theirs = (each.state_dict()["layers.0.experts.3.0.weight"] for each in (model, reference))
+    assert (ours - theirs).norm() < 0.2 * (theirs - before).norm()
+    assert len(model.plan.lossy["state8"]) == 17
+
+
+@pytest.mark.slow
+def test_a_compiled_model_in_the_users_own_loop():
+    jobs.run(Layout(shard=4, expert=2), own_loop)
+
+
 def ragged_and_resumed(layout, folder):
     model = Sparse()
     reference, optimizer = copy.deepcopy(model), jobs.adamw(model.parameters())

@@ -53,6 +53,7 @@ def test_under_compile_steps_share_plans_and_trials_change_nothing(cpu):
     losses = [compiled(batch, batch).item() for batch in data]
     assert_close((losses, outcome(items["model"])), expected())
     cpu.check_peak(compiled, 60_000)
+    assert "at tables.py:" in dict(compiled.plan._summary.rows)["syncs"]
     built = compiled.stats.plans_built
     for batch in data:
         compiled(batch + 1, batch)

@@ -11,6 +11,7 @@ import os
 import shutil
 import tempfile
 import weakref
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,8 @@ import rocksdict
 from partitioner.runtime.spill import explained
 from partitioner.runtime.tables.rows import Array
 
-PREFIX = "partitioner-rows-"
+# On a shared file system, a folder's lock may be seen only by its own machine.
+PREFIX = f"partitioner-rows-{zlib.crc32(os.fsencode(os.uname().nodename)):08x}-"
 MIN_BUFFER_BYTES = 1 << 20
 AT_A_TIME = 4096  # keys
 
