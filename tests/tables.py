@@ -56,9 +56,10 @@ def tiered(optimizer="adagrad", ram_budget=TINY, **options):
     return TieredEmbeddingBag(WIDTH, optimizer=optimizer, eps=1e-4, ram_budget=ram_budget, **options)
 
 
-def training(table):
+def training(table, place=lambda model: model):
     torch.manual_seed(0)
     model = nn.ModuleDict({"table": table, "tower": nn.Sequential(nn.Linear(WIDTH, 64), nn.Tanh(), nn.Linear(64, 1))})
+    place(model)
     optimizer = jobs.adamw(model.tower.parameters())
 
     def step(keys, coming):

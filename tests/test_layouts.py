@@ -76,7 +76,7 @@ def test_a_layout_composes_with_fusion(layout):
 
 
 def fused(layout):
-    step = train_both(layout, Blocks(), plain, torch.randn(3, 24, 67), fuse=True)
+    step = train_both(layout, Blocks(), plain, torch.randn(3, 1024, 67), fuse=True)
     assert "fused" in rows_of(step)
 
 

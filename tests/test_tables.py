@@ -60,6 +60,11 @@ def test_under_compile_steps_share_plans_and_trials_change_nothing(cpu):
     assert compiled.stats.plans_built == built
 
 
+def test_a_batchs_rows_go_to_the_device_of_its_keys(target):
+    step = target.compile(training(tiered(), target.model)[1])
+    assert_close([step(batch, batch).item() for batch in batches().to(target.device)], expected()[0])
+
+
 def test_a_step_that_is_undone_leaves_the_waiting_gradients_as_they_were(cpu):
     keys, (table, twin) = batches()[0], (tiered(), tiered())
     for each in (table, twin):

@@ -118,7 +118,8 @@ class MoE(nn.Module):
     def _choose(self, x: torch.Tensor, mask: torch.Tensor | None) -> Choices:
         """In float32 at least: rounding a router's logits to 16 bits makes training unstable."""
         kind = x.device.type
-        with torch.autocast(kind, enabled=False) if torch.amp.is_autocast_available(kind) else contextlib.nullcontext():
+        mixed = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+        with torch.autocast(kind, enabled=False) if mixed else contextlib.nullcontext():
             x = x.to(torch.promote_types(x.dtype, torch.float32))
             if self.training and self.jitter:
                 x = x * torch.empty_like(x).uniform_(1 - self.jitter, 1 + self.jitter)
