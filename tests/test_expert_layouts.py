@@ -143,16 +143,21 @@ def test_batches_may_differ_in_length_and_a_checkpoint_has_every_expert(layout, 
     jobs.run(layout, ragged_and_resumed, tmp_path / "run")
 
 
-def tied(layout):
+def refusals(layout):
     model = Sparse(hidden=32)
     model.inlet.weight = model.layers[0].experts[1][0].weight
     with pytest.raises(UnsupportedError, match="in that expert alone"):
         train_both(layout, model, step_of, batches())
+    model, x = Sparse(), batches()[0].requires_grad_()
+    with pytest.raises(UnsupportedError, match="second derivative"):
+        partitioner.compile(
+            lambda: torch.autograd.grad(model(x), x, create_graph=True), device="virtual", layout=layout
+        )()
 
 
 @pytest.mark.slow
-def test_an_experts_weight_that_is_used_elsewhere_is_refused():
-    jobs.run(PAIR, tied)
+def test_what_the_expert_axis_cannot_honour_is_refused():
+    jobs.run(PAIR, refusals)
 
 
 @pytest.mark.parametrize(("data", "shard", "expert"), [(4, 1, 2), (1, 6, 3), (2, 2, 4), (6, 4, 6), (3, 2, 1)])

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-from partitioner.runtime.errors import PeerError
+from partitioner.runtime.errors import PeerError, UnsupportedError
 from partitioner.runtime.kernels.experts import Table, from_experts, owner_of_expert, to_experts
 from partitioner.runtime.mesh import Channel
+from partitioner.trace.origins import user_line
 from partitioner.trace.storage import Cell, Keeper
 from partitioner.trace.tensor import Managed
 
@@ -56,6 +57,15 @@ def _cells(params: Iterable[torch.Tensor]) -> list[Cell]:
     return [param._cell for param in params if type(param) is Managed]
 
 
+def _given(ctx: Any) -> Any:
+    if torch.is_grad_enabled():
+        raise UnsupportedError(
+            f"{user_line()} asks for a second derivative through experts that are in other processes. "
+            "Leave out the layout's expert axis."
+        )
+    return ctx.given
+
+
 class _Out(torch.autograd.Function):
     """`scale` is for the gradient alone."""
 
@@ -65,9 +75,8 @@ class _Out(torch.autograd.Function):
         return tuple(exchange.own_op(to_experts, rows.contiguous(), table))
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *grads: torch.Tensor) -> Any:
-        exchange, table, scale = ctx.given
+        exchange, table, scale = _given(ctx)
         return None, None, None, _back(exchange, table, 1, *grads) * scale
 
 
@@ -78,9 +87,8 @@ class _Back(torch.autograd.Function):
         return exchange.own_op(from_experts, [part.contiguous() for part in parts], table, exchange.channel.position)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        exchange, table, scale = ctx.given
+        exchange, table, scale = _given(ctx)
         return None, None, None, *_out(exchange, table, 1, grad * scale)
 
 
