@@ -30,6 +30,10 @@ def is_entry(item: Any) -> bool:
     return isinstance(item, Mapping) and KEY in item
 
 
+def is_in_files(item: Any) -> bool:
+    return is_entry(item) and "files" in item
+
+
 def copy_of(table: Table) -> dict[str, Any]:
     blocks = table.gather(most := memory.share_bytes() // RAM_SHARE)
     if blocks is None:
@@ -77,7 +81,7 @@ def load(table: Table, entry: Any) -> None:
         return
     entry = copy_of(entry) if is_table(entry) else entry
     check_fit(table, entry)
-    if "files" in entry:
+    if is_in_files(entry):
         return table.load(list(entry["files"]))
     keys, rows = entry["keys"].numpy(force=True), entry["rows"].numpy(force=True)
     if rows.shape != (len(keys), table.spec.columns) or (keys.dtype, rows.dtype) != (np.int64, np.float32):

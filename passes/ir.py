@@ -161,9 +161,8 @@ class Op:
     @property
     def on_few_rows(self) -> bool:
         """Whether it reads or updates some rows of a table whose gradient is sparse, its first operand."""
-        return (self.target is add_rows or (self.target is LOOKUP and self.args[4:] == (True,))) and type(
-            self.args[0]
-        ) is Ref
+        sparse = self.target is add_rows or (self.target is LOOKUP and self.args[4:] == (True,))
+        return sparse and type(self.args[0]) is Ref
 
     def describe(self) -> str:
         where = ", ".join(filter(None, (self.module, self.source)))

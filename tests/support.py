@@ -70,6 +70,10 @@ class Target:
         assert step.stats.host_peak_bytes <= self.options.get("host_budget", float("inf"))
 
 
+def slow(*case):
+    return pytest.param(*case, marks=pytest.mark.slow)
+
+
 def mlp(depth=4, width=64, classes=10, dropout=0.0):
     blocks = (
         nn.Sequential(nn.Linear(width, width), nn.LayerNorm(width), nn.GELU(), nn.Dropout(dropout))

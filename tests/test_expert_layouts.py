@@ -13,16 +13,13 @@ from jobs import own_part, train_both
 from partitioner import Layout, UnsupportedError, checkpoint
 from partitioner.runtime.mesh import Mesh
 from sparse_models import Sparse, step_of
+from support import slow
 
 PAIR = Layout(data=2, expert=2)
 
 
 def batches():
     return torch.randn(3, 4, 24, 32)
-
-
-def slow(*case):
-    return pytest.param(*case, marks=pytest.mark.slow)
 
 
 def as_one_process(layout, options, budget):

@@ -14,6 +14,7 @@ import jobs
 import partitioner
 from jobs import assert_same_weights, language_step, own_part, train_both
 from partitioner import Layout
+from support import slow
 
 AXES = ("data", "shard", "tensor", "pipeline")
 ALONE = [Layout(**{axis: 2}) for axis in AXES]
@@ -27,7 +28,7 @@ def name_of(item):
 
 def cases(every, quick):
     """`make test` runs only the quick ones, since each starts a job."""
-    return [pytest.param(*case, marks=[] if case in quick else [pytest.mark.slow]) for case in every]
+    return [case if case in quick else slow(*case) for case in every]
 
 
 def tokens(steps=3, rows=24):

@@ -17,6 +17,7 @@ from partitioner import Layout, PeerError, UnsupportedError, checkpoint
 from partitioner.nn import TieredEmbeddingBag
 from partitioner.runtime.tables import store
 from stored import make
+from support import slow
 from tables import STEPS, batches, expected, outcome, tiered, training
 
 STORED = Path(__file__).with_name("stored") / "table-1"
@@ -177,10 +178,6 @@ def test_damaged_rows_are_named_and_nothing_is_loaded(tmp_path, damage):
 def test_bad_input(make_, kind, message):
     with pytest.raises(kind, match=message):
         make_()
-
-
-def slow(*case):
-    return pytest.param(*case, marks=pytest.mark.slow)
 
 
 def assert_trained(results, first=0):

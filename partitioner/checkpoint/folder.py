@@ -232,7 +232,7 @@ def _read(folder: Path, item: str | None = None) -> tuple[dict[str, Any], list[l
     def filled(tree: Any, find: Callable[[str], Any]) -> Any:
         if type(tree) is dict and tree.keys() == {_TENSOR}:
             return find(tree[_TENSOR])
-        if saved_tables.is_entry(tree) and "files" in tree:
+        if saved_tables.is_in_files(tree):
             return saved_tables.located(tree, folder)
         return _mapped(tree, lambda _, inner: filled(inner, find))
 
@@ -243,7 +243,7 @@ def _read(folder: Path, item: str | None = None) -> tuple[dict[str, Any], list[l
 
 
 def _with_rows(tree: Any) -> Any:
-    if saved_tables.is_entry(tree) and "files" in tree:
+    if saved_tables.is_in_files(tree):
         return saved_tables.read_whole(tree)
     return _mapped(tree, lambda _, inner: _with_rows(inner))
 

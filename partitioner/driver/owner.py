@@ -377,11 +377,10 @@ class Owner:
         return self.recorder.staging and cell.lasting and not cell.version.present
 
     def _whole_copy(self, cell: Cell) -> Cell:
-        copies: list[Cell] = []
         whole = wrap(cell, Layout.flat(cell.version.value.dtype, cell.version.nbytes))
         with torch.no_grad():
-            self.record(lambda recorder: copies.append(recorder.record_own(aten.clone.default, whole)._cell))
-        return copies[0]
+            copy: Cell = self.record(lambda recorder: recorder.record_own(aten.clone.default, whole)._cell)
+        return copy
 
     def run_outside(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """An op on our tensors between calls, or from another thread. It runs now, under the last budget."""
@@ -400,12 +399,11 @@ class Owner:
             functools.partial(dispatch, recorder, op, args, kwargs), fallback if may_fall_back else None
         )
 
-    def record(self, action: Callable[[Recorder], None]) -> None:
+    def record(self, action: Callable[[Recorder], Any]) -> Any:
         if self.caller == threading.get_ident():
             with self._lock, private.unrecorded():
-                action(self.recorder)
-        else:
-            self._outside(functools.partial(action, self.recorder))
+                return action(self.recorder)
+        return self._outside(functools.partial(action, self.recorder))
 
     def drain(self) -> None:
         if self.recorder.lossy.delayed:

@@ -26,8 +26,8 @@ class Queues:
 
     def packed(self, capacity: int | None) -> tuple[torch.Tensor, list[int]]:
         """The requests that are served, and how many each expert has. It waits for the device."""
-        sizes = self.lengths.clamp(max=capacity).sum(1).tolist() if capacity else self.lengths.sum(1).tolist()
         if capacity:
             requests, filled = self.padded(capacity)
-            return requests[filled], sizes
+            return requests[filled], self.lengths.clamp(max=capacity).sum(1).tolist()
+        sizes = self.lengths.sum(1).tolist()
         return self._requests[: sum(sizes)], sizes

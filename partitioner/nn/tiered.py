@@ -136,7 +136,7 @@ class TieredEmbeddingBag(torch.nn.Module):
     def hit_rates(self, reset: bool = False) -> dict[str, float]:
         """Where lookups found their rows: in the same batch already, in RAM, on disk, or nowhere yet."""
         served = self._table.served(reset)
-        again = 1 - self._distinct / max(self._lookups, 1) if self._lookups else 0.0
+        again = 1 - self._distinct / self._lookups if self._lookups else 0.0
         if reset:
             self._lookups = self._distinct = 0
         return {"device": again} | {t: (1 - again) * served[t] / max(served.total(), 1) for t in ("ram", "disk", "new")}
@@ -203,17 +203,13 @@ class _Rows(torch.autograd.Function):
 
 def _on_device(weights: Array, device: torch.device) -> torch.Tensor:
     """Under `compile` they wait on the host until the plan fetches them, and have the module's name there."""
-    rows, owner = [torch.from_numpy(weights)], calling_owner()
+    rows, owner = torch.from_numpy(weights), calling_owner()
     if owner is None or owner.device.reported != device:
-        return rows[0].to(device)
-
-    def copy_in(recorder: Any) -> None:
-        rows[0] = copy = recorder.copy_in(rows[0])
-        label = ".".join([*recorder.origins.stack[-1:], "rows"])
-        copy._cell.version.value = dataclasses.replace(copy._cell.version.value, label=label)
-
-    owner.record(copy_in)
-    return rows[0]
+        return rows.to(device)
+    copy: Managed = owner.record(lambda recorder: recorder.copy_in(rows))
+    label = ".".join([*owner.recorder.origins.stack[-1:], "rows"])
+    copy._cell.version.value = dataclasses.replace(copy._cell.version.value, label=label)
+    return copy
 
 
 def _padded(count: int) -> int:

@@ -29,7 +29,7 @@ class Exchange:
             for cell in _cells(expert.parameters()):
                 self.owners.setdefault(cell, owner_of_expert(number, len(experts), size))
         self.layers.update(dict.fromkeys(_cells(experts.parameters()), id(experts)))
-        told = self._record(lambda _: self._everyone(((len(experts), rows.shape[1], rows.dtype), list(sizes))))
+        told = self._keeper.record(lambda _: self._everyone(((len(experts), rows.shape[1], rows.dtype), list(sizes))))
         kinds, table = zip(*told, strict=True)
         if len(set(kinds)) > 1:
             raise PeerError(f"the processes have reached different MoE layers: (experts, width, dtype) are {kinds}.")
@@ -45,12 +45,7 @@ class Exchange:
         return back
 
     def own_op(self, target: Any, *args: Any) -> Any:
-        return self._record(lambda recorder: recorder.record_own(target, *args))
-
-    def _record(self, action: Callable[[Any], Any]) -> Any:
-        results = []
-        self._keeper.record(lambda recorder: results.append(action(recorder)))
-        return results[0]
+        return self._keeper.record(lambda recorder: recorder.record_own(target, *args))
 
 
 def _cells(params: Iterable[torch.Tensor]) -> list[Cell]:

@@ -111,8 +111,8 @@ class Keeper(Protocol):
     def run_outside(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run an op that no recording saw."""
 
-    def record(self, action: Callable[[Any], None]) -> None:
-        """Let `action` put ops of our own on the tape: it is given the recorder. Between calls they run."""
+    def record(self, action: Callable[[Any], Any]) -> Any:
+        """The result of `action`, which is given the recorder to put ops of our own on. Between calls they run."""
 
     def drain(self) -> None:
         """Give the weights every update that was delayed."""

@@ -9,12 +9,11 @@ import torch
 
 from partitioner.passes.ir import Graph, Op, Phase, Ref, Value
 from partitioner.passes.ops import ACCUMULATE, aten
-from partitioner.passes.parallel.rewriting import Home, Rewriter, checks_one_gradient
+from partitioner.passes.parallel.rewriting import Home, Rewriter, checks_one_gradient, zeros_beside
 from partitioner.passes.parallel.states import Owned, State, row
 from partitioner.runtime.errors import UnsupportedError
 from partitioner.runtime.kernels.collectives import MAX, SUM, all_reduce, all_to_all, mark, mark_expert, send
 from partitioner.runtime.kernels.experts import from_experts, owner_of_expert, to_experts
-from partitioner.runtime.machine import HERE
 from partitioner.runtime.mesh import Channel
 
 
@@ -68,8 +67,7 @@ class ExpertPass(Rewriter):
             self.homes[name] = Home(None, state)
 
     def _zeros(self, ref: Ref) -> None:
-        kwargs = {"dtype": ref.layout.dtype, "layout": torch.strided, "device": HERE}
-        self.add_op(self.now, aten.zeros.default, [list(ref.layout.shape)], [ref], kwargs=kwargs)
+        self.emit(zeros_beside(self.graph.ops[self.now], ref))
 
     def _may_stay(self, op: Op, owned: Mapping[int, Owned], routed: bool) -> bool:
         """Whether the owner's own copies of the other operands will do. Each replica's activations are its own."""

@@ -4,14 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-import torch
-
 from partitioner.passes.ir import Graph, Op, Ref
 from partitioner.passes.ops import aten
-from partitioner.passes.parallel.rewriting import Values, beside, checks_one_gradient, with_refs
+from partitioner.passes.parallel.rewriting import Values, beside, checks_one_gradient, with_refs, zeros_beside
 from partitioner.passes.parallel.states import row
 from partitioner.runtime.layout import Layout
-from partitioner.runtime.machine import HERE
 
 
 def own_flags(graph: Graph) -> Graph:
@@ -24,8 +21,7 @@ def own_flags(graph: Graph) -> Graph:
         shared = op.args[1]
         dtype, after = shared.layout.dtype, dict(op.writes)[shared.value]
         clear, checked, worst = (values.temporary(Layout.contiguous(dtype, ())) for _ in range(3))
-        kwargs = {"dtype": dtype, "layout": torch.strided, "device": HERE}
-        ops.append(beside(op, aten.zeros.default, [[]], [clear], kwargs=kwargs))
+        ops.append(zeros_beside(op, clear))
         writes = tuple((clear.value, checked.value) if pair[1] == after else pair for pair in op.writes)
         ops.append(with_refs(op, (clear if ref is shared else ref for ref in op.refs), writes=writes))
         first, flags = chains.pop(shared.value, (shared, []))

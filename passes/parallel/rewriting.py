@@ -45,6 +45,11 @@ def beside(op: Op, target: Any, args: Sequence[Any], outputs: Sequence[Ref] = ()
     return Op(-1, target, tuple(args), fields.pop("kwargs", {}), tuple(outputs), **context, **fields)
 
 
+def zeros_beside(op: Op, result: Ref) -> Op:
+    kwargs = {"dtype": result.layout.dtype, "layout": torch.strided, "device": HERE}
+    return beside(op, aten.zeros.default, [list(result.layout.shape)], [result], kwargs=kwargs)
+
+
 def checks_one_gradient(op: Op) -> bool:
     """For infinities, as a GradScaler does. The gradient and the flag are its first two operands."""
     checks = op.target is aten._amp_foreach_non_finite_check_and_unscale_.default
@@ -92,9 +97,7 @@ class Values:
             name: self.add(Value(self.values[name].nbytes, self.values[name].dtype)) for name in op.reads + op.makes
         }
         for name in op.reads:
-            zeros = self.flat(names[name])
-            kwargs = {"dtype": zeros.layout.dtype, "layout": torch.strided, "device": HERE}
-            yield beside(op, aten.zeros.default, [list(zeros.layout.shape)], [zeros], kwargs=kwargs)
+            yield zeros_beside(op, self.flat(names[name]))
         outputs = tuple(ref and Ref(names[ref.value], ref.layout) for ref in op.outputs)
         writes = tuple((names[old], names[new]) for old, new in op.writes)
         yield with_refs(op, (Ref(names[ref.value], ref.layout) for ref in op.refs), outputs=outputs, writes=writes)

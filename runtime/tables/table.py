@@ -53,7 +53,7 @@ def jobs_line(servers: int) -> Line:
 
 class Table:
     def __init__(self, setup: Setup, line: Line) -> None:
-        self.setup, self.spec, self._line, self._number = setup, setup.spec, line, next(line.numbers)
+        self.spec, self._line, self._number = setup.spec, line, next(line.numbers)
         self.holders, self._pid = len(line.rounds.holders), os.getpid()
         self.shared = len(line.rounds.trainers) > 1 or line.rounds.rank not in line.rounds.holders
         self._waiting: collections.deque[Future[Any]] = collections.deque()
