@@ -61,6 +61,11 @@ class Axis:
     kwargs: Mapping[str, Any]
     output: Along | Ref | None  # a Ref is the sum of the pieces' results or, with `norm`, the norm of their norms
     norm: Any = None  # the order
+    others: tuple[Along | Ref | None, ...] = ()  # the results after the first
+
+    @property
+    def results(self) -> tuple[Along | Ref | None, ...]:
+        return (self.output, *self.others) if self.output is not None or self.others else ()
 
     def leaves(self) -> list[Any]:
         items = [*self.args, *self.kwargs.values()]

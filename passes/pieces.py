@@ -74,39 +74,50 @@ class Builder:
 
 
 class Collector:
-    """Runs the pieces of an axis, and builds its result from theirs on the device."""
+    """Builds one result of an axis from its pieces' results, on the device."""
 
-    def __init__(self, builder: Builder, axis: Axis, count: int) -> None:
-        assert axis.output is not None
-        self.builder, self.axis, self.op, self.count = builder, axis, axis.op, count
-        self.result: Ref = axis.output.ref if isinstance(axis.output, Along) else axis.output
+    def __init__(self, builder: Builder, axis: Axis, count: int, position: int = 0) -> None:
+        output = axis.results[position]
+        assert output is not None
+        self.builder, self.axis, self.op, self.count, self.output = builder, axis, axis.op, count, output
+        self.result: Ref = output.ref if isinstance(output, Along) else output
         self.dtype = self.result.layout.dtype
         # Sums of 16-bit pieces are kept in float32, as a kernel's own sums are.
-        self.widens = self.dtype in (torch.bfloat16, torch.float16) and axis.output is self.result and axis.norm is None
+        self.widens = self.dtype in (torch.bfloat16, torch.float16) and output is self.result and axis.norm is None
         self.so_far: Ref | None = None
         self._added = self._last = 0
 
     def add(self, start: int, stop: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        axis, layout = self.axis, self.result.layout
-        if isinstance(axis.output, Along):
-            self._put(layout, axis.output.stretch(start, stop), args, kwargs)
-        elif axis.norm is not None:
-            norms = Layout.contiguous(self.dtype, (self.count,))
-            self._put(norms, layout._replace(offset=self._added), args, kwargs)
-        elif self.so_far is None:
-            self.so_far = self._run(axis.target, layout, args, kwargs)
-            if self.widens:
-                self.so_far = self._run(
-                    CAST, layout._replace(dtype=torch.float32), [self.so_far], {"dtype": torch.float32}
-                )
-        elif axis.target not in MATMULS:
-            self._write(ACCUMULATE, self.so_far.layout, self._run(axis.target, layout, args, kwargs))
+        """Run a piece of an op that has no other result."""
+        target = self.axis.target
+        if target in MATMULS and self.output is self.result and self.so_far is not None:
+            target, args = aten.mm.default, args[-2:]  # the first piece has added the bias
+            if not self.widens:
+                return self._write(aten.addmm_.default, self.result.layout, *args)
+        piece = self.piece(start, stop)
+        self.builder.add(self.op, target, args, kwargs, [piece])
+        self.take(start, stop, piece)
+
+    def piece(self, start: int, stop: int) -> Ref:
+        """A temporary for one piece's result."""
+        layout = self.result.layout
+        if isinstance(self.output, Along):
+            layout = Layout.contiguous(self.dtype, self.output.stretch(start, stop).shape)
+        return self.builder.temporary(layout, self.op.module)
+
+    def take(self, start: int, stop: int, piece: Ref) -> None:
+        layout = self.result.layout
+        if isinstance(self.output, Along):
+            self._put(layout, self.output.stretch(start, stop), piece)
+        elif self.axis.norm is not None:
+            self._put(Layout.contiguous(self.dtype, (self.count,)), layout._replace(offset=self._added), piece)
+        elif self.so_far is not None:
+            self._write(ACCUMULATE, self.so_far.layout, piece)
         elif self.widens:
-            self._write(ACCUMULATE, self.so_far.layout, self._run(aten.mm.default, layout, args[-2:]))
+            self.so_far = self._run(CAST, layout._replace(dtype=torch.float32), [piece], {"dtype": torch.float32})
         else:
-            self._write(aten.addmm_.default, layout, *args[-2:])
+            self.so_far, self._last = piece, len(self.builder.ops) - 1
         self._added += 1
-        self._last = len(self.builder.ops) - 1
 
     def finish(self) -> None:
         builder, result = self.builder, self.result
@@ -125,11 +136,10 @@ class Collector:
         self.builder.add(self.op, target, args, kwargs, [made])
         return made
 
-    def _put(self, whole: Layout, part: Layout, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _put(self, whole: Layout, part: Layout, piece: Ref) -> None:
         if self.so_far is None:
             sizes = list(whole.shape), list(whole.stride)
             self.so_far = self._run(aten.empty_strided.default, whole, sizes, {"dtype": self.dtype, "device": HERE})
-        piece = self._run(self.axis.target, Layout.contiguous(self.dtype, part.shape), args, kwargs)
         self._write(aten.copy_.default, part, piece)
 
     def _write(self, target: Any, layout: Layout, *args: Any) -> None:
@@ -137,4 +147,4 @@ class Collector:
         old = self.so_far.value
         new = self.builder.name(self.builder.values[old])
         self.builder.add(self.op, target, [Ref(old, layout), *args], writes=[(old, new)])
-        self.so_far = self.so_far._replace(value=new)
+        self.so_far, self._last = self.so_far._replace(value=new), len(self.builder.ops) - 1

@@ -11,6 +11,7 @@ from partitioner.passes.chunks import CHUNK_COUNTS
 from partitioner.passes.ir import Graph, Op, Value
 from partitioner.passes.pieces import COUNTS, Builder
 from partitioner.passes.recompute import Program, Step
+from partitioner.passes.samples import by_samples
 from partitioner.passes.tiles import MIN_TILE_BYTES, Tiling, close_windows, open_windows
 
 FRAMES = (open_windows, close_windows)
@@ -111,13 +112,13 @@ class _Splitter:
     def _tilings(op: Op, builder: Builder) -> list[Tiling]:
         if builder.working_set(op) < 2 * MIN_TILE_BYTES:
             return []
-        return [tiling for axis in axes(op) if (tiling := Tiling(axis, builder.values)).most > 1]
+        return [tiling for axis in (*axes(op), *by_samples(op)) if (tiling := Tiling(axis, builder.values)).most > 1]
 
     def _tiles_need(self, tiling: Tiling, count: int, builder: Builder) -> int:
         op = tiling.op
         names = op.reads + op.fresh
         shapes = tuple((names.index(ref.value), ref.layout) for ref in (*op.refs, *filter(None, op.outputs)))
-        dims = tuple(getattr(leaf, "dim", None) for leaf in (*tiling.axis.leaves(), tiling.axis.output))
+        dims = tuple(getattr(leaf, "dim", None) for leaf in (*tiling.axis.leaves(), *tiling.axis.results))
         key = op.target, count, shapes, dims, tuple(builder.values[name].size for name in names)
         if key not in self._needs:
             trial = builder.trial()

@@ -48,7 +48,7 @@ class Tiling:
     def __init__(self, axis: Axis, values: Mapping[int, Value]) -> None:
         self.axis, self.op = axis, axis.op
         uses: defaultdict[int, set[Along | Ref]] = defaultdict(set)
-        for leaf in (*axis.leaves(), axis.output):
+        for leaf in (*axis.leaves(), *axis.results):
             ref = leaf.ref if type(leaf) is Along else leaf
             if type(ref) is Ref and leaf is not None:
                 uses[ref.value].add(leaf)
@@ -68,14 +68,19 @@ class Tiling:
 
     def write(self, builder: Builder, count: int, sample: bool = False) -> list[Op]:
         """A `sample` has only the first two tiles, which need as much room as any."""
-        axis, op, output = self.axis, self.op, self.axis.output
+        axis, op = self.axis, self.op
         stretches = spans(axis.size, count)
-        streams_result = isinstance(output, Along) and output.ref.value in self.streamed
-        collector = None if output is None or streams_result else Collector(builder, axis, len(stretches))
-        # The result goes by another name until it is whole. An update's is only scratch.
-        drafts = {
-            builder.name(builder.values[name]): name for name in op.fresh if streams_result and not op.facts.update
+        streamed = {r.ref.value for r in axis.results if isinstance(r, Along)} & self.streamed
+        collectors = {
+            position: Collector(builder, axis, len(stretches), position)
+            for position, result in enumerate(axis.results)
+            if result is not None and not (isinstance(result, Along) and result.ref.value in streamed)
         }
+        # A result goes by another name until it is whole. An update's is only scratch.
+        draft_of = {
+            name: builder.name(builder.values[name]) for name in op.fresh if name in streamed and not op.facts.update
+        }
+        drafts = {draft: name for name, draft in draft_of.items()}
         given: list[Window] = []
         made: list[Window] = []
 
@@ -89,21 +94,29 @@ class Tiling:
                 )
             return pieces[ref.value]
 
+        def output(position: int, start: int, stop: int) -> Ref | None:
+            if position in collectors:
+                return collectors[position].piece(start, stop)
+            if not isinstance(result := axis.results[position], Along):
+                return None
+            layout, draft = result.stretch(start, stop), draft_of.get(result.ref.value)
+            return builder.temporary(layout, "") if draft is None else window(Ref(draft, layout), {}, made)
+
         for start, stop in stretches[: 2 if sample else None]:
             pieces: dict[int, Ref] = {}
             args, kwargs = axis.bind(start, stop, functools.partial(window, pieces=pieces, windows=given))
-            if collector:
-                collector.add(start, stop, args, kwargs)
+            if collectors and not axis.others:
+                collectors[0].add(start, stop, args, kwargs)
                 continue
-            outputs, writes = [], []
-            if isinstance(output, Along):
-                layout = output.stretch(start, stop)
-                outputs = [window(Ref(name, layout), {}, made) for name in drafts] or [builder.temporary(layout, "")]
+            outputs, writes = [output(position, start, stop) for position in range(len(axis.results))], []
             for old in (w for w in given[-len(pieces) :] if w.whole in self.written):
                 made.append(old._replace(piece=builder.name(builder.values[old.piece])))
                 writes.append((old.piece, made[-1].piece))
             builder.add(op, axis.target, args, kwargs, outputs, writes)
-        if collector:
+            for position, piece in enumerate(outputs):
+                if piece is not None and position in collectors:
+                    collectors[position].take(start, stop, piece)
+        for collector in collectors.values():
             collector.finish()
 
         def refs(names: list[int]) -> list[Ref]:
