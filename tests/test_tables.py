@@ -87,6 +87,24 @@ def test_in_a_compiled_model(cpu):
     assert_close((model(keys) - before).detach(), torch.tensor([[-0.6], [-0.4]]).expand(2, tables.WIDTH))
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("forgotten", [False, True])
+def test_a_table_that_nobody_steps_says_so_once(cpu, recwarn, forgotten, compiled):
+    table, tower = tiered(), nn.Linear(tables.WIDTH, 1)
+    optimizers = [torch.optim.SGD([param], 0.1) for param in tower.parameters()]
+
+    def step(keys):
+        for part in keys.chunk(2):
+            tower(table(part)).sum().backward()
+        for optimizer in optimizers if forgotten else [*optimizers, table]:
+            optimizer.step()
+
+    step = cpu.compile(step) if compiled else step
+    for keys in batches(4):
+        step(keys)
+    assert sum("is not being trained" in str(warning.message) for warning in recwarn) == forgotten
+
+
 def test_offsets_weights_and_kinds_of_key():
     table, keys = tiered(mode="sum"), torch.tensor([7, 9, 7, 2**31 - 1])
     rows, weights = table(keys[:, None]).detach(), torch.randn(4, requires_grad=True)

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import importlib
 import numbers
 import os
+import warnings
+import weakref
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 import torch
 from torch.nn import functional
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from partitioner import files, saved_tables
 from partitioner.driver.owner import calling_owner
@@ -85,6 +89,7 @@ class TieredEmbeddingBag(torch.nn.Module):
         line = tables.jobs_line(layout.servers) if layout and spreads else tables.own_line()
         self._table: Table = tables.Table(tables.Setup(spec, ram, parse_directory(spill_dir)), line)
         self._waiting = _Waiting()
+        _never_stepped()[self._waiting] = 0
         self._lookups = self._distinct = 0
 
     def extra_repr(self) -> str:
@@ -131,6 +136,7 @@ class TieredEmbeddingBag(torch.nn.Module):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Forget them without applying them. A parent module's `zero_grad` does not call this."""
+        _never_stepped().pop(self._waiting, None)
         self._waiting.become(())
 
     def hit_rates(self, reset: bool = False) -> dict[str, float]:
@@ -181,6 +187,27 @@ class _Waiting:
         if (owner := calling_owner()) is not None:
             owner.record(lambda recorder: recorder.journal.save_attribute(self, "gradients"))
         self.gradients = gradients
+
+
+@functools.cache
+def _never_stepped() -> weakref.WeakKeyDictionary[_Waiting, int]:
+    """For each such table, how many gradients it had when an optimizer first stepped beside some."""
+    tables: weakref.WeakKeyDictionary[_Waiting, int] = weakref.WeakKeyDictionary()
+
+    def check(*_: Any) -> None:
+        for waiting, before in list(tables.items()):
+            if not before:
+                tables[waiting] = len(waiting.gradients)
+            elif len(waiting.gradients) > before:
+                del tables[waiting]
+                warnings.warn(
+                    "a TieredEmbeddingBag is not being trained: no optimizer or trainer sees its rows. Call its step() "
+                    "beside the optimizer's, or call it under no_grad to freeze it.",
+                    stacklevel=3,
+                )
+
+    register_optimizer_step_pre_hook(check)
+    return tables
 
 
 class _Rows(torch.autograd.Function):
