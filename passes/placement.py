@@ -6,8 +6,10 @@ in each phase in which an op on the other side touches it. One that lives on the
 
 from __future__ import annotations
 
+import bisect
+import itertools
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
 import networkx as nx
@@ -18,11 +20,13 @@ from partitioner.passes.ir import Graph, Op, Phase
 from partitioner.passes.mincut import SINK, SOURCE, Network
 from partitioner.passes.ops import CAST, LOOKUP
 from partitioner.passes.policy import Leave, Policy
+from partitioner.runtime.kernels.updates import adam, sgd
 
 # Scalars such as the clip scale cost nothing to keep or to move, and would join every parameter's
 # part of the network to every other's.
 NEGLIGIBLE_BYTES = 1024
 MAX_CUTS = 24
+STREAMED_SHARES = (1 / 8, 1 / 4, 3 / 8, 1 / 2)  # of the CPU's time for its updates
 
 Side = frozenset[Hashable]  # the nodes on the CPU
 
@@ -100,6 +104,19 @@ class Placement:
         for part in parts:
             sides.append(sides[-1] | (next(late_first) if part & updates else part))
         return sides
+
+    def streamed(self, side: Side) -> Iterator[Side]:
+        """Where forward would wait for the CPU: the device takes ever more of its updates, and their state only visits.
+
+        The cut cannot find these, since it adds up times that overlap. The device takes the last ones, so that the
+        CPU has been given its own by then.
+        """
+        costs, ops = self._costs, self.graph.ops
+        hosted = [op for op in reversed(ops) if op.target in (adam, sgd) and ("op", op.index) in side]
+        seconds = list(itertools.accumulate(map(costs.cpu, hosted), initial=0.0))
+        if seconds[-1] > sum(costs.device(op) for op in ops if op.phase is Phase.FORWARD):
+            for count in dict.fromkeys(bisect.bisect(seconds, share * seconds[-1]) for share in STREAMED_SHARES):
+                yield side - {("op", op.index) for op in hosted[:count]}
 
     def _earliness(self, part: Side) -> int:
         return -min(map(self.network.nodes.__getitem__, part))

@@ -163,8 +163,13 @@ class _Trials:
             if (not lean and step > search.steps[0]) or least > HOPELESS * rival:
                 misses = patience
         if least < rival and not self.best.unbeatable:
-            for policy in search.cautious(min(times, key=times.__getitem__)):
+            best = min(times, key=times.__getitem__)
+            for policy in search.cautious(best):
                 trial(policy)
+            for step in search.streamed(best):
+                if (time := trial(search.candidate(step)[0])) >= least:
+                    break
+                least = time
 
     def _piece_shares(self, level: int) -> list[float]:
         """Chunks and tiles as large as the room allows can crowd out what they work on, so smaller ones are tried.
@@ -223,6 +228,12 @@ class _Search:
         """The policy for one placement of the chain, and whether it recomputes or swaps anything."""
         picks = self._picks(step, self.priced(step).entries, self.room)
         return self._policy(step, picks), any(picks)
+
+    def streamed(self, step: int) -> Iterator[int]:
+        """Placements like that one, which join the chain at its end."""
+        for side in self.placement.streamed(self.chain[step]):
+            self.chain.append(side)
+            yield len(self.chain) - 1
 
     def cautious(self, step: int) -> Iterator[Policy]:
         """The menus take a swap to hide behind its neighbour's work, and know nothing of other transfers.

@@ -1,6 +1,7 @@
 """The solver's plans as the budget grows, and their cache on disk."""
 
 import dataclasses
+import gc
 import json
 
 import numpy as np
@@ -20,7 +21,7 @@ from partitioner.passes.residency import NEVER, plan_residency
 from partitioner.passes.solve import steady_places
 from partitioner.tuning.trials import Trials
 from partitioner.workloads import configs, training
-from support import SCALED, assert_same, latest_graph, mlp, plain_step, steps_of
+from support import SCALED, assert_same, latest_graph, mlp, on_cpu, plain_step, steps_of
 
 BUDGET = 1_500_000
 
@@ -132,6 +133,34 @@ def test_occupancy_is_what_the_scheduler_would_hold():
         got = occupancy.memory(graph, policy)
         on_device = [step for step in program.steps if not step.host]
         assert [got[graph.position[step.op]] for step in on_device] == [held[step] for step in on_device]
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_the_device_shares_the_updates_of_a_slow_cpu(monkeypatch, autocast):
+    def run(wrap):
+        torch.manual_seed(0)
+        model = mlp(8, width=128)
+        optimizer = torch.optim.AdamW(model.parameters(), eps=1e-3)
+        model.forward = torch.autocast("cpu", enabled=autocast)(model.forward)
+        step = wrap(plain_step(model, optimizer, clip=1.0))
+        losses = [step(torch.randn(8, 128), torch.arange(8)) for _ in range(4)]
+        return step, (losses, model.state_dict())
+
+    def compiled(step):
+        hardware = dataclasses.replace(SCALED, cpu_bytes_per_second=1.5 * SCALED.link_bytes_per_second)
+        return partitioner.compile(step, budget=400_000, device="virtual", hardware=hardware)
+
+    monkeypatch.setenv("PARTITIONER_CACHE", "off")
+    step, got = run(compiled)
+    torch.testing.assert_close(
+        on_cpu(got), on_cpu(run(lambda step: step)[1]), rtol=1e-2 if autocast else 1e-5, atol=1e-3 if autocast else 1e-6
+    )
+    assert step.stats.peak_bytes <= 400_000
+    seconds = step.plan.seconds
+    del step, got
+    gc.collect()
+    monkeypatch.setattr("partitioner.passes.placement.STREAMED_SHARES", ())
+    assert seconds < 0.97 * run(compiled)[0].plan.seconds
 
 
 def llama(monkeypatch, **recipe):
