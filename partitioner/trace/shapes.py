@@ -18,6 +18,11 @@ from partitioner.runtime.machine import HERE, ShapeOf
 
 MAX_SIGNATURES = 100_000
 _FAKE_LOG = logging.getLogger("torch._subclasses.fake_tensor")
+_KEEP_CHANNELS_LAST = {
+    f"{kind}_pad{rank}d": order
+    for kind in ("reflection", "replication")
+    for rank, order in ((2, torch.channels_last), (3, torch.channels_last_3d))
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -153,7 +158,11 @@ class Resized(Exception):
 
 
 def _as_real(target: Any, args: tuple[Any, ...], returns: Any) -> Any:
-    """Correct the fake kernels that are known to give another dtype than the real ones."""
+    """Correct the fake kernels that are known to give another dtype, or other strides, than the real ones."""
+    if (order := _KEEP_CHANNELS_LAST.get(facts(target).name)) and args[0].device.type == "cpu":
+        dense = torch.empty_like(args[0])
+        if dense.is_contiguous(memory_format=order) and not dense.is_contiguous():
+            return torch.empty_like(returns, memory_format=order)
     if facts(target).normalizes and args[0].device.type == "cpu":
         # Statistics are float32 where any parameter is, and otherwise follow the input.
         wide = any(isinstance(arg, torch.Tensor) and arg.dtype == torch.float32 for arg in args[1:])
