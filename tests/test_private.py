@@ -298,5 +298,7 @@ def test_wait_for(tmp_path):
         private.wait_for(op([[result := torch.zeros(2)]], *args[1:])[-1])
         private.wait_for(None)
         assert result.tolist() == [1, 1]
+        # These hold the group. Freed last, they would join its threads while holding the GIL, which can deadlock.
+        del ops, args
     finally:
         torch.distributed.destroy_process_group()
