@@ -70,15 +70,16 @@ class Tiling:
         """A `sample` has only the first two tiles, which need as much room as any."""
         axis, op = self.axis, self.op
         stretches = spans(axis.size, count)
-        streamed = {r.ref.value for r in axis.results if isinstance(r, Along)} & self.streamed
         collectors = {
             position: Collector(builder, axis, len(stretches), position)
             for position, result in enumerate(axis.results)
-            if result is not None and not (isinstance(result, Along) and result.ref.value in streamed)
+            if result is not None and not (isinstance(result, Along) and result.ref.value in self.streamed)
         }
         # A result goes by another name until it is whole. An update's is only scratch.
         draft_of = {
-            name: builder.name(builder.values[name]) for name in op.fresh if name in streamed and not op.facts.update
+            name: builder.name(builder.values[name])
+            for name in op.fresh
+            if name in self.streamed and not op.facts.update
         }
         drafts = {draft: name for name, draft in draft_of.items()}
         given: list[Window] = []

@@ -15,6 +15,7 @@ from torch.profiler import ProfilerActivity, profile
 import partitioner
 import real_models
 from partitioner.passes import fuse
+from partitioner.passes.tiles import open_windows
 from partitioner.runtime import fusion, private, regions
 from partitioner.runtime.kernels import convolutions
 from partitioner.runtime.layout import Layout
@@ -178,6 +179,22 @@ def test_convolutions_in_slices_and_with_channels_last(uncompiled, small_pieces,
     for _ in range(3):
         torch.testing.assert_close(on_cpu(step(model)), want, rtol=1e-4, atol=1e-6)
     assert bool(step.plan._parts[-1].compiled.schedule.program.reordered) == fused
+
+
+def test_tiles_beside_images_with_channels_last(uncompiled, small_pieces):
+    model, x = real_models.UNet([8, 16]), torch.randn(6, 3, 16, 16)
+    twin = copy.deepcopy(model)
+
+    def backward(model):
+        model(x, None)["loss"].backward()
+
+    step = partitioner.compile(backward, budget=400_000, device="cpu", fuse=True)
+    for _ in range(3):
+        step(model), backward(twin)
+    got, want = ([param.grad for param in each.parameters()] for each in (model, twin))
+    torch.testing.assert_close(on_cpu(got), want, rtol=1e-4, atol=1e-6)
+    program = step.plan._parts[-1].compiled.schedule.program
+    assert program.reordered and any(each.op.target is open_windows for each in program.steps)
 
 
 def test_an_error_leaves_nothing_reordered_behind(uncompiled):

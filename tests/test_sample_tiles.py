@@ -121,7 +121,7 @@ def test_an_op_that_mixes_samples_stays_whole(target, small_pieces, name):
 
 
 @pytest.mark.parametrize("share", [1, 1.5, 3])
-def test_a_u_net_trains_in_less_than_its_widest_activation(tiered, small_pieces, share):
+def test_a_u_net_trains_in_about_the_room_of_its_widest_activation(tiered, small_pieces, share):
     def train(wrap):
         torch.manual_seed(0)
         model = tiered.model(real_models.UNet([8, 8]))
