@@ -7,6 +7,7 @@ if not Path(__file__).with_name("runtime").is_dir():  # a checkout without symli
 
 from partitioner import checkpoint, nn, optim
 from partitioner.api import attach, compile, place, release
+from partitioner.custom_ops import describe_op
 from partitioner.layouts import Layout
 from partitioner.plan import Plan
 from partitioner.runtime.errors import BudgetError, PeerError, UnsupportedError
@@ -21,6 +22,7 @@ __all__ = [
     "attach",
     "checkpoint",
     "compile",
+    "describe_op",
     "nn",
     "optim",
     "place",

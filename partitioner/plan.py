@@ -36,6 +36,7 @@ class Stats:
     bytes_to_host: int = 0
     plans_built: int = 0
     bytes_sent: int = 0  # to other processes, in the latest call
+    reserved_peak_bytes: int = 0  # `peak_bytes` with the CUDA allocator's cache, which is what the budget covers
 
 
 def writer_for(path: Path) -> Callable[[data.Report], bytes]:

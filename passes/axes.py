@@ -12,24 +12,13 @@ from typing import Any, NamedTuple
 import torch
 
 from partitioner.passes.ir import Op, Ref
+from partitioner.passes.op_table import Tiles
 from partitioner.passes.ops import CAST, LOOKUP, LOOKUP_BACKWARD, NLL, aten
 from partitioner.runtime.kernels.coded import BLOCKS, block_of
-from partitioner.runtime.kernels.packing import decode
-from partitioner.runtime.kernels.pieces import add_to_rows, gradient_of_rows, lookup_rows
+from partitioner.runtime.kernels.pieces import gradient_of_rows, lookup_rows
 from partitioner.runtime.layout import Layout
 from partitioner.runtime.machine import ShapeOf
 
-MATMULS = (aten.mm.default, aten.addmm.default, aten.addmm_.default)
-# Ops that work on each row alone if the argument at this position names the last dimension.
-_ROW_WISE = {
-    aten._softmax.default: 1,
-    aten._log_softmax.default: 1,
-    aten._safe_softmax.default: 1,
-    aten._softmax_backward_data.default: 2,
-    aten._log_softmax_backward_data.default: 2,
-}
-_ROW_REDUCTIONS = (aten.sum.dim_IntList, aten.mean.dim, aten.logsumexp.default, aten.amax.default, aten.argmax.default)
-_NORMS = (aten.linalg_vector_norm.default, aten._foreach_norm.Scalar)
 _TAKE_A_FORMAT = (CAST, aten.clone.default)
 
 
@@ -99,17 +88,16 @@ def axes(op: Op) -> list[Axis]:
     if op.random or len(results) > 1 or any(not ref.layout.numel for ref in (*op.refs, *results)):
         return []
     result = results[0] if results else None
-    if op.target is decode or (op.facts.update and any(ref.layout.dtype == torch.uint8 for ref in op.refs)):
+    rule = op.facts.tiles
+    if rule is Tiles.BLOCKS or (op.facts.update and any(ref.layout.dtype == torch.uint8 for ref in op.refs)):
         return list(_by_blocks(op, result))
     if op.facts.elementwise:
         return list(_elementwise(op, result))
-    if op.target in MATMULS:
+    if rule is Tiles.MATMUL:
         return list(_matmul(op, result))
-    if op.target is add_to_rows and op.args[3] == 0:
+    if rule is Tiles.ADDED_ROWS and op.args[3] == 0:
         return [_axis(op, (Along(op.args[0], 0), *op.args[1:3], Span.START, op.args[4]), None)]
-    if result is None or not op.refs:
-        return []
-    return [*_by_rows(op, result), *_reduction(op, result), *_loss(op, result), *_table(op, result)]
+    return list(_RULES[rule](op, result)) if rule in _RULES and result is not None and op.refs else []
 
 
 def _axis(op: Op, args: Sequence[Any], output: Along | Ref | None, target: Any = None, **fields: Any) -> Axis:
@@ -212,8 +200,9 @@ def _named_dims(op: Op, position: int) -> set[int]:
 
 
 def _by_rows(op: Op, result: Ref) -> Iterator[Axis]:
-    position = _ROW_WISE.get(op.target)
-    if position is None or len(op.refs) != position or _named_dims(op, position) == {0}:
+    """It works on each row alone if its `dim` names the last dimension."""
+    position = op.facts.arguments.index("dim")
+    if len(op.refs) != position or _named_dims(op, position) == {0}:
         return
     *operands, output = [as_rows(ref) for ref in (*op.refs, result)]
     if _named_dims(op, position) == {len(result.layout.shape) - 1} and all(operands) and output:
@@ -227,16 +216,16 @@ def _reduction(op: Op, result: Ref) -> Iterator[Axis]:
         return
     (source,), flat = op.refs, Ref(result.value, Layout.contiguous(result.layout.dtype, (result.layout.numel,)))
     rank, rows = len(source.layout.shape), as_rows(source)
-    if op.target in _ROW_REDUCTIONS and rows and result.layout.is_contiguous:
+    if op.facts.tiles is Tiles.REDUCTION and rows and result.layout.is_contiguous:
         dims, last = _named_dims(op, 1), [1] if type(op.args[1:] and op.args[1]) is list else 1
         if dims == {rank - 1}:
             yield _axis(op, [Along(rows, 0), last], Along(flat, 0))
         elif dims == set(range(rank - 1)) and op.target is aten.sum.dim_IntList:
             yield _axis(op, [Along(rows, 0), [0]], flat)
-    whole = result.layout.shape == () and (op.target is aten.sum.default or op.target in _NORMS)
+    whole = result.layout.shape == () and op.facts.tiles is Tiles.TOTAL
     if whole and (views := _aligned(source.layout, ())):
         along = Along(Ref(source.value, views[source.layout]), 0)
-        if op.target is aten.sum.default:
+        if not op.facts.norm:
             yield _axis(op, [along], result)
         elif op.target is aten._foreach_norm.Scalar or op.args[2:3] in ((), (None,)):
             order = op.args[1] if len(op.args) > 1 else 2
@@ -258,3 +247,12 @@ def _table(op: Op, result: Ref) -> Iterator[Axis]:
         yield _axis(op, [Along(table, 0), indices, Span.START, table.layout.shape[0]], result, lookup_rows)
     elif op.target is LOOKUP_BACKWARD and len(op.refs) == 2 and not op.args[4]:
         yield _axis(op, [*op.refs, Span.START, Span.COUNT, op.args[3]], Along(result, 0), gradient_of_rows)
+
+
+_RULES = {
+    Tiles.ROWS: _by_rows,
+    Tiles.REDUCTION: _reduction,
+    Tiles.TOTAL: _reduction,
+    Tiles.LOSS: _loss,
+    Tiles.TABLE: _table,
+}

@@ -8,83 +8,99 @@ from __future__ import annotations
 import bisect
 import math
 from dataclasses import replace
+from typing import Any
+
+from torch.utils import flop_counter
 
 from partitioner.passes.chunks import CHUNK_COUNTS
 from partitioner.passes.hardware import Curve, Hardware, Links
-from partitioner.passes.ir import Op
-from partitioner.passes.ops import NLL
+from partitioner.passes.ir import Op, refs_in
+from partitioner.passes.op_table import Flops, Traffic
 from partitioner.runtime.fusion import fused
 from partitioner.runtime.kernels import collectives
+from partitioner.runtime.kernels.updates import adam, sgd
 from partitioner.runtime.mesh import Channel
 
-# On the device an exact update is eager's passes: so many kernels, which read or write so many parameter-sized arrays.
-# The CPU's kernel is one pass, and so is the device's for coded state.
-_EAGER_UPDATES = {"adam": (8, 21), "sgd": (3, 8)}
+# Where an update cannot take one pass it takes eager's: so many kernels, over so many parameter-sized arrays.
+_EAGER_UPDATES: dict[Any, tuple[int, int]] = {adam: (8, 21), sgd: (3, 8)}
 # Of a matmul's rate. FlashAttention-2 reports 50-73% of an A100's peak, where matmuls reach 80-90%.
 ATTENTION_EFFICIENCY = 0.75
 # Where the device is the CPU, its cores also drive the disk: kernels lose this share of a transfer's time.
 DISK_INTERFERENCE = 0.3
-_MATMULS = ("mm", "addmm", "addmm_", "bmm", "baddbmm", "_addmm_activation")
 
 
-def _is_attention(op: Op) -> bool:
-    return op.facts.name.startswith("_scaled_dot_product") and "math" not in op.facts.name
+def _matmul(op: Op) -> float:
+    left, right = (ref.layout for ref in list(refs_in(op.args))[-2:])
+    return 2.0 * left.numel * right.shape[-1]
+
+
+def _convolution(op: Op) -> float:
+    forward = not op.facts.backward
+    source, weight = (ref.layout for ref in (op.refs[:2] if forward else op.refs[1:3]))
+    output = op.outputs[0] if forward and op.fresh else op.refs[-forward]
+    assert output is not None
+    products = (source if op.argument("transposed") else output.layout).numel * math.prod(weight.shape[1:])
+    return 2.0 * products * (1 if forward else sum(op.argument("output_mask")[:2]))
+
+
+def _attention(op: Op) -> float:
+    backward = op.facts.backward
+    query, key = (ref.layout for ref in op.refs[backward : backward + 2])
+    scores = key.shape[-2] / (2 if op.argument("is_causal") else 1)  # masked blocks are skipped
+    return 2.0 * query.numel * scores * (5 if backward else 2)  # matmuls of that size
+
+
+def _by_pytorch(op: Op) -> float:
+    formula = flop_counter.flop_registry.get(getattr(op.target, "overloadpacket", None))
+    if formula is None:
+        return 0.0
+    try:
+        return op.evaluate(formula, out_val=list(op.outputs) if len(op.outputs) > 1 else next(iter(op.outputs), None))
+    except Exception:  # it wants values, as for sequences of unequal length. The op is then priced by its traffic.
+        return 0.0
+
+
+_FLOPS = {
+    Flops.PYTORCH: _by_pytorch,
+    Flops.MATMUL: _matmul,
+    Flops.CONVOLUTION: _convolution,
+    Flops.ATTENTION: _attention,
+}
 
 
 def flops(op: Op) -> float:
-    name = op.facts.name
-    if name in _MATMULS:
-        left, right = (ref.layout for ref in op.refs[-2:])
-        return 2.0 * left.numel * right.shape[-1]
-    if name in ("convolution", "convolution_backward"):
-        forward = name == "convolution"
-        source, weight = (ref.layout for ref in (op.refs[:2] if forward else op.refs[1:3]))
-        transposed, output = (op.args[6], op.outputs[0]) if forward else (op.args[7], op.refs[0])
-        assert output is not None
-        products = (source if transposed else output.layout).numel * math.prod(weight.shape[1:])
-        return 2.0 * products * (1 if forward else sum(op.args[-1][:2]))
-    if _is_attention(op):
-        backward = "backward" in name
-        query, key = (ref.layout for ref in op.refs[backward : backward + 2])
-        given = dict(zip(op.facts.arguments, op.args, strict=False)) | dict(op.kwargs)
-        scores = key.shape[-2] / (2 if given.get("is_causal") else 1)  # masked blocks are skipped
-        return 2.0 * query.numel * scores * (5 if backward else 2)  # matmuls of that size
-    return 0.0
+    rule = op.facts.flops
+    return op.evaluate(rule) if callable(rule) else _FLOPS[rule](op)
 
 
 def moved_bytes(op: Op) -> int:
-    if op.facts.name.startswith("empty") or op.facts.collective:
+    rule = op.facts.traffic
+    if rule is Traffic.NONE:
         return 0
     written = {old for old, _ in op.writes}
     read = sum(ref.layout.touched_bytes * (2 if ref.value in written else 1) for ref in op.refs)
     made = sum(ref.layout.touched_bytes for ref in op.outputs if ref is not None)
-    if op.facts.update:
-        return read  # its one result is scratch
-    if op.target is fused:  # and so is this one's last
+    if op.target is fused:  # its last result is scratch
         return read + made - int(op.args[0].scratch_bytes)
-    if op.facts.name in ("embedding", "lookup_rows"):
+    if rule is Traffic.LOOKUP:
         return 2 * made
-    if op.target is NLL:  # it reads one element of each row
+    if rule is Traffic.LABELS:  # it reads one element of each row
         return 2 * op.refs[1].layout.touched_bytes if len(op.refs) > 1 else read
-    if op.facts.name == "nll_loss_backward":
-        return made
-    if op.facts.name == "add_rows":
-        return 3 * op.refs[-1].layout.touched_bytes
-    if op.facts.name == "add_to_rows":
-        return 3 * op.refs[1].layout.touched_bytes
-    return read + made
+    if rule is Traffic.ADDED_ROWS:
+        return 3 * max(ref.layout.touched_bytes for ref in op.refs[1:])
+    return made if rule is Traffic.RESULTS else read + made
 
 
 def roofline(op: Op, hardware: Hardware) -> tuple[float, float]:
     """Seconds for an op's arithmetic, and for its memory traffic and launches."""
-    if op.facts.update and op.fresh and not (hardware.fuses and op.refs[0].layout.dtype.itemsize == 4):
-        kernels, arrays = _EAGER_UPDATES[op.facts.name]
+    if op.facts.update and op.scratch and not (hardware.fuses and op.refs[0].layout.dtype.itemsize == 4):
+        kernels, arrays = _EAGER_UPDATES[op.target]
         traffic = arrays * op.refs[0].layout.touched_bytes
         return 0.0, (kernels - 1) * hardware.kernel_seconds + traffic / hardware.memory_bytes_per_second
     arithmetic = flops(op)
     if arithmetic:
-        arithmetic /= hardware.flops16 if op.refs[0].layout.dtype.itemsize <= 2 else hardware.flops32
-        arithmetic /= ATTENTION_EFFICIENCY if _is_attention(op) else 1
+        arithmetic /= hardware.flops16 if op.refs and op.refs[0].layout.dtype.itemsize <= 2 else hardware.flops32
+        arithmetic /= ATTENTION_EFFICIENCY if op.facts.flops is Flops.ATTENTION else 1
     return arithmetic, moved_bytes(op) / hardware.memory_bytes_per_second
 
 

@@ -15,7 +15,7 @@ from partitioner.passes.ir import Input, Op, Ref, value_name
 from partitioner.passes.ops import LOOKUP
 from partitioner.passes.recompute import Step
 from partitioner.passes.schedule import Schedule
-from partitioner.passes.tiles import close_windows, open_windows
+from partitioner.passes.tiles import close_windows, open_windows, tears
 from partitioner.runtime import private
 from partitioner.runtime.errors import format_bytes
 from partitioner.runtime.events import Queue
@@ -61,6 +61,7 @@ class _Writer:
         self._layouts: dict[Layout, str] = {}
         self._heading = ""
         self._flags: Any = None
+        self._joining = False
 
     def write(self, instruction: Instruction) -> None:
         if isinstance(instruction, Step):
@@ -93,7 +94,8 @@ class _Writer:
             return
         if op.target is open_windows:
             windows = ", ".join(f"({self._slot(w.piece)}, {self._slot(w.whole)}, {w.start})" for w in op.args[1])
-            self.lines.append(f"rt.open({op.index}, [{windows}], [{', '.join(map(self._slot, op.args[2]))}])")
+            written, more = ", ".join(map(self._slot, op.args[2])), ", tears=True" * tears(op)
+            self.lines.append(f"rt.open({op.index}, [{windows}], [{written}]{more})")
             return
         writes = f"writes=[{', '.join(f'({self._slot(old)}, {self._slot(new)})' for old, new in op.writes)}]"
         if op.target is close_windows:
@@ -116,11 +118,16 @@ class _Writer:
             parts.append(writes)
         if op.random:
             parts.append(f"draw=draws[{op.index}]")
+        if step.scratch and not op.facts.collective:
+            parts.append(f"scratch={step.scratch:_}")
         if step.host and op.target is LOOKUP:
             parts.append("block=True")
         if step.copy:
             parts.append("keep=True")
         method = "host" if step.host else "start" if op.facts.collective else "launch"
+        if step.joined or self._joining:
+            method, self._joining = "join", step.joined
+            parts += [] if step.joined else ["last=True"]
         self.lines.append(f"rt.{method}({', '.join(parts)})")
 
     def _slot(self, name: int) -> str:

@@ -13,7 +13,7 @@ from partitioner.passes.policy import LINEAR, Places
 from partitioner.passes.recompute import sequence
 from partitioner.passes.residency import NEVER, plan_residency
 from partitioner.passes.split import floor
-from partitioner.runtime.pool import size_class
+from partitioner.runtime.pool import pooled_bytes
 
 PLAIN, LEAN_GRADIENTS, CHUNKED_LOSS = range(3)
 HOST_OP_SHARE = 4  # an op runs on the CPU only if it needs at most this fraction of the host's room
@@ -61,7 +61,7 @@ class Forms:
 
     def _confined(self, graph: Graph) -> Graph:
         def too_large(op: Op) -> bool:
-            nbytes = sum(size_class(graph.values[name].nbytes) for name in op.reads + op.fresh)
+            nbytes = sum(pooled_bytes(graph.values[name].nbytes) for name in op.reads + op.fresh)
             return nbytes * (1 if op.on_few_rows else HOST_OP_SHARE) > self.host_room
 
         confined = {op: replace(op, movable=False) for op in graph.ops if op.movable and too_large(op)}

@@ -18,6 +18,7 @@ from partitioner.passes.recompute import Program, Step
 from partitioner.passes.split import FRAMES
 from partitioner.runtime import private
 from partitioner.runtime.fusion import fused
+from partitioner.runtime.kernels.updates import hand_over
 from partitioner.runtime.layout import Layout, rounded
 from partitioner.runtime.regions import Made, Node, Number, Operand, Region
 
@@ -190,6 +191,6 @@ def _scratch_bytes(region: Region) -> int:
 def _in_one_pass(op: Op) -> Op:
     layouts = [ref.layout for ref in op.refs if ref.layout.shape]
     aligned = bool(layouts) and layouts[0].dense and all(map(layouts[0].same_order, layouts))
-    if op.fresh and aligned and layouts[0].numel and layouts[0].dtype is torch.float32:
-        return replace(op, kwargs={"one_pass": True}, outputs=())
+    if op.target is not hand_over and aligned and layouts[0].numel and layouts[0].dtype is torch.float32:
+        return replace(op, kwargs={"one_pass": True})
     return op

@@ -8,6 +8,7 @@ from dataclasses import replace
 from partitioner.passes.ir import Graph, Op, Phase, Ref
 from partitioner.passes.ops import ACCUMULATE, LOOKUP_BACKWARD, aten
 from partitioner.runtime.kernels.pieces import add_to_rows
+from partitioner.runtime.kernels.raw import raw_kernel
 
 MIN_SAVED_BYTES = 1 << 20
 NEARBY_OPS = 8  # a product is put off until its sum only by this much, since its operands must wait with it
@@ -95,7 +96,7 @@ def update_early(graph: Graph) -> Graph:
     fed: set[Op] = set()  # they read a gradient, or what was made from one
     barrier = -1
     for i, op in enumerate(ops):
-        foreign = op.random or op.facts.name == "raw_kernel"
+        foreign = op.random or op.facts.foreign or op.target is raw_kernel
         if i and op.stage != ops[i - 1].stage:
             barrier = i - 1
         if op.phase is Phase.UPDATE and op.facts.streaming and not (foreign or op.done):

@@ -15,9 +15,11 @@ from typing import Any, NamedTuple
 import torch
 
 from partitioner.passes.ops import LOOKUP, RUNNING_STATISTICS, Facts, facts
+from partitioner.runtime import private
 from partitioner.runtime.kernels.coded import Coding
 from partitioner.runtime.kernels.pieces import add_rows
 from partitioner.runtime.layout import Layout, rounded
+from partitioner.runtime.machine import ShapeOf
 
 _FUSIBLE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.bool, torch.int32, torch.int64)
 
@@ -109,6 +111,7 @@ class Op:
     covers: tuple[int, ...] | None = None  # for an op that a rewrite made: the recorded ops that end with it
     inner: tuple[Op, ...] = ()  # for an op that stands for several, which run in chunks
     folded: bool = False  # it is one of those, and is here only as a recipe that nothing will call for
+    scratch_model: Callable[[Op], int] | None = None  # of the device that it is planned for
 
     @property
     def completes(self) -> tuple[int, ...]:
@@ -117,6 +120,26 @@ class Op:
     @cached_property
     def facts(self) -> Facts:
         return facts(self.target)
+
+    @cached_property
+    def scratch(self) -> int:
+        """The bytes that it takes while it runs on the device, beside its operands and results."""
+        return self.scratch_model(self) if self.scratch_model else 0
+
+    def evaluate(self, formula: Callable[..., float], **more: Any) -> float:
+        """Call a function with the op's arguments. Its tensors are on `meta`, and a run-time input is None."""
+
+        def shown(arg: Any) -> Any:
+            if type(arg) in (Ref, ShapeOf):
+                return torch.empty_strided(arg.layout.shape, arg.layout.stride, dtype=arg.layout.dtype, device="meta")
+            return list(map(shown, arg)) if type(arg) is list else None if type(arg) is Input else arg
+
+        with private.unrecorded():
+            return formula(*map(shown, self.args), **{k: shown(v) for k, v in {**self.kwargs, **more}.items()})
+
+    def argument(self, name: str, default: Any = None) -> Any:
+        position = self.facts.arguments.index(name) if name in self.facts.arguments else len(self.args)
+        return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
 
     @cached_property
     def refs(self) -> tuple[Ref, ...]:
@@ -210,7 +233,7 @@ class Graph:
 
     def working_set(self, op: Op) -> int:
         sizes = self.sizes
-        return sum(sizes[name] for name in op.reads) + sum(sizes[name] for name in op.fresh)
+        return sum(sizes[name] for name in op.reads) + sum(sizes[name] for name in op.fresh) + op.scratch
 
     @cached_property
     def position(self) -> dict[Op, int]:

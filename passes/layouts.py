@@ -10,22 +10,14 @@ from dataclasses import replace
 import networkx as nx
 
 from partitioner.passes.ir import Op, Ref, map_refs
-from partitioner.passes.ops import names
+from partitioner.passes.op_table import Flops, Order
 from partitioner.passes.recompute import Program
 from partitioner.runtime.layout import Layout
-
-_CONVOLUTIONS = names("convolution convolution_backward")
-# Besides what is fused, these take any strides.
-_ANY_ORDER = _CONVOLUTIONS | names(
-    "max_pool2d_with_indices max_pool2d_with_indices_backward avg_pool2d avg_pool2d_backward "
-    "native_group_norm_backward native_batch_norm native_batch_norm_backward"
-)
-_ONE_ORDER = names("native_group_norm native_group_norm_backward")  # their kernels trust that all operands agree
 
 
 def channels_last(program: Program) -> Program:
     ops = [step.op for step in program.steps]
-    if not any(op.facts.name in _CONVOLUTIONS for op in ops):
+    if not any(op.facts.flops is Flops.CONVOLUTION for op in ops):
         return program
     made = [ref for op in ops for ref in op.outputs if ref is not None]
     shapes = {name: layout for name, layout in made if len(layout.shape) == 4 and layout.is_contiguous}
@@ -34,7 +26,7 @@ def channels_last(program: Program) -> Program:
     fixed = set(program.live)
     for step in program.steps:
         op = step.op
-        able = not step.host and (op.fusible or op.facts.name in _ANY_ORDER)
+        able = not step.host and (op.fusible or op.facts.order is not Order.RECORDED)
         fixed.update(() if able else op.makes)
         fixed.update(n for n, layout in op.refs if n in shapes and not (able and _is_box(layout, shapes[n])))
     made_so_far: set[int] = set()
@@ -42,7 +34,7 @@ def channels_last(program: Program) -> Program:
         fixed.update(name for name in op.reads if name not in made_so_far)
         made_so_far.update(op.makes)
     ties: nx.Graph[int] = nx.Graph([pair for op in ops for pair in op.writes])
-    for op in (op for op in ops if op.facts.name in _ONE_ORDER):
+    for op in (op for op in ops if op.facts.order is Order.SAME):
         images = [ref for ref in (*op.refs, *op.outputs) if ref is not None and len(ref.layout.shape) > 2]
         nx.add_path(ties, [ref.value for ref in images])
         fixed.update(name for name, layout in images if shapes.get(name) != layout)

@@ -14,9 +14,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from partitioner.passes.axes import MATMULS, Along, Axis, as_rows, axes
+from partitioner.passes.axes import Along, Axis, as_rows, axes
 from partitioner.passes.chunks import CHUNK_COUNTS, Chunks, Pick, in_chunks
 from partitioner.passes.ir import Graph, Op, Phase, Ref, map_refs
+from partitioner.passes.op_table import Tiles
 from partitioner.passes.ops import NLL, aten
 from partitioner.passes.pieces import Builder
 from partitioner.passes.transposed import classes_last
@@ -128,7 +129,7 @@ class _Region:
             self.wide[name] = Layout.contiguous(made.layout.dtype, (made.layout.numel // self.width, self.width))
             for op in (maker, *graph.readers[name]):
                 by_rows = op.target is aten.slice_backward.default or any(type(a.output) is Along for a in axes(op))
-                if by_rows and op.target not in MATMULS:
+                if by_rows and op.facts.tiles is not Tiles.MATMUL:
                     todo += op.fresh
                     todo += [r.value for r in op.refs if r.layout.span > self.width and 1 in r.layout.stride]
 

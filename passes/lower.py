@@ -15,6 +15,7 @@ import torch.fx
 
 from partitioner.passes.ir import Graph, Op, Phase, Ref, Value
 from partitioner.passes.ops import ACCUMULATE, CAST, LOOKUP
+from partitioner.passes.scratch import ScratchModel
 
 
 def view(storage: Any, layout: Any) -> Any:
@@ -29,7 +30,7 @@ def written(op: Any, storage: Any) -> Any:
     raise NotImplementedError("a marker in recorded graphs")
 
 
-def lower(recorded: torch.fx.Graph) -> Graph:
+def lower(recorded: torch.fx.Graph, scratch_model: ScratchModel | None = None) -> Graph:
     values: dict[int, Value] = {}
     ops: list[Op] = []
     ends: list[frozenset[int]] = []
@@ -39,13 +40,13 @@ def lower(recorded: torch.fx.Graph) -> Graph:
         elif node.op == "output":
             ends = [frozenset(storage.meta["name"] for storage in group) for group in node.args[0]]
         elif node.target is not view:
-            ops.append(_op(node))
+            ops.append(_op(node, scratch_model))
     live, needed, deliver = ends
     return mark_movable(Graph(values, tuple(ops), live, needed, deliver))
 
 
-def _op(node: Any) -> Op:
-    fields = dict(node.meta)
+def _op(node: Any, scratch_model: ScratchModel | None) -> Op:
+    fields: dict[str, Any] = dict(node.meta, scratch_model=scratch_model)
     outputs: list[Ref | None] = [None] * fields.pop("results")
     writes = []
     for user in node.users:

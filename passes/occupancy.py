@@ -21,6 +21,8 @@ def memory(graph: Graph, policy: Policy) -> np.ndarray:
     for i, op in enumerate(graph.ops):
         if op.done or (op.movable and op.index in policy.host_ops):
             continue
+        change[i] += op.scratch
+        change[i + 1] -= op.scratch
         for name in op.reads + op.fresh:
             if name not in last:
                 change[i] += sizes[name]

@@ -41,8 +41,8 @@ def _accesses(work: Work) -> tuple[Queue | None, list[_Buffer], list[_Buffer]]:
             pieces = [window.piece for window in op.args[1]] if op.target is open_windows else []
             return Queue.COMPUTE, [], _off_device([*op.reads, *op.makes, *pieces])
         if work.reuse:
-            return None, [], [(side, name) for name in work.fresh]
-        written = [*work.fresh, *(name for pair in op.writes for name in pair)]
+            return None, [], [(side, name) for name in work.op.fresh]
+        written = [*work.op.fresh, *(name for pair in op.writes for name in pair)]
         return Queue.CPU if work.host else Queue.COMPUTE, [(side, n) for n in op.reads], [(side, n) for n in written]
     action, name = work
     if action in ROUTES:

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
-from partitioner.passes.axes import MATMULS, Along, Axis
+from partitioner.passes.axes import Along, Axis
 from partitioner.passes.ir import TEMPORARY, Op, Ref, Value
-from partitioner.passes.ops import ACCUMULATE, CAST, aten
+from partitioner.passes.op_table import Tiles
+from partitioner.passes.ops import ACCUMULATE, CAST, aten, facts
 from partitioner.runtime.kernels.pieces import norm_of_norms
 from partitioner.runtime.layout import Layout
 from partitioner.runtime.machine import HERE
@@ -60,8 +61,9 @@ class Builder:
     ) -> None:
         """Add a part of the work of `like`, whose run-time numbers and source line it shares."""
         fields = like.phase, like.module, like.source, like.flags, False, like.stage
+        more: dict[str, Any] = {"covers": (), "scratch_model": like.scratch_model}
         self.ops.append(
-            Op(like.index, target, tuple(args), kwargs or {}, tuple(outputs), tuple(writes), *fields, covers=())
+            Op(like.index, target, tuple(args), kwargs or {}, tuple(outputs), tuple(writes), *fields, **more)
         )
 
     def take(self, covers: tuple[int, ...]) -> list[Op]:
@@ -70,7 +72,7 @@ class Builder:
         return [*ops, replace(last, covers=covers)]
 
     def working_set(self, op: Op) -> int:
-        return sum(self.values[name].size for name in op.reads + op.fresh)
+        return sum(self.values[name].size for name in op.reads + op.fresh) + op.scratch
 
 
 class Collector:
@@ -90,7 +92,7 @@ class Collector:
     def add(self, start: int, stop: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Run a piece of an op that has no other result."""
         target = self.axis.target
-        if target in MATMULS and self.output is self.result and self.so_far is not None:
+        if facts(target).tiles is Tiles.MATMUL and self.output is self.result and self.so_far is not None:
             target, args = aten.mm.default, args[-2:]  # the first piece has added the bias
             if not self.widens:
                 return self._write(aten.addmm_.default, self.result.layout, *args)

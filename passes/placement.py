@@ -160,7 +160,6 @@ def _visits(graph: Graph) -> dict[int, dict[Phase, _Visit]]:
     chosen |= {first[name] for op in graph.ops if op.movable for name in op.reads + op.fresh}
     chosen |= {first[name] for name in graph.live - graph.deliver}
     chosen |= {first[name] for op in graph.ops if op.phase is Phase.UPDATE for name in op.reads}
-    chosen -= {name for op in graph.ops if op.facts.update for name in op.fresh}  # scratch: the CPU kernel has none
     visits: defaultdict[int, dict[Phase, _Visit]] = defaultdict(dict)
     for op in graph.ops:
         for name in op.reads + op.makes:

@@ -18,7 +18,7 @@ from partitioner.passes.policy import MIN_GAIN
 from partitioner.runtime.kernels import books
 from partitioner.runtime.kernels.coded import MIN_CODED_NUMEL, STATE_BLOCK, Coding
 from partitioner.runtime.kernels.packing import decode
-from partitioner.runtime.kernels.updates import BOOKS, FIRST, GRAD, SECOND, SHOWN, hand_over
+from partitioner.runtime.kernels.updates import BOOKS, FIRST, GRAD, SECOND, SHOWN, THIRD, hand_over
 from partitioner.runtime.machine import ShapeOf
 
 STATE8, ACTIVATIONS8, WEIGHTS8, WEIGHTS4, DELAYED = "state8", "activations8", "weights8", "weights4", "delayed_update"
@@ -88,7 +88,7 @@ def with_changes(graph: Graph, changes: Collection[Change]) -> Graph:
     updates = _updates(graph)
     for name, recorded in updates.items():
         op = recorded
-        for ref in _moments(op):
+        for ref in filter(None, (*_moments(op), op.args[THIRD])):
             if (maker := graph.producer.get(ref.value)) and not maker.reads:
                 now[maker] = None
         if Change(STATE8, name) in changes:
@@ -96,7 +96,7 @@ def with_changes(graph: Graph, changes: Collection[Change]) -> Graph:
         if Change(DELAYED, name) in changes:
             args, writes, position = list(op.args), dict(op.writes), SHOWN if op.args[SHOWN] else 0
             newer = args[position]._replace(value=new(replace(values[name], weight=False)))
-            handed: tuple[Any, ...] = args[position], newer, None, None, None, None, None
+            handed: tuple[Any, ...] = args[position], newer, *[None] * (len(args) - 2)
             first = next(other for other in updates.values() if other.stage == op.stage)
             before[first].append(replace(op, target=hand_over, args=handed, outputs=(), writes=((name, writes[name]),)))
             args[position] = newer
@@ -124,9 +124,7 @@ def _with_coded_state(op: Op, values: dict[int, Value]) -> Op:
         coding = Coding(book, STATE_BLOCK, ref.layout.numel, ref.layout.dtype)
         values[ref.value] = values[dict(op.writes)[ref.value]] = values[ref.value].coded(coding)
         args[position] = Ref(ref.value, coding.rows)
-    for scratch in op.fresh:
-        del values[scratch]
-    return replace(op, args=tuple(args), outputs=())
+    return replace(op, args=tuple(args))
 
 
 def _reading(op: Op, old: int, new: int) -> Op:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 
 from partitioner.passes.ir import TEMPORARY, Graph, Op, Phase, Ref, Value, packed
-from partitioner.passes.ops import LOOKUP, NORMS
+from partitioner.passes.ops import LOOKUP
 from partitioner.passes.placement import copy_dtype
 from partitioner.passes.policy import Leave, Places, Policy
 from partitioner.runtime.kernels.packing import dequantize, packed_bytes, quantize
@@ -27,10 +27,11 @@ class Step(NamedTuple):
     reuse: bool = False  # a cast whose result the last CPU update wrote
     copy: torch.dtype | None = None  # an update or a cast that leaves the host a copy of a weight in this dtype
     swaps: tuple[int, ...] = ()  # values that leave the device afterwards
+    joined: bool = False  # it is launched together with the next step
 
     @property
-    def fresh(self) -> tuple[int, ...]:
-        return () if self.host and self.op.facts.update else self.op.fresh  # the CPU kernel has no scratch
+    def scratch(self) -> int:
+        return 0 if self.host else self.op.scratch
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,7 +115,7 @@ class _Sequencer:
             return True
         # Without a solver, an update or a norm goes to its data rather than the reverse.
         state = [old for old, _ in op.writes[op.facts.update :]]
-        if not state and op.phase is Phase.UPDATE and op.facts.name in NORMS:
+        if not state and op.phase is Phase.UPDATE and op.facts.norm:
             state = list(op.reads)
         return not (self.policy.solved or self.policy.placed) and bool(state) and self.on_host.issuperset(state)
 

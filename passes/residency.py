@@ -48,7 +48,9 @@ class Residency:
             size = program.values[stay.value].size
             change[max(stay.first + stay.in_place, 0)] += size
             change[stay.last + 1] -= size
-        return np.cumsum(change)[:-1]
+        used = np.cumsum(change)[:-1]
+        used[:-1] += np.fromiter((step.scratch for step in program.steps), np.int64, len(program.steps))
+        return used
 
 
 def plan_residency(program: Program, places: Places, room: int, headroom: int = 0) -> Residency:
@@ -63,7 +65,7 @@ def _futures(program: Program) -> tuple[list[dict[int, tuple[int, bool]]], dict[
     for t in reversed(range(end)):
         step = program.steps[t]
         op = step.op
-        now = {name: future.pop(name, (NEVER, False)) for name in (*step.fresh, *(new for _, new in op.writes))}
+        now = {name: future.pop(name, (NEVER, False)) for name in (*step.op.fresh, *(new for _, new in op.writes))}
         for name in op.reads:
             now[name] = future.get(name, (NEVER, False))
         for old, _ in op.writes:
@@ -100,10 +102,10 @@ class _Planner:
                     self._offload(name)
                 for old, _ in op.writes:
                     del self.on_host[old]
-                self.on_host.update(dict.fromkeys((*step.fresh, *(new for _, new in op.writes)), t + 1))
+                self.on_host.update(dict.fromkeys((*step.op.fresh, *(new for _, new in op.writes)), t + 1))
             else:
-                self._gather(t, op.reads, sum(self.sizes[name] for name in step.fresh))
-                for name in step.fresh:
+                self._gather(t, op.reads, op.scratch + sum(self.sizes[name] for name in op.fresh))
+                for name in step.op.fresh:
                     self._arrive(name, t)
                 for old, new in op.writes:
                     self.used -= self.sizes[self.resident.pop(old).value]

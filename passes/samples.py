@@ -7,42 +7,33 @@ from typing import Any
 
 from partitioner.passes.axes import Along, Axis, Span, as_rows
 from partitioner.passes.ir import Op, Ref, map_refs
-from partitioner.passes.ops import names
-
-_SHARED = ("weight", "bias")  # the operands that every sample uses whole
-_BACKWARD = "_backward"
-_PADS = ("reflection_pad", "replication_pad")
-_POOLS = ("avg_pool", "_adaptive_avg_pool", "adaptive_max_pool", "upsample_nearest", "_upsample_nearest_exact")
-# Each name also stands for its backward.
-_BY_SAMPLE = {f"{kind}{rank}d" for kind in (*_PADS, *_POOLS) for rank in (1, 2, 3)} | names(
-    "convolution native_group_norm native_layer_norm max_pool2d_with_indices max_pool3d_with_indices upsample_linear1d "
-    "upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d constant_pad_nd cat bmm"
-)
+from partitioner.passes.op_table import Tiles
 
 
 def by_samples(op: Op) -> Iterator[Axis]:
-    name, arguments = op.facts.name, op.facts.arguments
+    arguments, shared = op.facts.arguments, op.facts.shared
     results = [ref for ref in op.outputs if ref is not None]
-    if name.removesuffix(_BACKWARD) not in _BY_SAMPLE or op.writes or not results:
+    if op.facts.tiles is not Tiles.SAMPLES or op.writes or not results:
         return
     given = dict(zip(arguments, op.args, strict=False)) | dict(op.kwargs)
-    operands = [leaf for key, arg in given.items() if key not in _SHARED for leaf in _tensors(key, arg)]
+    operands = [leaf for key, arg in given.items() if key not in shared for leaf in _tensors(key, arg)]
     # After the input's gradient come those of the weight and the bias, which are sums over the samples.
-    cut_results = op.outputs[:1] if name.endswith(_BACKWARD) else op.outputs
-    if not all(type(leaf) is Ref for leaf in operands) or any(not ref.layout.numel for ref in (*op.refs, *results)):
+    cut_results = op.outputs[:1] if op.facts.backward and not op.facts.foreign else op.outputs
+    if {type(leaf) for leaf in operands} != {Ref} or any(not ref.layout.numel for ref in (*op.refs, *results)):
         return
     views = {ref: ref for ref in (*operands, *filter(None, cut_results))}
-    if len(given.get("normalized_shape", ())) == 1 and all(rows := [as_rows(ref) for ref in views]):
+    named = {} if op.facts.foreign else given  # the names of someone else's arguments mean nothing to us
+    if len(named.get("normalized_shape", ())) == 1 and all(rows := [as_rows(ref) for ref in views]):
         views = dict(zip(views, rows, strict=True))
-    if not _are_apart(given, list(views.values())):
+    if not _are_apart(named, list(views.values())):
         return
 
     def cut(key: str, arg: Any) -> Any:
-        if key == "N":
+        if key == "N" and named:
             return Span.COUNT
-        if key == "input_size":
+        if key == "input_size" and named:
             return [Span.COUNT, *arg[1:]]
-        return arg if key in _SHARED else map_refs(lambda ref: Along(views[ref], 0), arg)
+        return arg if key in shared else map_refs(lambda ref: Along(views[ref], 0), arg)
 
     args = tuple(map(cut, arguments, op.args))
     kwargs = {key: cut(key, arg) for key, arg in op.kwargs.items()}
@@ -51,7 +42,13 @@ def by_samples(op: Op) -> Iterator[Axis]:
 
 
 def _tensors(key: str, arg: Any) -> list[Any]:
-    return list(arg) if key == "tensors" else [arg] if type(arg) is Ref else []
+    return (
+        list(arg)
+        if key == "tensors" or (type(arg) is list and Ref in map(type, arg))
+        else [arg]
+        if type(arg) is Ref
+        else []
+    )
 
 
 def _are_apart(given: dict[str, Any], refs: list[Ref]) -> bool:

@@ -10,6 +10,7 @@ from partitioner.passes.cost import Costs
 from partitioner.passes.fuse import fuse
 from partitioner.passes.instructions import Action, Finish, Instruction, Move, Work
 from partitioner.passes.ir import Graph
+from partitioner.passes.join import gather_norms, join
 from partitioner.passes.layouts import channels_last
 from partitioner.passes.ordering import insert_waits
 from partitioner.passes.overlap import overlap
@@ -18,7 +19,7 @@ from partitioner.passes.recompute import Program, sequence
 from partitioner.passes.residency import NEVER, Residency, plan_residency
 from partitioner.passes.split import split
 from partitioner.passes.tiers import assign_tiers
-from partitioner.runtime.pool import size_class
+from partitioner.runtime.pool import pooled_bytes
 
 HEADROOM_SHARE = 8  # the linear-time planner leaves up to this fraction of the room free for transfers
 
@@ -34,7 +35,7 @@ class Schedule:
 def schedule(graph: Graph, places: Places, policy: Policy, room: int, costs: Costs, host_room: int = NEVER) -> Schedule:
     copied = {name for name, place in places.items() if place.copy}
     updated = {graph.storage[op.reads[0]] for op in graph.ops if op.index in policy.copies and op.movable and op.reads}
-    copy_bytes = sum(size_class(graph.values[name].nbytes // 2) for name in copied | updated)
+    copy_bytes = sum(pooled_bytes(graph.values[name].nbytes // 2) for name in copied | updated)
     if copy_bytes and copy_bytes <= host_room // 2:
         program, work = _work(graph, places, policy, room, costs, host_room - copy_bytes)
         if not any(type(item) is Move and item.action in (Action.EVICT, Action.WRITE) for item in work):
@@ -56,9 +57,13 @@ def _work(
     if not policy.solved and any(stay.offload is not None or stay.previous for stay in residency.stays):
         headroom = min(room // HEADROOM_SHARE, 4 * max(graph.sizes.values()))
         residency = plan_residency(program, places, room, headroom)
+    launches = costs.hardware.kind == "gpu"  # only there does a launch cost more than its work
+    if launches and (gathered := gather_norms(program, residency, room)) is not program:
+        program, residency = gathered, plan_residency(gathered, places, room)
     moved = {stay.value for stay in residency.stays if stay.fetched or stay.offload is not None}
     spills = sum(program.values[name].nbytes for name in moved) > host_room
     overlap(program, residency, room, costs.through_disk() if spills else costs)
+    program = join(program, residency, room) if launches else program
     return program, assign_tiers(list(_instructions(program, residency)), program, places, host_room)
 
 

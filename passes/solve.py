@@ -24,7 +24,7 @@ from partitioner.passes.schedule import HEADROOM_SHARE, schedule
 from partitioner.passes.simulate import simulate
 from partitioner.passes.split import Cuts, cuts, split
 from partitioner.passes.tiers import TRANSIT_SHARE
-from partitioner.runtime.pool import size_class
+from partitioner.runtime.pool import pooled_bytes
 
 RESIDENT = Policy(solved=True, form=PLAIN)  # everything on the device
 # How far to look past the first placement that fits, as shares of the rest of the chain.
@@ -39,7 +39,7 @@ def steady_places(graph: Graph, policy: Policy, host_room: int = NEVER) -> Place
     copies = {graph.storage[op.reads[0]]: policy.copies[op.index] for op in graph.ops if op.index in policy.copies}
     given = [name for name in graph.values if name not in graph.producer]
     off_device = policy.away | policy.evicted
-    away = {name: size_class(graph.values[name].nbytes) for name in given if name in off_device}
+    away = {name: pooled_bytes(graph.values[name].nbytes) for name in given if name in off_device}
     if sum(away.values()) > host_room:
         copies, host_room = {}, host_room - 2 * host_room // TRANSIT_SHARE
     places = dict.fromkeys(given, Place(True, False))

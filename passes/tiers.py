@@ -14,7 +14,7 @@ from partitioner.passes.policy import Places
 from partitioner.passes.recompute import Program, Step
 from partitioner.passes.residency import NEVER
 from partitioner.passes.tiles import close_windows, open_windows
-from partitioner.runtime.pool import size_class
+from partitioner.runtime.pool import pooled_bytes
 
 TRANSIT_SHARE = 4  # this fraction of the host's room is for reading ahead of the CPU, and another for writing behind
 
@@ -35,7 +35,9 @@ def assign_tiers(work: list[Work], program: Program, places: Places, host_room: 
 
 def _host_is_ample(work: list[Work], program: Program, places: Places, host_room: int) -> bool:
     """Whether the host could hold every value at once, and no window needs memory reserved."""
-    nbytes = sum([2 * value.nbytes + size_class(1) for value in program.values.values()])  # no size class is larger
+    nbytes = sum(
+        [2 * value.nbytes + pooled_bytes(1) for value in program.values.values()]
+    )  # none takes more of the pool
     plain = not any(type(item) is Step and item.op.target is open_windows for item in work)
     return nbytes <= host_room and plain and not any(place.disk for place in places.values())
 
@@ -65,7 +67,7 @@ class _Tiers:
             self._arrive(name)
 
     def size(self, name: int) -> int:
-        return size_class(self.values[name].nbytes)
+        return pooled_bytes(self.values[name].nbytes)
 
     def run(self) -> list[Work]:
         self._make_room(0, -1, must=True)
@@ -116,15 +118,15 @@ class _Tiers:
         op = step.op
         for name in op.reads:
             self._load(name, i, must=True)
-        self._make_room(sum(map(self.size, step.fresh)), i, must=True)
+        self._make_room(sum(map(self.size, step.op.fresh)), i, must=True)
         self.out[-1].append(step)
         self._used(op.reads)
         for old, new in op.writes:
             self._free_disk(old)
             self._rename(old, new)
-        for name in step.fresh:
+        for name in step.op.fresh:
             self._arrive(name)
-        self.cooling += [*step.fresh, *(new for _, new in op.writes)]
+        self.cooling += [*step.op.fresh, *(new for _, new in op.writes)]
         while sum(map(self.size, self.cooling)) > self.room // TRANSIT_SHARE or len(self.cooling) > TRANSIT_SHARE * 16:
             self._offer(self.cooling.popleft())
         self._read_ahead(i)

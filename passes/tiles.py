@@ -36,6 +36,11 @@ def close_windows(wholes: list[Ref], pieces: list[Ref]) -> None:
     raise NotImplementedError("a marker in schedules")
 
 
+def tears(frame: Op) -> bool:
+    """Whether it opens windows that are written in place, so that an error before they close leaves a mixture."""
+    return frame.target is open_windows and not set(frame.reads).isdisjoint(frame.args[2])
+
+
 def _is_outermost(along: Along) -> bool:
     """Whether each stretch of the dimension is a range of bytes that no other stretch shares."""
     layout = along.ref.layout
@@ -75,12 +80,8 @@ class Tiling:
             for position, result in enumerate(axis.results)
             if result is not None and not (isinstance(result, Along) and result.ref.value in self.streamed)
         }
-        # A result goes by another name until it is whole. An update's is only scratch.
-        draft_of = {
-            name: builder.name(builder.values[name])
-            for name in op.fresh
-            if name in self.streamed and not op.facts.update
-        }
+        # A result goes by another name until it is whole.
+        draft_of = {name: builder.name(builder.values[name]) for name in op.fresh if name in self.streamed}
         drafts = {draft: name for name, draft in draft_of.items()}
         given: list[Window] = []
         made: list[Window] = []
@@ -100,8 +101,7 @@ class Tiling:
                 return collectors[position].piece(start, stop)
             if not isinstance(result := axis.results[position], Along):
                 return None
-            layout, draft = result.stretch(start, stop), draft_of.get(result.ref.value)
-            return builder.temporary(layout, "") if draft is None else window(Ref(draft, layout), {}, made)
+            return window(Ref(draft_of[result.ref.value], result.stretch(start, stop)), {}, made)
 
         for start, stop in stretches[: 2 if sample else None]:
             pieces: dict[int, Ref] = {}

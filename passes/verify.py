@@ -16,7 +16,9 @@ from partitioner.passes.schedule import Schedule
 from partitioner.passes.tiles import close_windows, open_windows
 from partitioner.runtime.events import Queue
 from partitioner.runtime.memory import whole_pages
-from partitioner.runtime.pool import size_class
+from partitioner.runtime.pool import pooled_bytes
+
+_ON_DEVICE = (Action.ALLOCATE, Action.FREE, Action.FETCH, Action.OFFLOAD, Action.READ, Action.WRITE)
 
 
 class ScheduleError(RuntimeError):
@@ -70,6 +72,7 @@ class _Checker:
         self.clocks = {queue: dict.fromkeys(Queue, 0) for queue in Queue}
         self.clocks[Queue.COMPUTE][Queue.COMPUTE] = 1
         self.events: dict[int, dict[Queue, int]] = {}
+        self.joined: int | None = None  # the scratch of the steps that wait to be launched with the next
 
     def check(self, instruction: Instruction) -> None:
         if isinstance(instruction, Record):
@@ -107,9 +110,14 @@ class _Checker:
         for old, new in op.writes:
             self._touch(queue, tier, old, writing=True)
             self.tiers[tier][new] = self.tiers[tier].pop(old)
-        for name in step.fresh:
+        for name in step.op.fresh:
             self._create(tier, name)
             self._touch(queue, tier, name, writing=True)
+        if self.joined is not None and step.host:
+            raise ScheduleError("a launch on the device waits for it")
+        scratch = step.scratch + (self.joined or 0)
+        self._reach(Tier.DEVICE, self.used[Tier.DEVICE] + scratch)
+        self.joined = scratch if step.joined else None
 
     def _home(self, name: int) -> Tier:
         return Tier.HOST if name in self.tiers[Tier.HOST] else Tier.DISK
@@ -138,6 +146,8 @@ class _Checker:
             self.tiers[tier][new] = self.tiers[tier].pop(old)
 
     def _move(self, action: Action, name: int) -> None:
+        if self.joined is not None and action in _ON_DEVICE:
+            raise ScheduleError("it comes between steps that are launched together")
         if action in ROUTES:
             queue, source, target = ROUTES[action]
             self._touch(queue, source, name, writing=False)
@@ -179,7 +189,7 @@ class _Checker:
         value = self.program.values[name]
         if tier is Tier.DEVICE:
             return value.size
-        return 0 if name in self.windows else (size_class if tier is Tier.HOST else whole_pages)(value.nbytes)
+        return 0 if name in self.windows else (pooled_bytes if tier is Tier.HOST else whole_pages)(value.nbytes)
 
     def _get(self, tier: Tier, name: int) -> _Buffer:
         if name not in self.tiers[tier]:
@@ -190,11 +200,14 @@ class _Checker:
         if name in self.tiers[tier]:
             raise ScheduleError(f"{value_name(name)} is there already")
         buffer = self.tiers[tier][name] = _Buffer()
-        used = self.used[tier] = self.used[tier] + self._size(tier, name)
+        self.used[tier] += self._size(tier, name)
+        self._reach(tier, self.used[tier])
+        return buffer
+
+    def _reach(self, tier: Tier, used: int) -> None:
         self.peak[tier] = max(self.peak[tier], used)
         if used > self.rooms[tier]:
             raise ScheduleError(f"it takes the {tier.name.lower()} to {used:,} of {self.rooms[tier]:,} bytes")
-        return buffer
 
     def _remove(self, tier: Tier, name: int) -> None:
         self._get(tier, name)

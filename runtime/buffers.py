@@ -42,34 +42,48 @@ class Buffer:
 Memory = Buffer | Extent
 
 
+_NO_RESULT = torch.empty(0, device="cpu")
+
+
 class Tally:
     """A running total of bytes."""
 
     def __init__(self) -> None:
-        self.nbytes = 0
+        self.nbytes = 0  # as plans count them
+        self.requested = self.count = 0  # the bytes that were asked of a GPU's allocator, and in how many calls
 
 
 class DeviceBuffer(Buffer):
     """Device memory, counted in `tally` for as long as this object lives."""
 
-    __slots__ = ("charged", "layout", "result", "tally")
+    __slots__ = ("charged", "copied", "layout", "requested", "result", "tally")
 
     def __init__(self, storage: torch.UntypedStorage, nbytes: int, tally: Tally, base: int = 0) -> None:
         super().__init__(storage, nbytes, base)
         self.tally, self.charged = tally, rounded(nbytes)
         self.layout: Layout | None = None  # of `result`
+        self.copied: Event | None = None  # the end of the last transfer to it or from it
+        self.requested = storage.nbytes() if storage.device.type == "cuda" else 0
         tally.nbytes += self.charged
+        tally.requested += self.requested
+        tally.count += bool(self.requested)
 
     def keep(self, result: torch.Tensor, layout: Layout) -> None:
         """Remember the tensor that a kernel returned, which is how the next one most often reads it."""
         self.result, self.layout, self._typed[layout.dtype] = result, layout, result
+
+    def forget_views(self) -> None:
+        self.result, self.layout, self._typed = _NO_RESULT, None, {}
 
     def charge(self, nbytes: int) -> None:
         self.tally.nbytes += rounded(nbytes) - self.charged
         self.charged = rounded(nbytes)
 
     def __del__(self) -> None:
-        self.tally.nbytes -= self.charged
+        tally = self.tally
+        tally.nbytes -= self.charged
+        tally.requested -= self.requested
+        tally.count -= bool(self.requested)
 
 
 class Work(NamedTuple):

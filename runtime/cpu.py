@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ from partitioner.runtime.arena import Arena
 from partitioner.runtime.buffers import Buffer, DeviceBuffer, Operand
 from partitioner.runtime.fusion import fused, in_use
 from partitioner.runtime.kernels import convolutions
-from partitioner.runtime.kernels.updates import adam, sgd
+from partitioner.runtime.kernels.updates import adam, sgd, together
 from partitioner.runtime.layout import Layout
 from partitioner.runtime.ledger import LedgerDevice
 
@@ -51,8 +50,6 @@ _BY_HAND: dict[Any, Into] = {
     aten.slice_backward.default: _pad_slice,
     aten.clone.default: lambda out, source, **_: out.copy_(source),
     aten._to_copy.default: lambda out, source, **_: out.copy_(source),
-    adam: lambda out, *args: adam(*args, scratch=out),
-    sgd: lambda out, *args: sgd(*args, scratch=out),
 }
 
 
@@ -81,7 +78,8 @@ def _call_with_out(overload: Any, name: str, out: torch.Tensor, /, *args: Any, *
 
 class CpuDevice(LedgerDevice):
     name = "cpu"
-    runs_ahead = False
+    runs_ahead = updates_in_one_pass = False
+    shares_host = True
 
     def __init__(self) -> None:
         super().__init__()
@@ -103,13 +101,6 @@ class CpuDevice(LedgerDevice):
             return []
         return ["a budget this small bounds the tensors only. Plans, and kernels' code and scratch, may take more RAM."]
 
-    def limit_host(self, host_budget: int, spill_dir: Path | None) -> None:
-        self.disk.configure(spill_dir, host_budget)
-        self.host_room = 0
-
-    def takes_staged(self, nbytes: int) -> bool:
-        return not nbytes or self.own.nbytes + self.outside_bytes() + nbytes <= self.capacity // 2
-
     def pin(self, address: int, nbytes: int) -> bool:
         return False
 
@@ -122,6 +113,8 @@ class CpuDevice(LedgerDevice):
     def run(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], out: Sequence[Operand | None]) -> Any:
         if target is fused:
             return fused(*args, empty=self._empty)
+        if target is adam or target is sgd:
+            return together([args], **kwargs, empty=self._temporary)
         nbytes = sum([operand.slot.nbytes for operand in out if operand is not None])
         if nbytes >= MIN_MAPPED_BYTES:
             if target is convolutions.FORWARD or target is convolutions.BACKWARD:
@@ -133,6 +126,10 @@ class CpuDevice(LedgerDevice):
                 return writer(Buffer(self._mapped(nbytes), nbytes).view(first.layout), *args, **kwargs)
             self._make_way(nbytes)
         return target(*args, **kwargs)
+
+    def _temporary(self, like: torch.Tensor) -> torch.Tensor:
+        layout = Layout.of(torch.empty_like(like, device="meta"))
+        return self.allocate(layout.end_bytes).view(layout)
 
     def _empty(self, layout: Layout) -> torch.Tensor:
         if layout.end_bytes < MIN_MAPPED_BYTES:

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import abc
 import concurrent.futures
+import contextlib
 import functools
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -40,6 +41,9 @@ class Device(abc.ABC):
     native: torch.device  # where kernels really run
     limits: Limits  # the latest
     runs_ahead = True  # Python goes on while kernels run, or this stands in for a device where it does
+    shares_host = False  # its memory is the host's, so there is one budget, with the disk behind it
+    updates_in_one_pass = True
+    fragments = False  # its free memory can be in pieces that are too small to use
 
     def __init__(self) -> None:
         self.pool = HostPool(self)
@@ -84,7 +88,9 @@ class Device(abc.ABC):
 
     def takes_staged(self, nbytes: int) -> bool:
         """Whether a value from the user's RAM should go straight to the fast tier."""
-        return False
+        return self.shares_host and (
+            not nbytes or self.own.nbytes + self.outside_bytes() + nbytes <= self.limits.budget // 2
+        )
 
     def impose(self, limits: Limits) -> None:
         self.limits = limits
@@ -92,7 +98,9 @@ class Device(abc.ABC):
         self.limit_host(limits.host_budget, limits.spill_dir)
 
     def limit_host(self, host_budget: int, spill_dir: Path | None) -> None:
-        self.host_room = self.pool.limit = host_budget - self.disk.configure(spill_dir, host_budget)
+        room = host_budget - self.disk.configure(spill_dir, host_budget)
+        self.host_room = 0 if self.shares_host else room
+        self.pool.limit = room
 
     def host_peak_bytes(self) -> int:
         return self.pool.most_held + self.disk.ram_bytes if self.host_room else 0
@@ -128,6 +136,10 @@ class Device(abc.ABC):
     def peak_bytes(self) -> int:
         """The measured peak since `reset_peak`. It owes nothing to any plan."""
 
+    def reserved_peak_bytes(self) -> int:
+        """The same, with what an allocator had taken from the device and not handed out."""
+        return self.peak_bytes()
+
     @abc.abstractmethod
     def reset_peak(self) -> None: ...
 
@@ -143,6 +155,53 @@ class Device(abc.ABC):
         """Room to leave, where possible, for what a plan cannot foresee."""
         return 0
 
+    # A caching allocator, which only a GPU has
+
+    def reserved_bytes(self) -> int:
+        return 0
+
+    def release_cache(self) -> None:  # noqa: B027
+        pass
+
+    def cache_releases(self) -> int:
+        """How often the allocator has had to give back its cache to make room."""
+        return 0
+
+    def survey(self) -> None:  # noqa: B027
+        """Learn how much more than their own size others' tensors hold in place."""
+
+    def floor_bytes(self) -> int:
+        """`outside_bytes`, and memory held in place that plans can use but a smaller budget would not free."""
+        return self.outside_bytes()
+
+    def margin_bytes(self, floor: int) -> int:
+        """What to add to the least possible budget, to name one that will go on being enough."""
+        return 0
+
+    def make_way(self, sizes: Iterable[int], slots: Iterable[Slot]) -> None:  # noqa: B027
+        """A schedule is about to allocate blocks of these sizes. Its `slots`, and those that are `held`, may move."""
+
+    def freeing(self, buffer: DeviceBuffer) -> None:  # noqa: B027
+        """A schedule is about to let go of it."""
+
+    def gather(self) -> None:  # noqa: B027
+        """Between schedules: put our values, and those taken over from the user, where they waste least."""
+
+    def limited(self) -> contextlib.AbstractContextManager[None]:
+        """Run a schedule in this, and it raises rather than pass the budget."""
+        return contextlib.nullcontext()
+
+    def unlimited(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def measuring(self, taken: list[int], exactly: bool) -> contextlib.AbstractContextManager[None]:
+        """Add to `taken` the scratch of the kernels launched inside."""
+        return contextlib.nullcontext()
+
+    def shortfall(self, error: BaseException) -> int:
+        """By how much an out-of-memory error says that the budget is too small. Zero if the device is full."""
+        return 0
+
     @abc.abstractmethod
     def pin(self, address: int, nbytes: int) -> bool: ...
 
@@ -156,6 +215,16 @@ class Device(abc.ABC):
 
     def access(self, queue: Queue, reads: Sequence[Memory], writes: Sequence[Memory]) -> None:  # noqa: B027
         """Declare work that is about to be queued, for a back end that checks ordering."""
+
+    def merged_accesses(self, histories: Sequence[Any]) -> Any:
+        """What such a back end remembers of memory that several buffers have used."""
+        return None
+
+    def leave_side_stream(self) -> None:  # noqa: B027
+        """While a step is recorded: if its Python has switched to another stream, switch back."""
+
+    def end_call(self) -> None:  # noqa: B027
+        """All of a call's work has been issued."""
 
     @abc.abstractmethod
     def copy(self, queue: Queue, target: torch.Tensor, source: torch.Tensor) -> None: ...

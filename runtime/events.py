@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import enum
+import itertools
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -27,3 +28,4 @@ class Event:
     native: Any
     future: Future[None] | None = None  # only for the queues that are threads: the CPU's and the disk's
     tiles: tuple[tuple[float, Future[None]], ...] = ()  # (share of the buffer written, when)
+    serial: int = field(default_factory=itertools.count().__next__)  # a later event of its queue has a larger one

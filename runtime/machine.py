@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from partitioner.runtime import private
+from partitioner.runtime import joining, private
 from partitioner.runtime.buffers import Buffer, DeviceBuffer, HostBuffer, Operand, Slot
 from partitioner.runtime.device import Device
 from partitioner.runtime.draws import Draw
 from partitioner.runtime.errors import DeviceFault, UnsupportedError
-from partitioner.runtime.events import Queue
+from partitioner.runtime.events import Event, Queue
 from partitioner.runtime.kernels import updates_cpu
 from partitioner.runtime.layout import Layout, rounded
 from partitioner.runtime.network import Wait
 from partitioner.runtime.transfers import CPU, Transfers, Writes, on_device, on_host
 
 Outputs = Sequence[Operand | None]
+Watch = Callable[[], contextlib.AbstractContextManager[None]]
 
 
 class ShapeOf(NamedTuple):
@@ -48,6 +50,13 @@ class Machine(Transfers):
         self.current: int | None = None  # the op being launched
         self.blocking = False  # it is a CPU op, and we are waiting for it
         self.strides: list[tuple[int, int, Layout]] = []  # (step, output, its real layout) where we were wrong
+        self.watches: Mapping[int, Watch] = {}  # what to launch a step inside, by its position
+        self._joined: list[joining.Call] = []
+
+    def record(self, queue: Queue) -> Event:
+        if self._joined and queue is Queue.COMPUTE:
+            self._launch_joined()
+        return self.device.record(queue)
 
     def flags(self, flags: private.Flags) -> None:
         private.set_flags(flags)
@@ -69,10 +78,13 @@ class Machine(Transfers):
         out: Outputs = (),
         writes: Writes = (),
         draw: Draw | None = None,
+        scratch: int = 0,
     ) -> None:
         """Run an op on the compute queue."""
         self.current = op
         device, unfilled = self.device, self.unfilled
+        if device.fragments:
+            device.make_way([scratch, *[operand[0].nbytes for operand in out if operand]], self.slots)
         reads: list[Buffer] = []
         bound = list(args)
         for position, arg in enumerate(args):  # `_bind`, with the usual cases written out
@@ -87,11 +99,11 @@ class Machine(Transfers):
                 bound[position] = _bind_one(arg, self._filled, device.native, reads)
         kwargs = _bind((), kwargs, self._filled, device.native, reads)[1] if kwargs else {}
         device.access(Queue.COMPUTE, reads, [on_device(old) for old, _ in writes] if writes else ())
-        if draw is None:
-            returned = device.run(target, tuple(bound), kwargs, out)
+        watch = self.watches.get(len(self.finished))
+        if draw is None and watch is None:
+            returned = self._insisting(device.run, target, tuple(bound), kwargs, out)
         else:
-            with draw.active():
-                returned = device.run(target, tuple(bound), kwargs, out)
+            returned = self._insisting(self._run_inside, draw, watch, target, tuple(bound), kwargs, out)
         for old, new in writes:
             new.device, old.device = old.device, None
         if out:
@@ -103,6 +115,34 @@ class Machine(Transfers):
         self.current = None
         self.finished.append(op)
 
+    def _run_inside(self, draw: Draw | None, watch: Watch | None, *call: Any) -> Any:
+        with draw.active() if draw else contextlib.nullcontext(), watch() if watch else contextlib.nullcontext():
+            return self.device.run(*call)
+
+    def join(
+        self,
+        op: int,
+        target: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any] | None = None,
+        out: Outputs = (),
+        writes: Writes = (),
+        scratch: int = 0,
+        last: bool = False,
+    ) -> None:
+        """Like `launch`, for an op that waits for the next ones, up to the `last`, to go in one kernel with them."""
+        self._joined.append(joining.Call(op, target, args, kwargs, out, writes, scratch))
+        if last:
+            self._launch_joined()
+
+    def _launch_joined(self) -> None:
+        calls, self._joined, strides = self._joined, [], len(self.strides)
+        for run in joining.runs(calls):
+            one = joining.merged(run)
+            Machine.launch(self, one.op, one.target, one.args, one.kwargs, one.out, one.writes, scratch=one.scratch)
+            self.finished += [call.op for call in run[1:]]
+        del self.strides[strides:]  # they name no one step's result
+
     def start(
         self, op: int, target: Callable[..., Wait | None], args: tuple[Any, ...], out: Outputs = (), writes: Writes = ()
     ) -> None:
@@ -111,7 +151,7 @@ class Machine(Transfers):
         device = self.device
         buffers: list[Buffer] = []
         for slot, _ in filter(None, out):
-            slot.device = device.allocate(slot.nbytes)
+            slot.device = self._insisting(device.allocate, slot.nbytes)
         for operand in (item for arg in args for item in (arg if type(arg) is list else [arg])):
             if type(operand) is Operand:
                 self._land(operand.slot)
@@ -226,7 +266,9 @@ class Machine(Transfers):
         """A buffer of the output's own, laid out as the user's Python was told."""
         device, nbytes = self.device, slot.nbytes
         if tensor is None:  # a gradient that nobody asked for, which the shape function made anyway
-            return device.take(torch.zeros(nbytes, dtype=torch.uint8, device=device.native).untyped_storage(), nbytes)
+            with device.unlimited():
+                zeros = torch.zeros(nbytes, dtype=torch.uint8, device=device.native)
+            return device.take(zeros.untyped_storage(), nbytes)
         storage: torch.UntypedStorage = tensor.untyped_storage()
         slot.on_cpu = tensor.device != device.native
         bits = tensor.is_conj(), tensor.is_neg()
@@ -238,7 +280,8 @@ class Machine(Transfers):
             if exact and True not in bits and not tensor.requires_grad and not tensor.is_inference():
                 buffer.keep(tensor, layout)
             return buffer
-        storage = torch.empty(nbytes, dtype=torch.uint8, device=tensor.device).untyped_storage()
+        with device.unlimited():  # the op has run, and may have written
+            storage = torch.empty(nbytes, dtype=torch.uint8, device=tensor.device).untyped_storage()
         Buffer(storage, nbytes).view(layout).copy_(tensor)
         return device.take(storage, nbytes)
 

@@ -5,11 +5,14 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import gc
+import itertools
 import mmap
 import os
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -21,9 +24,27 @@ TAPE_OBJECTS = 500_000  # about what 20,000 recorded ops keep alive
 USABLE_SHARE = 0.8  # of available RAM, for a default budget. The rest is for the user's code and the system.
 _UNKNOWN = 1 << 50
 _LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
-# The files with a group's limit and its use, and the entry of `memory.stat` that can be reclaimed.
-_CGROUP_V1 = "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"
-_CGROUP_V2 = "memory.max", "memory.current", "inactive_file"
+
+
+class _Group(NamedTuple):
+    """A control group's files, and the entries of its `memory.stat`."""
+
+    limits: tuple[str, ...]
+    usage: str
+    cache: tuple[str, ...]  # the system takes it back when the group needs the room
+    unwritten: tuple[str, ...]  # the part of it that must first go to disk
+
+
+_CGROUP_V1 = _Group(
+    ("memory.limit_in_bytes",),
+    "memory.usage_in_bytes",
+    ("total_inactive_file", "total_active_file"),
+    ("total_dirty", "total_writeback"),
+)
+# Past `memory.high` a group is not killed, but is slowed to a crawl.
+_CGROUP_V2 = _Group(
+    ("memory.max", "memory.high"), "memory.current", ("inactive_file", "active_file"), ("file_dirty", "file_writeback")
+)
 
 
 def whole_pages(nbytes: int) -> int:
@@ -100,12 +121,14 @@ def _cgroups(root: Path) -> Iterator[tuple[int, int]]:
     for _, controllers, name in (line.split(":", 2) for line in lines):
         if controllers and "memory" not in controllers.split(","):
             continue
-        limit_file, usage_file, reclaimable = _CGROUP_V1 if controllers else _CGROUP_V2
-        group = Path(name.lstrip("/"))
-        for folder in (root / "sys/fs/cgroup" / controllers / part for part in (group, *group.parents)):
+        files, group = _CGROUP_V1 if controllers else _CGROUP_V2, Path(name.lstrip("/"))
+        folders = (root / "sys/fs/cgroup" / controllers / part for part in (group, *group.parents))
+        for folder, limit_file in itertools.product(folders, files.limits):
             with contextlib.suppress(OSError, ValueError):  # not mounted here, or "max"
-                limit, usage = (int((folder / file).read_text()) for file in (limit_file, usage_file))
-                yield limit, limit - usage + _table(folder / "memory.stat").get(reclaimable, 0)
+                limit, usage = (int((folder / file).read_text()) for file in (limit_file, files.usage))
+                stat = _table(folder / "memory.stat")
+                cache, unwritten = (sum(stat.get(key, 0) for key in keys) for keys in (files.cache, files.unwritten))
+                yield limit, limit - usage + max(0, cache - unwritten)
 
 
 def system_bytes(root: Path = Path("/")) -> tuple[int, int]:
@@ -120,10 +143,22 @@ def system_bytes(root: Path = Path("/")) -> tuple[int, int]:
     return min(totals), max(0, min(available))
 
 
+def local_processes() -> int:
+    """How many of the job's processes this machine has. SLURM's `srun` may start several torchruns on it."""
+    by_torchrun, node = (os.environ.get(name, "") for name in ("LOCAL_WORLD_SIZE", "SLURM_NODEID"))
+    # Such as "4(x2),3". Only a step sets it: a batch script that calls no `srun` is one process, whatever it asked for.
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
+    ends = itertools.accumulate(int(nodes or 1) for _, nodes in runs)
+    position = int(node) if node.isdecimal() else 0
+    tasks = next((int(tasks) for (tasks, _), end in zip(runs, ends, strict=True) if position < end), 1)
+    workers = int(by_torchrun) if by_torchrun.isdecimal() else 1
+    # A script under `srun` often sets torchrun's variables itself, and they then count the same processes.
+    return max(1, tasks * workers if "TORCHELASTIC_RUN_ID" in os.environ else max(tasks, workers))
+
+
 def share_bytes() -> int:
-    """What this process may take by default. torchrun says how many others the machine has."""
-    peers = os.environ.get("LOCAL_WORLD_SIZE", "")
-    return int(system_bytes()[1] * USABLE_SHARE) // max(1, int(peers) if peers.isdecimal() else 1)
+    """What this process may take by default."""
+    return int(system_bytes()[1] * USABLE_SHARE) // local_processes()
 
 
 @contextlib.contextmanager

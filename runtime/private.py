@@ -12,12 +12,13 @@ import torch
 import torch.utils._foreach_utils
 import torch.utils._pytree
 import torch.utils.checkpoint
-from torch._ops import OpOverload
+from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.optim.optimizer import _default_to_fused_or_foreach, _foreach_supported_types
 from torch.utils._python_dispatch import TorchDispatchMode as _TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
 
+from partitioner.runtime.errors import UnsupportedError
 from partitioner.runtime.layout import Layout
 
 __all__ = ["OpOverload"]
@@ -102,7 +103,17 @@ def storage(tensor: torch.Tensor) -> torch.UntypedStorage:
 
 def aliases(tensor: torch.Tensor) -> int:
     """How many other tensors share this one's storage."""
-    return int(_C._storage_Use_Count(storage(tensor)._cdata)) - 2
+    return views_of(storage(tensor)) - 1
+
+
+def storage_at(address: int, device: torch.device, nbytes: int) -> torch.UntypedStorage:
+    """One that does not own its memory."""
+    return _C._construct_storage_from_data_pointer(address, device, nbytes)  # type: ignore[no-any-return]
+
+
+def views_of(storage: torch.UntypedStorage) -> int:
+    """How many tensors use a storage."""
+    return int(_C._storage_Use_Count(storage._cdata)) - 1
 
 
 def register_foreach_type(cls: type) -> None:
@@ -119,6 +130,24 @@ def defaults_to_foreach(params: list[torch.Tensor]) -> bool:
 
 def foreach(name: str) -> Callable[..., Any]:
     return getattr(torch, f"_foreach_{name}")  # type: ignore[no-any-return]
+
+
+def fused_optimizer(name: str) -> Callable[..., Any]:
+    return getattr(torch, f"_fused_{name}_")  # type: ignore[no-any-return]
+
+
+def allocator_settings() -> str:
+    """The CUDA allocator's, as the environment or the program last gave them."""
+    return str(torch.cuda.memory._snapshot()["allocator_settings"]["PYTORCH_CUDA_ALLOC_CONF"])
+
+
+def set_allocator_settings(settings: str) -> None:
+    _C._accelerator_setAllocatorSettings(settings)
+
+
+def current_raw_stream(index: int) -> int:
+    """`torch.cuda.current_stream(index).cuda_stream`, in a twentieth of the time."""
+    return int(_C._cuda_getCurrentRawStream(index))
 
 
 @contextlib.contextmanager
@@ -150,14 +179,20 @@ def schema(op: OpOverload) -> Any:
     return op._schema
 
 
-def is_composite(op: OpOverload) -> bool:
-    """Whether `op` is written in terms of other ops. Only inference mode lets such an op reach a mode."""
-    name = op.name()
-    return bool(
-        _C._dispatch_has_kernel(name)
-        and _C._dispatch_has_kernel_for_dispatch_key(name, _C.DispatchKey.CompositeImplicitAutograd)
-        and not _C._dispatch_has_kernel_for_dispatch_key(name, _C.DispatchKey.CPU)
-    )
+def overloads_of(op: Any) -> list[OpOverload]:
+    """Of an op, a packet of them, or what `torch.library.custom_op` returns. Anything else has none."""
+    op = getattr(op, "_opoverload", op)
+    if isinstance(op, OpOverloadPacket):
+        return [getattr(op, name) for name in op.overloads()]
+    return [op] if isinstance(op, OpOverload) else []
+
+
+def composite_on(op: OpOverload) -> frozenset[str]:
+    """The kinds of device on which `op` is written in terms of other ops, for want of a kernel of its own."""
+    has = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, op.name())
+    if not (_C._dispatch_has_kernel(op.name()) and has(_C.DispatchKey.CompositeImplicitAutograd)):
+        return frozenset()
+    return frozenset(kind for kind in ("cpu", "cuda") if not has(kind.upper()))
 
 
 def decompose(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -196,7 +231,22 @@ def tree_tensors(tree: Any) -> list[torch.Tensor]:
 
 def checkpoint_generator() -> tuple[Any, str]:
     """Where `torch.utils.checkpoint` looks up its non-reentrant implementation on each call."""
-    return torch.utils.checkpoint, "_checkpoint_without_reentrant_generator"
+    name = "_checkpoint_without_reentrant_generator"  # since 2.14 that only leads to the one with `_impl`
+    return torch.utils.checkpoint, f"{name}_impl" if hasattr(torch.utils.checkpoint, f"{name}_impl") else name
+
+
+def callers_of(owner: Any, name: str) -> list[Callable[..., Any]]:
+    """The public functions that must look up a function that we replace, for that to have any effect."""
+    optim = torch.optim
+    callers: dict[str, list[Callable[..., Any]]] = {
+        checkpoint_generator()[1]: [torch.utils.checkpoint.checkpoint],
+        backward_entry()[1]: [torch.autograd.backward, torch.autograd.grad],
+        state_dict_entry()[1]: [torch.nn.Module.state_dict],
+        "default_generator": [torch.get_rng_state, torch.initial_seed],
+        "adam": [optim.Adam.step],
+        "sgd": [optim.SGD.step],
+    }
+    return [owner.flex_attention] if name == FLEX_ATTENTION_CHECK else callers.get(name, [])
 
 
 class Flags(NamedTuple):
@@ -300,7 +350,14 @@ def wrap_optimizer_steps(kind: type, wrap: Callable[[Any], Any]) -> None:
     """
     for owner in kind.__mro__:
         step = vars(owner).get("step")
-        if getattr(step, "hooked", False) and step is not None and "func" in step.__code__.co_freevars:
+        if getattr(step, "hooked", False) and step is not None:
+            while "func" not in step.__code__.co_freevars and hasattr(step, "__wrapped__"):  # someone has wrapped it
+                step = step.__wrapped__
+            if "func" not in step.__code__.co_freevars:
+                raise UnsupportedError(
+                    f"partitioner cannot find the body of {owner.__name__}.step under PyTorch {torch.__version__}. "
+                    "Call the optimizer inside a compiled step."
+                )
             body = step.__closure__[step.__code__.co_freevars.index("func")]
             body.cell_contents = wrap(body.cell_contents)
 
@@ -373,6 +430,8 @@ def interception() -> contextlib.AbstractContextManager[None]:
 
 flash_attention: Any = torch.ops.aten._scaled_dot_product_flash_attention.default
 efficient_attention: Any = torch.ops.aten._scaled_dot_product_efficient_attention.default
+cudnn_attention: Any = torch.ops.aten._scaled_dot_product_cudnn_attention.default
+fused_rms_norm: Any = torch.ops.aten._fused_rms_norm.default
 math_attention: Any = torch.ops.aten._scaled_dot_product_attention_math.default
 
 

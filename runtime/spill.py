@@ -19,29 +19,52 @@ from partitioner.runtime.errors import UnsupportedError, format_bytes
 from partitioner.runtime.memory import PAGE, map_pages, whole_pages
 
 _RAM_FILE_SYSTEMS = ("tmpfs", "ramfs", "devtmpfs")
+# A cluster's home folders are on these. They are slow, shared with other people, and under quotas.
+_NETWORK_FILE_SYSTEMS = (
+    "nfs", "nfs4", "cifs", "smb3", "smbfs", "lustre", "gpfs", "beegfs", "ceph", "glusterfs", "afs", "panfs", "wekafs",
+    "pvfs2", "9p", "fuse",
+)  # fmt: skip
+MOUNTS = Path("/proc/self/mounts")
+
+
+def _file_system(directory: Path) -> str:
+    try:
+        mounts = [line.split() for line in MOUNTS.read_text(errors="surrogateescape").splitlines()]
+    except OSError:
+        return ""
+    kinds = {Path(re.sub(r"\\([0-7]{3})", lambda m: chr(int(m[1], 8)), row[1])): row[2] for row in mounts}
+    real = directory.resolve()
+    return next((kinds[path] for path in (real, *real.parents) if path in kinds), "")
 
 
 def is_in_ram(directory: Path) -> bool:
-    try:
-        mounts = [line.split() for line in Path("/proc/self/mounts").read_text(errors="surrogateescape").splitlines()]
-    except OSError:
-        return False
-    kinds = {Path(re.sub(r"\\([0-7]{3})", lambda m: chr(int(m[1], 8)), row[1])): row[2] for row in mounts}
-    real = directory.resolve()
-    return next((kinds[path] for path in (real, *real.parents) if path in kinds), "") in _RAM_FILE_SYSTEMS
+    return _file_system(directory) in _RAM_FILE_SYSTEMS
+
+
+def is_remote(directory: Path) -> bool:
+    """FUSE mostly serves buckets and remote machines, but also the root of a container that runs without root."""
+    kind = _file_system(directory)
+    return kind.partition(".")[0] in _NETWORK_FILE_SYSTEMS and "overlay" not in kind
 
 
 def default_directory() -> Path:
-    """The user's cache folder, or failing that a temporary one: the first that is on a real disk."""
+    """The user's cache folder, or failing that a temporary one: the first that is on a disk of this machine."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "partitioner"
-    fallback = Path(tempfile.gettempdir())
-    for directory in (cache, Path("/var/tmp"), fallback):
+    scratch = [Path(os.environ["SLURM_TMPDIR"])] if os.environ.get("SLURM_TMPDIR") else []
+    named = [Path(tempfile.gettempdir()), Path("/var/tmp")]  # TMPDIR is how a cluster names its nodes' own disks
+    local = [
+        folder for folder in (cache, *scratch, *named, Path("/tmp")) if folder.is_absolute() and not is_remote(folder)
+    ]
+    for directory in sorted(local, key=is_in_ram):
         with contextlib.suppress(OSError):
-            if directory.is_absolute() and not is_in_ram(directory):
-                directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-                if os.access(directory, os.W_OK | os.X_OK):
-                    return directory
-    return fallback
+            directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if os.access(directory, os.W_OK | os.X_OK):
+                return directory
+    raise OSError(
+        errno.ENOENT,
+        f"partitioner needs to spill to disk, and neither {cache} nor a temporary folder is a writable one on this "
+        "machine. Give a spill_dir, which may be on a network file system, or raise the budgets",
+    )
 
 
 @contextlib.contextmanager

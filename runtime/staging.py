@@ -12,7 +12,7 @@ from partitioner.runtime.device import Device
 from partitioner.runtime.events import Queue
 from partitioner.runtime.layout import Layout
 from partitioner.runtime.memory import map_pages
-from partitioner.runtime.pool import size_class
+from partitioner.runtime.pool import pooled_bytes
 
 PART_BYTES = 8 << 20  # a large value passes through RAM this much at a time
 
@@ -33,18 +33,20 @@ def stage_parts(device: Device, slot: Slot, parts: Iterable[torch.Tensor], to_di
     target: Buffer
     if not (to_disk and nbytes) and device.takes_staged(nbytes):
         target = slot.device = device.allocate(nbytes)
-    elif not (to_disk and nbytes) and device.pool.in_use() + size_class(nbytes) <= device.host_room:
+    elif not (to_disk and nbytes) and device.pool.in_use() + pooled_bytes(nbytes) <= device.host_room:
         target = slot.host = device.idle_host_buffer(nbytes)
     else:
         extent = device.disk.file.allocate(nbytes)
         for part in parts:
-            for piece in [part] if part.is_cpu else (piece.cpu() for piece in parts_of(part)):
-                device.disk.transfer(Queue.DISK_OUT, extent.window(start, len(piece)), piece)
-                start += len(piece)
+            for data in [part] if part.is_cpu else (data.cpu() for data in parts_of(part)):
+                device.disk.transfer(Queue.DISK_OUT, extent.window(start, len(data)), data)
+                start += len(data)
         slot.disk = extent
         return
     for part in parts:
-        target.raw()[start : start + len(part)].copy_(part)
+        place = target.raw()[start : start + len(part)]
+        for piece in device.pool.slabs.parts(place) if target is slot.host else [slice(None)]:
+            place[piece] = part[piece]
         start += len(part)
     device.note(slot)
 

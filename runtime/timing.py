@@ -26,6 +26,7 @@ class TimedMachine(Machine):
         device.set_clock()
 
     launch = _timed(Machine.launch, Queue.COMPUTE)
+    join = _timed(Machine.join, Queue.COMPUTE)
     start = _timed(Machine.start, Queue.COMPUTE)
     arrive = _timed(Machine.arrive, Queue.COMPUTE)
     host = _timed(Machine.host, Queue.CPU)

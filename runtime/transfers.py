@@ -8,7 +8,7 @@ outlasts its run.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -31,6 +31,9 @@ class Transfers:
         device.runs += 1
         self._run = device.runs
         self.finished: list[int] = []  # an op's number for each step that has been issued
+        self.slots: Sequence[Slot] = ()  # all of the schedule's
+        self.may_retry = True  # after an out-of-memory error, the rest can be planned again
+        self._tearing = False  # a write in tiles is under way, which an error would leave half done
         self.unfilled: set[Slot] = set()  # allocated on the device, and not fetched yet
         self._in_flight: dict[Buffer, tuple[Wait, Sequence[Buffer]]] = {}  # collectives, by each buffer of theirs
         self._disk_work: list[tuple[Future[None], Slot, str]] = []  # with the copy that each one fills
@@ -67,6 +70,16 @@ class Transfers:
         self.unfilled.clear()
         return error
 
+    def _insisting(self, action: Callable[..., Any], *args: Any) -> Any:
+        """Where there is no way back, passing the budget for a moment is better than stopping."""
+        try:
+            return action(*args)
+        except torch.OutOfMemoryError:
+            if self.may_retry and not self._tearing:
+                raise
+        with self.device.unlimited():
+            return action(*args)
+
     def _land(self, slot: Slot) -> DeviceBuffer:
         """A value's device memory, once no collective works on it."""
         buffer = on_device(slot)
@@ -80,11 +93,13 @@ class Transfers:
     # The device and the host
 
     def allocate(self, slot: Slot) -> None:
-        slot.device = self.device.allocate(slot.nbytes, CPU if slot.on_cpu else None)
+        self.device.make_way((slot.nbytes,), self.slots)
+        slot.device = self._insisting(self.device.allocate, slot.nbytes, CPU if slot.on_cpu else None)
         self.unfilled.add(slot)
 
     def free(self, slot: Slot) -> None:
-        self.device.access(Queue.COMPUTE, (), (self._land(slot),))
+        self.device.access(Queue.COMPUTE, (), (buffer := self._land(slot),))
+        self.device.freeing(buffer)
         slot.device = None
 
     def reserve_host(self, slot: Slot) -> None:
@@ -124,7 +139,8 @@ class Transfers:
         self.device.copy(Queue.COPY_IN, target_bytes[start:], source_bytes[start:])
         self.device.bytes_to_device += slot.nbytes
         self.unfilled.discard(slot)
-        self._note(self.record(Queue.COPY_IN), (source,), ())
+        target.copied = self.record(Queue.COPY_IN)
+        self._note(target.copied, (source,), ())
 
     def offload(self, slot: Slot) -> None:
         source, target = self._land(slot), slot.host or self.device.pool.allocate(slot.nbytes)
@@ -132,7 +148,8 @@ class Transfers:
         self.device.access(Queue.COPY_OUT, (source,), (target,))
         self.device.copy(Queue.COPY_OUT, target.raw(), source.raw())
         self.device.bytes_to_host += slot.nbytes
-        self._note(self.record(Queue.COPY_OUT), (), (target,))
+        source.copied = self.record(Queue.COPY_OUT)
+        self._note(source.copied, (), (target,))
         slot.host = target
 
     # The disk
@@ -182,8 +199,14 @@ class Transfers:
 
     # Values that visit the device a piece at a time
 
-    def open(self, op: int, pieces: Sequence[tuple[Slot, Slot, int]], written: Sequence[Slot]) -> None:
-        """Make each (piece, whole, first byte) a window on the whole's memory, on the host or else on the disk."""
+    def open(
+        self, op: int, pieces: Sequence[tuple[Slot, Slot, int]], written: Sequence[Slot], tears: bool = False
+    ) -> None:
+        """Make each (piece, whole, first byte) a window on the whole's memory, on the host or else on the disk.
+
+        It `tears` if the pieces overwrite a value that was there before.
+        """
+        self._tearing = tears
         for slot in written:
             if slot.host is not None:
                 self._writable(slot)
@@ -196,6 +219,7 @@ class Transfers:
 
     def close(self, op: int, wholes: Sequence[Slot], writes: Writes) -> None:
         """The compute queue has waited for every piece."""
+        self._tearing = False
         event = self.record(Queue.COMPUTE)
         self._note(event, [slot.host for slot in wholes if slot.host], [old.host for old, _ in writes if old.host])
         for old, new in writes:

@@ -9,12 +9,16 @@ from __future__ import annotations
 import gc
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
+import numpy as np
 import torch
 
-from partitioner.runtime.buffers import Buffer, DeviceBuffer, HostBuffer, Memory
+from partitioner.runtime.buffers import Buffer, DeviceBuffer, HostBuffer, Memory, Operand
 from partitioner.runtime.errors import DeviceFault, format_bytes
 from partitioner.runtime.events import Event, Queue
+from partitioner.runtime.kernels.updates import adam, sgd, together
+from partitioner.runtime.layout import Layout
 from partitioner.runtime.ledger import LedgerDevice
 from partitioner.runtime.spill import Extent
 
@@ -35,6 +39,13 @@ _SIDES: dict[Queue, tuple[type, type]] = {
 class _Accesses:
     write: tuple[Queue, int] | None = None
     reads: dict[Queue, int] = field(default_factory=dict)
+
+
+def _registers(like: torch.Tensor) -> torch.Tensor:
+    """A GPU's update takes one pass and no memory. Its twin here has eager's exact numbers, and needs a temporary."""
+    layout = Layout.of(torch.empty_like(like, device="meta"))
+    data = torch.from_numpy(np.empty(layout.end_bytes, np.uint8))
+    return Buffer(data.untyped_storage(), layout.end_bytes).view(layout)
 
 
 class VirtualDevice(LedgerDevice):
@@ -98,6 +109,21 @@ class VirtualDevice(LedgerDevice):
                     history.write, history.reads = (queue, clock[queue]), {}
                 else:
                     history.reads[queue] = clock[queue]
+
+    def merged_accesses(self, histories: Sequence[Any]) -> _Accesses:
+        """The next owner writes first, so every earlier access may as well count as a read."""
+        merged = _Accesses()
+        for history in filter(None, histories):
+            for queue, time in [*history.reads.items(), *filter(None, [history.write])]:
+                merged.reads[queue] = max(time, merged.reads.get(queue, 0))
+        return merged
+
+    def run(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], out: Sequence[Operand | None]) -> Any:
+        if target is adam or target is sgd or target is together:
+            for row in args[0] if target is together else [args]:
+                together([row], **kwargs, empty=_registers)
+            return None
+        return target(*args, **kwargs)
 
     def _mark(self, queue: Queue) -> tuple[int, ...]:
         return tuple(self._clocks[queue])

@@ -5,7 +5,7 @@ import itertools
 import torch
 
 from partitioner.runtime.kernels import books, coded
-from partitioner.runtime.kernels.updates import BOOKS, AdamStep, SgdStep, twin
+from partitioner.runtime.kernels.updates import BOOKS, AdamStep, SgdStep, Update, twin
 
 ADAMW = AdamStep(1e-2, 0.9, 0.99, 1e-8, 0.1, True, 7.0, False)
 ADAM = ADAMW._replace(decoupled=False)
@@ -23,6 +23,13 @@ UPDATES = [
     (NESTEROV, 1, 64, F32, F32, None),
     (MOMENTUM, 0, 0, F32, BF16, BF16),
 ]
+# The rule, its moments with AMSGrad's third, whether the first two are coded, and the dtype.
+PLAIN_UPDATES = [
+    (ADAMW, 2, False, F32), (ADAMW, 2, False, BF16), (ADAM._replace(maximize=True), 3, False, F32),
+    (ADAMW._replace(fused=True), 2, False, F32), (ADAMW._replace(fused=True, maximize=True), 3, False, BF16),
+    (ADAMW, 3, True, F32), (MOMENTUM._replace(maximize=True), 1, False, F32), (NESTEROV, 1, False, BF16),
+    (MOMENTUM._replace(fused=True), 1, False, F32), (MOMENTUM, 0, False, F32),
+]  # fmt: skip
 DECODES = list(itertools.product([(8, 256), (4, 64)], [F32, BF16, F16]))
 NUMEL = 3 * 2048 + 77
 
@@ -64,6 +71,34 @@ def check_update(update, h, count, block, dtype, grad_dtype, shown_dtype, device
         values = [coded.decode_twin(rows, book, NUMEL) for rows in (ours, theirs)]
         assert values[0].isfinite().all()
         assert torch.isclose(*values, rtol=1e-3, atol=1e-30).sum() >= NUMEL - 3
+
+
+def check_plain_updates(update_many, h, count, is_coded, dtype, device="cpu"):
+    """Several parameters at once, one of them transposed."""
+    generator, scale = torch.Generator().manual_seed(0), torch.tensor(0.5)
+
+    def update(shape):
+        param, grad, first, *squares = (torch.randn(shape, generator=generator).to(dtype).t() for _ in range(5))
+        first, second, third = [*[first, *(t * t for t in squares)][:count], None, None, None][:3]
+        if is_coded:
+            first, second = (
+                coded.encode_twin(m.t(), book, 256) for m, book in zip((first, second), BOOKS, strict=True)
+            )
+        return Update(param, grad, first, second, scale, h, None, third)
+
+    want = [update(shape) for shape in ((1500,), (1,), (37, 61), (1024,))]
+    got = [Update._make(x.clone().to(device) if torch.is_tensor(x) else x for x in one) for one in want]
+    for one in want:
+        twin(*one)
+    update_many(got)
+    for ours, theirs in zip(got, want, strict=True):
+        for tensor, expected in zip(ours.tensors, theirs.tensors, strict=True):
+            if dtype == BF16:  # rounding in other places would move a large share of them
+                assert (tensor.cpu() != expected).sum() <= 1 + expected.numel() // 50
+            if tensor.dtype != torch.uint8:
+                torch.testing.assert_close(
+                    tensor.cpu(), expected, rtol=2 * torch.finfo(dtype).eps + 1e-5, atol=1e-5 if dtype == F32 else 1e-2
+                )
 
 
 def check_decode(kernels, form, dtype, device="cpu"):

@@ -9,7 +9,7 @@ from partitioner.driver.owner import OWNERS, Owner
 from partitioner.passes import gradients, losses, split, tiles
 from partitioner.runtime import cpu as cpu_back_end
 from partitioner.runtime.virtual import VirtualDevice
-from support import Target
+from support import ON_STAND_IN, Target
 
 # Registering a device changes autograd for the whole process, so test_other_device.py starts a new one.
 ON_OTHER_DEVICE = bool(os.environ.get("TEST_OTHER_DEVICE"))
@@ -27,6 +27,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        elif ON_STAND_IN and item.get_closest_marker("gpu") and (lack := item.get_closest_marker("needs_a_card")):
+            item.add_marker(pytest.mark.skip(reason=f"the stand-in has no {lack.args[0]}"))
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -45,6 +47,10 @@ def virtual(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("XDG_CONFIG_HOME", own := str(tmp_path_factory.mktemp("user")))
     monkeypatch.setenv("PARTITIONER_CACHE", own)
     OWNERS.pop("cpu", None)
+    if "cuda:0" in OWNERS:  # what an earlier test left on it would count towards this one's budgets
+        gc.collect()
+        OWNERS["cuda:0"].device.drain()
+        OWNERS["cuda:0"].device.trim()
     OWNERS["virtual"] = Owner(other_device.OtherDevice() if ON_OTHER_DEVICE else VirtualDevice())
     torch.manual_seed(0)
     return OWNERS["virtual"]

@@ -17,6 +17,7 @@ from partitioner.passes import hardware
 from partitioner.passes.recompute import Step
 
 AMPLE = 1 << 30
+ON_STAND_IN = "STANDIN_LIBRARIES" in os.environ
 # An A100 with no fixed costs: on it a small model has a large one's trade-offs.
 SCALED = dataclasses.replace(
     hardware.DEFAULT, flops32=500e12, link_latency_seconds=0, kernel_seconds=0, issue_seconds=0, cpu_job_seconds=0
@@ -59,14 +60,14 @@ class Target:
     def fixed_bytes(self):
         """What the device holds before a test starts: on CUDA, the libraries' workspaces."""
         gc.collect()
-        return self.owner().device.outside_bytes()
+        device = self.owner().device
+        device.release_cache()
+        device.survey()
+        return device.floor_bytes()
 
     def check_peak(self, step, budget):
-        """The measured peak is inside the budget. On CUDA, kernels' own scratch gets an allowance."""
-        if self.name == "cuda":
-            assert 0 < torch.cuda.max_memory_allocated() <= budget + (16 << 20)
-        else:
-            assert 0 < step.stats.peak_bytes <= budget
+        """The measured peak is inside the budget. On CUDA that is all that the allocator reserved."""
+        assert 0 < step.stats.peak_bytes <= step.stats.reserved_peak_bytes <= budget
         assert step.stats.host_peak_bytes <= self.options.get("host_budget", float("inf"))
 
 
@@ -161,7 +162,7 @@ def run_script(name, *args, interpret=True):
     environment = {
         **os.environ,
         "TRITON_INTERPRET": str(int(interpret)),
-        "PYTHONPATH": f"{tests.parent}{os.pathsep}{tests}",
+        "PYTHONPATH": os.pathsep.join([str(tests.parent), str(tests), *filter(None, [os.environ.get("PYTHONPATH")])]),
     }
     done = subprocess.run([sys.executable, tests / name, *args], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]

@@ -236,18 +236,27 @@ def test_bad_options_are_refused_when_decorating(tmp_path):
         partitioner.compile(host_budget=1000)
 
 
+V2_STAT = "anon 7\ninactive_file 100\nactive_file 700\nfile_dirty 200\nfile_writeback 100\n"
+V1_STAT = "total_inactive_file 100\ntotal_active_file 700\ntotal_dirty 200\ntotal_writeback 100\n"
+
+
 @pytest.mark.parametrize(
-    ("line", "folder", "files"),
-    [("0::/job/task", "job", memory._CGROUP_V2), ("4:memory:/elsewhere", "memory", memory._CGROUP_V1)],
+    ("line", "folder", "files", "stat"),
+    [
+        ("0::/job/task", "job", ("memory.max", "memory.current"), V2_STAT),
+        ("0::/job/task", "job", ("memory.high", "memory.current"), V2_STAT),
+        ("4:memory:/elsewhere", "memory", ("memory.limit_in_bytes", "memory.usage_in_bytes"), V1_STAT),
+    ],
 )
-def test_available_ram_is_a_containers_where_there_is_one(tmp_path, line, folder, files):
+def test_available_ram_is_a_containers_where_there_is_one(tmp_path, line, folder, files, stat):
+    """Clean pages of files are free, whether or not they have been read twice."""
     contents = {
         "proc/meminfo": "MemTotal: 1000 kB\nMemAvailable: 900 kB\n",
         "proc/self/cgroup": f"3:cpu:/\n{line}\n",
         "sys/fs/cgroup/job/task/memory.max": "max\n",
         f"sys/fs/cgroup/{folder}/{files[0]}": "5000\n",
         f"sys/fs/cgroup/{folder}/{files[1]}": "3000\n",
-        f"sys/fs/cgroup/{folder}/memory.stat": f"anon 7\n{files[2]} 500\n",
+        f"sys/fs/cgroup/{folder}/memory.stat": stat,
     }
     for name, text in contents.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)

@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from partitioner.driver import expectations
+from partitioner.passes.ops import facts
+from partitioner.runtime.kernels.updates import together
 from partitioner.runtime.machine import Machine
 from support import AMPLE, SCALED, assert_same, mlp, on_cpu, plain_step
 
@@ -14,8 +16,14 @@ CLOSE = dataclasses.replace(SLOW, flops32=1e10, link_bytes_per_second=1e6, recor
 
 
 def count_launches(monkeypatch):
-    launched = []
-    monkeypatch.setattr(Machine, "launch", lambda *a, launch=Machine.launch, **k: launched.append(launch(*a, **k)))
+    """Of ops, however many of them share a kernel."""
+    launched, launch = [], Machine.launch
+
+    def counted(machine, op, target, args, *rest, **options):
+        launch(machine, op, target, args, *rest, **options)
+        launched.extend(args[0] if target is together or facts(target).per_item else [op])
+
+    monkeypatch.setattr(Machine, "launch", counted)
     return launched
 
 

@@ -260,7 +260,7 @@ def test_running_out_of_memory_plans_the_rest_again(target, monkeypatch, fails_a
     def run(wrap):
         _, step, state = trainer(target)
         step, batch = wrap(step), target.batch()
-        for _ in range(3):
+        for _ in range(5):
             launches.clear()
             step(*batch)
         failures.append(fails_at % max(len(launches), 1))

@@ -103,7 +103,7 @@ def test_triton_quantization_equals_its_twin_on_a_gpu(case):
     check_against_twins(int8_triton, *case, device="cuda")
 
 
-@pytest.mark.parametrize(("check", "count"), [("interpret", 30), ("compile", 28)])
+@pytest.mark.parametrize(("check", "count"), [("interpret", 40), ("compile", 34)])
 def test_triton_kernels_without_a_gpu(check, count, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     assert run_script("triton_checks.py", check, interpret=check == "interpret").endswith(f"{count} checked\n")

@@ -21,6 +21,8 @@ def interpret():
         yield check_against_twins(int8_triton, *case)
     for case in coded_cases.UPDATES:
         yield coded_cases.check_update(updates_triton.update, *case)
+    for case in coded_cases.PLAIN_UPDATES:
+        yield coded_cases.check_plain_updates(updates_triton.update_many, *case)
     for case in coded_cases.DECODES:
         yield coded_cases.check_decode(coded_triton, *case)
     yield coded_cases.check_bits(coded_triton, 5003)
@@ -49,13 +51,17 @@ def variants():
         types = {"flags": "*u8", "bits": "*u8", "numel": "i64", "first_byte": "i64"}
         yield coded_triton.bits_kernel, types, {"PACK": pack, "ROWS": coded_triton.TILE // 8}, coded_triton.OPTIONS
     numbers = {"numel": "i64", "first_block": "i64"} | dict.fromkeys(
-        ["penalty", "rate", *(f"k{i}" for i in range(6))], "fp32"
+        ["sign", "penalty", "rate", *(f"k{i}" for i in range(6))], "fp32"
     )
-    for block, state, absent in (
-        (256, "*u8", ["scale", "shown"]), (2048, "*u8", []), (256, "*u8", ["second", "shown"]), (1024, "*fp32", []),
+    for block, param, state, absent in (
+        (256, "*fp32", "*u8", "scale shown third table"), (2048, "*fp32", "*u8", "third table"),
+        (256, "*fp32", "*u8", "second shown third"), (1024, "*fp32", "*fp32", "table"),
+        (1024, "*fp32", "*fp32", "shown"), (1024, "*bf16", "*bf16", "shown third"), (256, "*fp32", "*u8", "shown"),
     ):  # fmt: skip
-        types = {"param": "*fp32", "grad": "*bf16", "first": state, "second": state, "scale": "*fp32", "shown": "*bf16"}
-        constants = updates_triton.shape(block) | {"CODED": state == "*u8"} | dict.fromkeys(absent)
+        types = {"param": param, "grad": "*bf16", "first": state, "second": state, "scale": "*fp32", "shown": "*bf16"}
+        types |= {"third": param, "table": "*i64"}
+        constants = updates_triton.shape(block) | {"CODED": state == "*u8", "ROUNDS": state == "*bf16"}
+        constants |= dict.fromkeys(absent.split())
         options = {name: constants.pop(name) for name in ("num_warps", "maxnreg")} | {"enable_fp_fusion": True}
         yield updates_triton.update_kernel, types | numbers, constants, options
 

@@ -7,11 +7,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from partitioner.driver.expectations import Conditions
+from partitioner.driver.headroom import Headroom
+from partitioner.driver.kernel_trials import KernelTrials
 from partitioner.driver.planner import Entry, Planner
 from partitioner.driver.precision import Precision
 from partitioner.driver.segments import Segment, prune_recipes
 from partitioner.plan import Plan, Stats
 from partitioner.report.parts import Part
+from partitioner.runtime.cuda import FRAGMENT_SHARE
 from partitioner.runtime.device import Device, Limits
 from partitioner.runtime.errors import BudgetError, format_bytes
 from partitioner.trace.storage import Version
@@ -27,9 +31,10 @@ class Account:
     spill_dir: Path | None
     stats: Stats
     publish: Callable[[Plan], None]
+    trials: KernelTrials
     absent: bool = False  # it is for dry runs, for a GPU that is not here
     began: float = 0.0  # when the step in progress did
-    learned_reserve: int = 0
+    headroom: Headroom = field(default_factory=Headroom)
     parts: list[Part] = field(default_factory=list)  # of the step in progress
 
     @property
@@ -39,7 +44,13 @@ class Account:
     def impose(self, device: Device) -> None:
         if not self.absent:
             device.impose(self.limits)
-        self.planner.host_room = self.host_budget if self.absent else device.host_room
+        self.planner.conditions = Conditions(self.host_budget if self.absent else device.host_room, self.trials.model)
+
+    def reserve_bytes(self, device: Device, budget: int | None = None) -> int:
+        """What plans leave free, where they can."""
+        budget = budget or self.budget
+        usual = int(budget * FRAGMENT_SHARE) if self.absent else device.reserve_bytes(budget)
+        return usual + self.headroom.nbytes + self.headroom.for_now
 
 
 class Request(NamedTuple):
@@ -84,14 +95,17 @@ def split(tape: Tape, request: Request, planner: Planner, first: int = 0) -> lis
     return work[::-1]
 
 
-def check_floor(account: Account, work: list[Work], outside_bytes: int, spare_bytes: int, notes: Iterable[str]) -> None:
+def check_floor(
+    account: Account, device: Device, work: list[Work], outside_bytes: int, spare_bytes: int, notes: Iterable[str]
+) -> None:
     tightest = max((entry for _, entry, _ in work), key=lambda entry: entry.floor_bytes)
     needs = tightest.floor_bytes + spare_bytes
     if needs + outside_bytes > account.budget:
+        minimum = needs + outside_bytes + device.margin_bytes(needs)
         raise BudgetError(
             f"no plan fits a budget of {format_bytes(account.budget)}: {tightest.floor_cause} needs "
             f"{format_bytes(needs)} at once, beside {format_bytes(outside_bytes)} of inputs and other memory that "
-            f"cannot be moved. Use a smaller batch, or a budget of at least {needs + outside_bytes:,} bytes."
+            f"cannot be moved. Use a smaller batch, or a budget of at least {minimum:,} bytes."
             + "".join(f" Also, {note}" for note in list(notes)[:1]),
-            needs + outside_bytes,
+            minimum,
         )

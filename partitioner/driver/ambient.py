@@ -18,6 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from partitioner.driver.owner import OWNERS, Owner, any_in_call
 from partitioner.runtime import private
+from partitioner.trace import patches, recurrent
 from partitioner.trace.replicas import nodes_behind
 from partitioner.trace.tensor import Managed, is_delayed
 
@@ -27,6 +28,7 @@ def install() -> None:
     _patch(*private.backward_entry(), _backward)
     _patch(*private.state_dict_entry(), _save_to_state_dict)
     _patch(torch.optim.Optimizer, "load_state_dict", _load_optimizer)
+    _patch(torch.nn.RNNBase, "flatten_parameters", recurrent.flatten_parameters)
     register_optimizer_step_pre_hook(_before_step)
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(before=_before_fork)
@@ -41,7 +43,7 @@ def _around(original: Any, gate: Callable[..., Any]) -> Any:
 
 
 def _patch(owner: Any, name: str, gate: Callable[..., Any]) -> None:
-    setattr(owner, name, _around(getattr(owner, name), gate))
+    setattr(owner, name, _around(patches.original(owner, name), gate))
 
 
 def _backward(original: Any, roots: Any, *args: Any, **kwargs: Any) -> Any:

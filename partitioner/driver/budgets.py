@@ -15,7 +15,7 @@ from partitioner.runtime.device import Device
 def of_device(options: Options, device: Device) -> tuple[int, int]:
     budget = options.budget.resolve(device.total_bytes()) or device.available_bytes()
     host_budget = options.host_budget.resolve(memory.system_bytes()[0])
-    if device.name == "cpu":  # its fast tier is the host's RAM
+    if device.shares_host:
         budget = host_budget = min(budget, host_budget or budget)
     return budget, max(MIN_HOST_BYTES, host_budget or memory.share_bytes() + device.pool.held_bytes)
 

@@ -50,7 +50,7 @@ class DryRun:
         recorder, first = self.recorder, 0
         if account.absent:
             record = as_cuda(account.planner.hardware.capability)(record)
-        with self._undone():
+        with self._undone(account.absent):
             for tensor in private.tree_tensors(arguments):
                 self._leave_meta(tensor)
             result = record()
@@ -84,15 +84,16 @@ class DryRun:
             self._syncs[unit.number][Sync(user_line(), len(unit.records) or None)] = None
 
     @contextlib.contextmanager
-    def _undone(self) -> Iterator[None]:
+    def _undone(self, absent: bool) -> Iterator[None]:
         recorder = self.recorder
         start = recorder.tape.tick()
         states = [(g, g.get_state()) for g in (torch.default_generator, recorder.stream.generator)]
-        recorder.on_meta = self._leave_meta
+        recorder.on_meta, native = self._leave_meta, recorder.kernels_of
+        recorder.kernels_of = "cuda" if absent else native
         try:
             yield
         finally:
-            recorder.on_meta = None
+            recorder.on_meta, recorder.kernels_of = None, native
             self._known.clear()
             self._makers.clear()
             while self._retaped:

@@ -17,12 +17,12 @@ from partitioner.report.parts import Part
 from partitioner.runtime.buffers import Slot
 from partitioner.runtime.device import Device
 from partitioner.runtime.machine import Machine
-from partitioner.runtime.pool import size_class
+from partitioner.runtime.pool import pooled_bytes
 
 
 def _host_bytes(slot: Slot) -> int:
     host = slot.host
-    return 0 if host is None else size_class(host.nbytes) + (size_class(host.copy[1].nbytes) if host.copy else 0)
+    return 0 if host is None else pooled_bytes(host.nbytes) + (pooled_bytes(host.copy[1].nbytes) if host.copy else 0)
 
 
 def other_host_bytes(device: Device, slots: Collection[Slot]) -> int:

@@ -13,14 +13,16 @@ import torch
 from partitioner.driver import recovery
 from partitioner.driver.account import Account, Request, Work, check_floor, split
 from partitioner.driver.eviction import evict, evict_from_host, other_host_bytes
+from partitioner.driver.kernel_trials import runs_once
+from partitioner.driver.meter import Meter
 from partitioner.driver.planner import Entry
 from partitioner.driver.reference import Reference
 from partitioner.driver.segments import Segment
 from partitioner.passes.ir import Phase
+from partitioner.passes.ops import facts
 from partitioner.passes.recompute import Program
 from partitioner.passes.split import FRAMES
-from partitioner.passes.tiles import open_windows
-from partitioner.plan import Stats
+from partitioner.passes.tiles import tears
 from partitioner.report.parts import Part
 from partitioner.runtime import private
 from partitioner.runtime.errors import BudgetError, format_bytes
@@ -30,7 +32,8 @@ from partitioner.trace.recorder import Recorder
 from partitioner.trace.storage import Version
 from partitioner.trace.tape import Record, Unit
 
-OUT_OF_MEMORY_RETRIES = 3
+RETRY_SHARE = 16  # of the budget, left free after an out-of-memory error. It doubles with each further one.
+MAX_STUCK = 3  # such errors in a row with no op done between them. The last try has the device to itself.
 MIN_HOST_SHARE = 2  # values that a schedule does not use may crowd it down to this fraction of the host
 
 
@@ -38,7 +41,8 @@ class Executor:
     def __init__(self, recorder: Recorder) -> None:
         self.recorder, self.tape, self.device = recorder, recorder.tape, recorder.device
         self.last_sync = 0  # in tape time
-        self._measuring: Stats | None = None
+        self._meter = Meter(self.device)
+        self._stuck = 0
 
     def run(
         self,
@@ -55,15 +59,28 @@ class Executor:
         request = Request(needed, deliver, everything, everything and not keep_open, draws, spare_bytes)
         with private.unrecorded():
             self._check_workers()
-            account.impose(self.device)
-            for retries_left in reversed(range(OUT_OF_MEMORY_RETRIES + 1)):
-                try:
-                    self._run(account, request, may_retry=retries_left > 0)
-                    return
-                except _Retry:
-                    account.learned_reserve += max(account.budget // 16, account.learned_reserve)
-                finally:
-                    self.recorder.stream.settle()
+            self._stuck, scratch, headroom = 0, account.trials.model, account.headroom
+            try:
+                while not self._attempt(account, request):
+                    headroom.for_now += max(account.budget // RETRY_SHARE, headroom.for_now)
+                    if self._stuck == MAX_STUCK - 1:
+                        headroom.for_now = account.budget
+                        self._meter.empty(account)
+                if headroom.for_now and account.trials.model is scratch:  # no kernel's scratch explains it
+                    headroom.grow(account.budget)
+            finally:
+                headroom.for_now = 0
+
+    def _attempt(self, account: Account, request: Request) -> bool:
+        """False if the device ran out of memory, and the rest is to be planned again with more room left free."""
+        account.impose(self.device)
+        try:
+            self._run(account, request)
+        except _Retry:
+            return False
+        finally:
+            self.recorder.stream.settle()
+        return True
 
     def make_room(self, account: Account, nbytes: int) -> None:
         """Leave up to `nbytes` of the budget free, for the user's own code."""
@@ -73,7 +90,7 @@ class Executor:
             with private.unrecorded():
                 evict(self.device, account, excess, ())
 
-    def _run(self, account: Account, request: Request, may_retry: bool) -> None:
+    def _run(self, account: Account, request: Request) -> None:
         work = split(self.tape, request, account.planner)
         for record in (segment.stranded for segment, _, _ in work if segment.stranded):
             recovery.cancel_from(self.recorder, record.time)
@@ -83,13 +100,15 @@ class Executor:
         except BudgetError:
             recovery.cancel_from(self.recorder, self.last_sync)
             raise
-        self._run_work(account, work, request.spare_bytes, may_retry)
+        self._run_work(account, work, request.spare_bytes)
         self._end_run(request.close)
 
     def _check_floor(self, account: Account, work: list[Work], spare_bytes: int) -> None:
-        check_floor(account, work, self.device.outside_bytes(), spare_bytes, self.recorder.ownership.notes.values())
+        self._meter.survey(account)
+        notes = self.recorder.ownership.notes.values()
+        check_floor(account, self.device, work, self.device.floor_bytes(), spare_bytes, notes)
 
-    def _run_work(self, account: Account, work: list[Work], spare_bytes: int, may_retry: bool) -> None:
+    def _run_work(self, account: Account, work: list[Work], spare_bytes: int, may_retry: bool = True) -> None:
         self.recorder.journal.release_gradients()
         while work:
             segment, entry, later = work.pop(0)
@@ -111,13 +130,12 @@ class Executor:
         self.recorder.journal.forget_before(min((r.time for r in tape.waiting()), default=self.last_sync))
 
     def _room(self, account: Account, entry: Entry, taken: int) -> int:
-        reserve = self.device.reserve_bytes(account.budget) + account.learned_reserve
-        return max(entry.floor_bytes, account.budget - taken - reserve)
+        return max(entry.floor_bytes, account.budget - taken - account.reserve_bytes(self.device))
 
     def _run_segment(self, account: Account, segment: Segment, entry: Entry, spare: int, may_retry: bool) -> None:
         device, planner = self.device, account.planner
         outside = device.outside_bytes()
-        self._start_measuring(account, outside)
+        self._meter.start(account, outside)
         room = self._room(account, entry, outside + spare)
         values = entry.graph.values
         places = {name: place for name, place in segment.places().items() if name in values}
@@ -148,9 +166,13 @@ class Executor:
         flags = private.Flags(*private.current_flags())
         segment.started = True
         try:
-            runnable.run(machine, slots, segment.unit.inputs, segment.unit.draws)
+            machine.watches, machine.may_retry = account.trials.watches(program), may_retry
+            with device.limited():
+                runnable.run(machine, slots, segment.unit.inputs, segment.unit.draws)
         except BaseException as error:
-            self._recover(segment, program, machine, error, may_retry)
+            self._recover(segment, program, machine, error)
+            if isinstance(error, torch.OutOfMemoryError) and (short := device.shortfall(error)):
+                raise _too_small(account, unit, machine.current, short) from error
             raise
         else:
             self._mark_run(segment, segment.records, set(program.recipes))
@@ -158,13 +180,28 @@ class Executor:
             slots.clear()  # a traceback must not keep the temporaries
             private.set_flags(flags)
             self._note_places(segment)
-            for step, position, layout in machine.strides:
-                if (op := program.steps[step].op).covers is None and op.index >= 0:
-                    self.recorder.shapes.correct(segment.unit.records[op.index].signature, position, layout)
-            self._measure(account)
+            self._correct_strides(unit, program, machine)
+            self._meter.read(account)
         if check is not None:
             runnable.verified = True
             check.compare(program, functools.partial(self.make_room, account), account.budget - outside)
+
+    def _correct_strides(self, unit: Unit, program: Program, machine: Machine) -> None:
+        """A kernel has laid out a result in another order than its fake kernel, or a small trial, foretold."""
+        for step, position, layout in machine.strides:
+            if (op := program.steps[step].op).covers is None and op.index >= 0:
+                record = unit.records[op.index]
+                self.recorder.shapes.correct(record.signature, position, layout)
+                if any(
+                    later.random and not facts(later.signature.target).foreign for later in unit.records[op.index + 1 :]
+                ):
+                    warnings.warn(
+                        f"{op.describe()} returned other strides than its fake kernel gives, so a random op after it "
+                        "may have drawn in another order than eager's on this call. Correct the fake kernel, or pass "
+                        "pure=True to partitioner.describe_op.",
+                        RuntimeWarning,
+                        stacklevel=2,
+                    )
 
     def _mark_run(self, segment: Segment, ran: list[Record], recipes: Collection[int]) -> None:
         unit = segment.unit
@@ -206,9 +243,7 @@ class Executor:
         if unit is not self.tape.units[-1]:
             self.tape.units.remove(unit)
 
-    def _recover(
-        self, segment: Segment, program: Program, machine: Machine, error: BaseException, may_retry: bool
-    ) -> None:
+    def _recover(self, segment: Segment, program: Program, machine: Machine, error: BaseException) -> None:
         worker_error = machine.abandon()
         traceback.clear_frames(error.__traceback__)  # they hold the failed op's tensors
         unit, ran, rest = segment.unit, program.steps[: len(machine.finished)], program.steps[len(machine.finished) :]
@@ -221,10 +256,12 @@ class Executor:
         scheduled = {index for step in program.steps for index in step.op.completes}
         recovery.drop_folded(self.recorder, unit, scheduled, segment.records)
         frame = next((step.op for step in reversed(ran) if step.op.target in FRAMES), None)
-        if frame and frame.target is open_windows and set(frame.reads).intersection(frame.args[2]):
+        if frame and tears(frame):
             error.add_note(_TORN.format(unit.records[frame.index].origin[1]))  # running it again would be wrong
-        elif isinstance(error, torch.OutOfMemoryError) and may_retry:
-            raise _Retry from error
+        elif isinstance(error, torch.OutOfMemoryError) and machine.may_retry and not (rest and runs_once(rest[0].op)):
+            self._stuck = 1 if any(record.index in finished for record in segment.records) else self._stuck + 1
+            if self._stuck < MAX_STUCK:
+                raise _Retry from error
         index = machine.current
         if index is not None and index >= 0:
             error.add_note(unit.records[index].blame())
@@ -258,39 +295,15 @@ class Executor:
     def _first_pending(self) -> int:
         return min((record.time for record in self.tape.pending()), default=self.tape.tick())
 
-    def _start_measuring(self, account: Account, outside: int) -> None:
-        """Shed what is over the budget already, as on a first call. The peak counts from there."""
-        if self._measuring is account.stats:
-            self._measure(account)  # what happened since the last schedule counts too
-        excess = self.device.own.nbytes + outside - account.budget
-        if excess > 0:
-            evict(self.device, account, excess, ())
-            account.parts.pop()
-        if (host_excess := self.device.pool.in_use() - self.device.host_room) > 0:
-            evict_from_host(self.device, account, host_excess, ())
-        if excess > 0 or self._measuring is not account.stats:
-            self._measuring = account.stats
-            self.device.reset_peak()
-        if host_excess > 0 or self.device.pool.most_held > self.device.host_room or not account.stats.plans_built:
-            self.device.pool.reset_peak()
 
-    def _measure(self, account: Account) -> None:
-        stats, peak = account.stats, self.device.peak_bytes()
-        if peak > max(account.budget, stats.peak_bytes):
-            account.learned_reserve += peak - account.budget
-            warnings.warn(
-                f"the device's memory peaked at {format_bytes(peak)}, over the budget of "
-                f"{format_bytes(account.budget)}: a kernel's scratch, or code outside the step, took memory that "
-                "no plan can see. Later calls leave that much more room.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-        stats.peak_bytes = max(stats.peak_bytes, peak)
-        host_peak = self.device.host_peak_bytes()
-        if host_peak > max(account.host_budget, stats.host_peak_bytes):
-            over = f"{format_bytes(host_peak)}, over the host_budget of {format_bytes(account.host_budget)}"
-            warnings.warn(f"host memory peaked at {over}. This is a bug in partitioner.", RuntimeWarning, stacklevel=2)
-        stats.host_peak_bytes = max(stats.host_peak_bytes, host_peak)
+def _too_small(account: Account, unit: Unit, index: int | None, short: int) -> BudgetError:
+    """An op took more than its plan allowed for, even with the device to itself."""
+    cause = "an op" if index is None or index < 0 else unit.records[index].blame().partition("raised by ")[2] + ","
+    return BudgetError(
+        f"no plan fits a budget of {format_bytes(account.budget)}: {cause} allocates more while it runs than is "
+        f"left. Use a smaller batch, or a budget of at least {account.budget + short:,} bytes.",
+        account.budget + short,
+    )
 
 
 class _Retry(Exception):

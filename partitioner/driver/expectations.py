@@ -7,6 +7,7 @@ beginning did. That only ever chooses placement: a wrong expectation costs time,
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from partitioner.passes.forms import PLAIN, Forms
 from partitioner.passes.lower import lower
 from partitioner.passes.policy import Policy
 from partitioner.passes.rewrite import rewrite
+from partitioner.passes.scratch import ScratchModel
 from partitioner.passes.solve import RESIDENT
 from partitioner.passes.starts import choose_starts, edges, seconds_under
 from partitioner.trace.fx import Recording, to_fx
@@ -26,8 +28,15 @@ SIZE_TOLERANCE = 0.3, 1.15  # a policy serves batches whose bytes are within the
 ROOM_TOLERANCE = 0.97, 1.1  # and rooms within these multiples of its own
 
 
-def build_forms(recording: Recording, host_room: int) -> Forms:
-    return Forms(rewrite(lower(to_fx(recording))), host_room)
+class Conditions(NamedTuple):
+    """What a recording's graphs depend on."""
+
+    host_room: int
+    scratch: ScratchModel
+
+
+def build_forms(recording: Recording, conditions: Conditions) -> Forms:
+    return Forms(rewrite(lower(to_fx(recording), conditions.scratch)), conditions.host_room)
 
 
 def _sizes(unit: Unit) -> np.ndarray:
@@ -36,7 +45,7 @@ def _sizes(unit: Unit) -> np.ndarray:
 
 
 class Expectation:
-    def __init__(self, unit: Unit, recording: Recording, forms: Forms | None) -> None:
+    def __init__(self, unit: Unit, recording: Recording, forms: tuple[Conditions, Forms] | None) -> None:
         self.trail, self.sizes = list(unit.trail), _sizes(unit)
         self.recording, self._forms = recording, forms
         self.idle_bytes = 0  # what else was on the device
@@ -46,14 +55,14 @@ class Expectation:
         self._starts: tuple[Policy, list[int]] | None = None
         self._policies: list[tuple[int, Policy]] = []
 
-    def forms(self, host_room: int) -> Forms:
-        if self._forms is None or self._forms.host_room != host_room:
-            self._forms, self._policies = build_forms(self.recording, host_room), []
-        return self._forms
+    def forms(self, conditions: Conditions) -> Forms:
+        if self._forms is None or self._forms[0] != conditions:
+            self._forms, self._policies = (conditions, build_forms(self.recording, conditions)), []
+        return self._forms[1]
 
-    def policy(self, room: int, host_room: int, solver: Solver) -> tuple[Policy, bool]:
+    def policy(self, room: int, conditions: Conditions, solver: Solver) -> tuple[Policy, bool]:
         """A policy for `room`, and whether it had to be solved for."""
-        forms = self.forms(host_room)
+        forms = self.forms(conditions)
         low, high = ROOM_TOLERANCE
         for solved_for, policy in self._policies:
             if low * solved_for <= room <= high * solved_for:
@@ -62,17 +71,18 @@ class Expectation:
         self._policies = [(room, policy), *self._policies[:3]]
         return policy, True
 
-    def early_starts(self, host_room: int, costs: Costs) -> list[int]:
+    def early_starts(self, conditions: Conditions, costs: Costs) -> list[int]:
         """There are none if the CPU updates weights, since recording then runs beside that."""
-        forms = self.forms(host_room)
+        forms = self.forms(conditions)
         policy = self._policies[0][1] if self._policies else RESIDENT
         if self._starts is None or self._starts[0] is not policy:
             updates = (op.index for op in forms.graphs[PLAIN].ops if op.facts.update)
             on_device = policy.host_ops.isdisjoint(updates)
-            self._starts = policy, self._best_starts(forms, policy, costs) if on_device else []
+            self._starts = policy, self._best_starts(conditions, policy, costs) if on_device else []
         return self._starts[1]
 
-    def _best_starts(self, forms: Forms, policy: Policy, costs: Costs) -> list[int]:
+    def _best_starts(self, conditions: Conditions, policy: Policy, costs: Costs) -> list[int]:
+        forms = self.forms(conditions)
         graph = forms.graphs[PLAIN]
         forward, backward = edges(graph, costs)
         if not forward and not backward:
@@ -81,7 +91,7 @@ class Expectation:
         late = [start for start in many if start in backward]
         if not late or faster >= slower:
             return few
-        parted = build_forms(replace(self.recording, starts=late), forms.host_room)
+        parted = build_forms(replace(self.recording, starts=late), conditions)
         price = seconds_under(policy, parted, self.room, costs) - seconds_under(policy, forms, self.room, costs)
         return many if faster + price < slower else few
 
@@ -115,7 +125,7 @@ class Expectations:
             return None
         return found
 
-    def remember(self, unit: Unit, recording: Recording, forms: Forms | None = None) -> Expectation:
+    def remember(self, unit: Unit, recording: Recording, forms: tuple[Conditions, Forms] | None = None) -> Expectation:
         """The entry for a whole unit: a new one, unless an old one serves it."""
         sizes = _sizes(unit)
         same = (e for e in self._known if e.trail == unit.trail and e.recording.live == recording.live)

@@ -49,7 +49,7 @@ def initialise(model: torch.nn.Module, filler: Filler, wanted: Mapping[str, torc
     owner, device = filler.owner, filler.owner.device
     room = max(MIN_ROOM_BYTES, LARGEST_AT_ONCE * max((tensor.nbytes for tensor in touched.values()), default=0))
     budget = room + device.own.nbytes + device.outside_bytes()
-    host_budget = budget if device.name == "cpu" else HOST_BYTES + device.pool.in_use()
+    host_budget = budget if device.shares_host else HOST_BYTES + device.pool.in_use()
     options = parse_options(budget, host_budget=host_budget, spill_dir=device.disk.directory)
     owner.call_aside(owner.open_account(options, Stats(), lambda plan: None), run)
     for tensor in tensors(model):

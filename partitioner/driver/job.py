@@ -180,7 +180,7 @@ class Job:
         labels = {n: new[n].version.value.label for n in trained if not getattr(params[new[n]], FULL_STATE, False)}
         may_code = {name for name, label in labels.items() if options.allows(STATE8, label, parameter=True)}
         must_code = {name for name, label in labels.items() if options.keeps(STATE8, label)}
-        room = account.budget - self.device.outside_bytes() - self.device.reserve_bytes(account.budget)
+        room = account.budget - self.device.outside_bytes() - account.reserve_bytes(self.device)
         known = {name: self.placements[cell] for name, cell in weights.items() if cell in self.placements}
         exchange = self.recorder.exchange
         owners, layers = (

@@ -38,10 +38,10 @@ class JobExecutor(Executor):
         recorder.replicas = Replicas(recorder.keeper) if job and job.mesh.data * job.mesh.shard > 1 else None
         recorder.exchange = job.exchange() if job else None
 
-    def _run(self, account: Account, request: Request, may_retry: bool) -> None:
+    def _run(self, account: Account, request: Request) -> None:
         job = self.job
         if job is None or not (any(self.tape.staged()) or any(version.spread for version in request.needed)):
-            return super()._run(account, request, may_retry)
+            return super()._run(account, request)
         if not (request.everything or request.draws) and (alone := self._from_inputs_alone(request)) is not None:
             return self._run_alone(account, request, alone)
         request = request._replace(everything=True)

@@ -21,6 +21,8 @@ from partitioner.driver.account import Account
 from partitioner.driver.dry_run import DryRun
 from partitioner.driver.job import Job
 from partitioner.driver.job_executor import JobExecutor
+from partitioner.driver.kernel_trials import KernelTrials
+from partitioner.driver.pinned import PinnedWatch
 from partitioner.driver.planner import Planner
 from partitioner.driver.precision import Precision
 from partitioner.driver.rehearsal import Rehearsal
@@ -39,7 +41,7 @@ from partitioner.runtime.errors import BudgetError, UnsupportedError
 from partitioner.runtime.layout import Layout
 from partitioner.runtime.virtual import VirtualDevice
 from partitioner.trace import contents, immediate
-from partitioner.trace.dispatch import dispatch, tensors_in
+from partitioner.trace.dispatch import RECORD_STREAM, dispatch, tensors_in
 from partitioner.trace.gates import Gates
 from partitioner.trace.guard import Guard
 from partitioner.trace.origins import user_line, users_file
@@ -81,6 +83,7 @@ class Owner:
         self.optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self.caller: int | None = None  # the thread whose call is in progress
         self._lock = Guard()
+        self._trials, self._pinned = KernelTrials(device), PinnedWatch(device.pool)
         self._stray = self.open_account(parse_options(), Stats(), lambda plan: None)  # for ops between steps
         self._account = self._last = self._stray
         self._stray.impose(device)
@@ -99,7 +102,8 @@ class Owner:
         if options.fuse and not absent:
             fusion.prepare(self.device.native)
         planner = Planner(options, replace(profile, fuses=options.fuse, links=options.links), stats)
-        return Account(planner, Precision(planner, self.recorder), *limits, options.spill_dir, stats, publish, absent)
+        precision, trials = Precision(planner, self.recorder), KernelTrials(None) if absent else self._trials
+        return Account(planner, precision, *limits, options.spill_dir, stats, publish, trials, absent)
 
     def use(self, account: Account) -> None:
         """Make this the last budget, which covers whatever happens to our tensors outside a call."""
@@ -201,7 +205,9 @@ class Owner:
         if not (self._open and (resumed or in_forward)):
             recorder.tape.start_unit()
             recorder.forget_modules()
+            self._pinned.after_step(self._last.parts)
             account.parts, account.began = [], time.perf_counter()
+            account.headroom.next_step(account.budget, device.cache_releases())
             device.bytes_to_device = device.bytes_to_host = 0
             if device.network is not None:
                 device.network.bytes_sent = 0
@@ -280,6 +286,7 @@ class Owner:
 
     def _end(self, account: Account) -> None:
         recorder, stats = self.recorder, account.stats
+        self.device.end_call()
         stats.bytes_to_device, stats.bytes_to_host = self.device.bytes_to_device, self.device.bytes_to_host
         notes = [note for key, note in recorder.ownership.notes.items() if key in recorder.parameters]
         notes += self.device.caveats(account.budget)
@@ -290,6 +297,8 @@ class Owner:
                 lossy = account.precision.listed()
             hardware = account.planner.hardware
             setting = Setting(account.budget, self.device.name, hardware, tuple(notes), lossy, account.began)
+            reserve, headroom = account.reserve_bytes(self.device), account.headroom.nbytes
+            setting = setting._replace(reserve_bytes=reserve, headroom_bytes=headroom)
             job = self.executor.job
             account.publish(Plan(account.parts, job.described(setting) if job else setting))
         self.optimizers.update(recorder.optimizers.values())
@@ -385,9 +394,9 @@ class Owner:
     def run_outside(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """An op on our tensors between calls, or from another thread. It runs now, under the last budget."""
         known, recorder = facts(op), self.recorder
-        if known.composite:
+        if self.device.native.type in known.composite_on:
             return private.decompose(op, args, kwargs)
-        if known.view:
+        if known.view or op is RECORD_STREAM:
             with private.no_function_modes():
                 return dispatch(recorder, op, args, kwargs)
         if self.caller is None and any(map(is_delayed, tensors_in(args, kwargs))):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from partitioner.driver.expectations import Expectation, Expectations, build_forms
+from partitioner.driver.expectations import Conditions, Expectation, Expectations, build_forms
 from partitioner.driver.segments import Segment
 from partitioner.driver.solutions import Solver
 from partitioner.options import Options
@@ -21,6 +21,7 @@ from partitioner.passes.ir import Graph
 from partitioner.passes.pipeline import Compiled, compile_form
 from partitioner.passes.policy import LINEAR, Places, Policy
 from partitioner.passes.residency import NEVER
+from partitioner.passes.scratch import NO_SCRATCH
 from partitioner.passes.solve import RESIDENT
 from partitioner.plan import Stats
 from partitioner.runtime.buffers import Slot
@@ -57,11 +58,13 @@ class Runnable:
         ]
 
     def run(self, machine: Machine, slots: Sequence[Slot], inputs: Sequence[Any], draws: Sequence[Any]) -> None:
+        machine.slots = slots
         scope = {**self.compiled.code.constants, "rt": machine, "slots": slots, "k": inputs, "draws": draws}
         try:
             for stretch in self._stretches:
                 exec(stretch, scope)
         finally:
+            machine.slots = ()
             scope.clear()  # a traceback must not keep the values
 
     def suits(self, room: int, host_room: int) -> bool:
@@ -72,6 +75,7 @@ class Runnable:
 
 @dataclass(eq=False)
 class Entry:
+    conditions: Conditions
     forms: Forms
     floor_bytes: int
     floor_cause: str
@@ -105,16 +109,16 @@ class Planner:
         self.expectations = Expectations()
         self.solver = Solver(options, hardware)
         self.solves = 0
-        self.host_room = NEVER
+        self.conditions = Conditions(NEVER, NO_SCRATCH)
         self._entries: OrderedDict[Hashable, Entry] = OrderedDict()
         self._cached_ops = 0
 
     def entry(self, segment: Segment) -> Entry:
-        key = segment.key, self.host_room
+        key = segment.key, self.conditions
         entry = self._entries.pop(key, None)
         if entry is None:
-            forms = build_forms(segment.recording, self.host_room)
-            entry = Entry(forms, *forms.least_floor())
+            forms = build_forms(segment.recording, self.conditions)
+            entry = Entry(self.conditions, forms, *forms.least_floor())
             self._cached_ops += _weight(entry)
             while self._entries and self._cached_ops > MAX_CACHED_OPS:
                 self._cached_ops -= _weight(self._entries.popitem(last=False)[1])
@@ -129,7 +133,7 @@ class Planner:
         expectation: Expectation | None
         if segment.whole:
             if entry.expectation is None:
-                entry.expectation = self.expectations.remember(unit, segment.recording, entry.forms)
+                entry.expectation = self.expectations.remember(unit, segment.recording, (entry.conditions, entry.forms))
             else:
                 self.expectations.use(entry.expectation)
             expectation = entry.expectation
@@ -142,11 +146,11 @@ class Planner:
             return LINEAR
         expectation.room = share(expectation.idle_bytes)
         if unit.in_flight > 1:
-            forms = expectation.forms(self.host_room)
+            forms = expectation.forms(self.conditions)
             expectation.room = among(unit.in_flight, expectation.room, kept_bytes(forms))
         if segment.whole and not self.hardware.fuses and entry.forms.resident_bytes(PLAIN) <= expectation.room:
             return RESIDENT  # whatever a larger batch of the same kind needs
-        policy, solved = expectation.policy(expectation.room, self.host_room, self.solver)
+        policy, solved = expectation.policy(expectation.room, self.conditions, self.solver)
         self.solves += solved
         return policy
 
@@ -154,7 +158,7 @@ class Planner:
         expectation = None if unit.shaped_by_data or unit.broken else self.expectations.repeated(unit)
         if expectation is None or len(expectation.trail) > MAX_SOLVED_OPS:
             return []
-        return expectation.early_starts(self.host_room, Costs(self.hardware))
+        return expectation.early_starts(self.conditions, Costs(self.hardware))
 
     def runnable(
         self, entry: Entry, places: Places, policy: Policy, room: int, host_room: int, whole: bool

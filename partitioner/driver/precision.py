@@ -108,7 +108,7 @@ class Precision:
         """Between steps, with nothing on the tape."""
         while self._finished:
             expectation, weights, room, micro_batches = self._finished.pop()  # the one with the update comes first
-            graph = expectation.forms(self.planner.host_room).graphs[PLAIN]
+            graph = expectation.forms(self.planner.conditions).graphs[PLAIN]
             cells = {graph.storage[name]: cell for name, cell in weights.items() if name in graph.values}
             self.decide(graph, cells, room, micro_batches, self.choices.options, self._priced)
         for cell, options in list(self.choices.options.items()):
@@ -145,7 +145,7 @@ class Precision:
                 offered.append(change)
 
         def outcome(trial: Graph) -> Outcome:
-            return self.planner.solver.price(Forms(trial, self.planner.host_room), room)
+            return self.planner.solver.price(Forms(trial, self.planner.conditions.host_room), room)
 
         chosen = choose_changes(graph, settled, offered, outcome, micro_batches) if offered else settled
         for option, name in chosen:

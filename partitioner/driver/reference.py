@@ -28,7 +28,6 @@ TOLERANCE_EPS, MIN_TOLERANCE = 4, 1e-4
 # Pieces add up in another order. Adam magnifies that where a gradient is zero but for rounding, so a result of
 # theirs may also differ by this multiple of what it moves by when each sum is off by one unit in the last place.
 NOISE_MARGIN = 10
-_SUMS = ("mm", "addmm", "sum", "linalg_vector_norm", "_foreach_norm", "embedding_dense_backward", "nll_loss_forward")
 _CPU = torch.device("cpu")
 
 
@@ -76,7 +75,7 @@ class Reference:
         try:
             for op in filter(None, ops):
                 self._run(op, _CPU if op in on_cpu else self.device.native)
-                for output in op.outputs if noise and op.facts.name in _SUMS else ():
+                for output in op.outputs if noise and op.facts.sums else ():
                     if output and output.layout.dtype.is_floating_point:
                         values = self.memory[output.value].view(output.layout)
                         units = torch.randint(-1, 2, values.shape, generator=noise, dtype=values.dtype)
@@ -113,7 +112,7 @@ class Reference:
                 buffer = self.memory[output.value] = Buffer(
                     torch.zeros(nbytes, dtype=torch.uint8).untyped_storage(), nbytes
                 )
-                if "empty" in op.facts.name and output.layout.dtype.is_floating_point:
+                if op.facts.uninitialised and output.layout.dtype.is_floating_point:
                     buffer.view(output.layout).fill_(torch.nan)  # marks what no op ever wrote
                 elif result is not None:
                     buffer.view(output.layout).copy_(result)
@@ -121,7 +120,7 @@ class Reference:
     def _check(self, name: int, op: Op, noisy: Buffer | None) -> None:
         value = self.graph.values[name]
         first = self.graph.producer.get(self.graph.storage[name])
-        uninitialised = first is not None and "empty" in first.facts.name
+        uninitialised = first is not None and first.facts.uninitialised
         inexact = value.dtype.is_floating_point or value.dtype.is_complex
         if uninitialised and not value.dtype.is_floating_point:
             return

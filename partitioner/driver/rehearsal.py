@@ -20,10 +20,9 @@ from partitioner.passes.solve import steady_places
 from partitioner.plan import Plan
 from partitioner.report.parts import Part, Setting, Sync
 from partitioner.runtime import private
-from partitioner.runtime.cuda import SCRATCH_SHARE
 from partitioner.runtime.memory import collector_paused
 from partitioner.runtime.mesh import Mesh
-from partitioner.runtime.pool import size_class
+from partitioner.runtime.pool import pooled_bytes
 from partitioner.trace.recorder import Recorder
 from partitioner.trace.storage import Cell
 
@@ -67,18 +66,27 @@ class Rehearsal:
         return self._job.graph
 
     def reserve_bytes(self, budget: int) -> int:
-        return int(budget * SCRATCH_SHARE) if self._account.absent else self._recorder.device.reserve_bytes(budget)
+        return self._account.reserve_bytes(self._recorder.device, budget)
 
     def plan(self, budget: int | None = None) -> Plan:
         account = replace(self._account, budget=budget or self._account.budget)
-        check_floor(account, self._work, self._outside, 0, self._recorder.ownership.notes.values())
+        check_floor(
+            account, self._recorder.device, self._work, self._outside, 0, self._recorder.ownership.notes.values()
+        )
         with private.unrecorded(), collector_paused():
             taken = {cell: set(options) for cell, options in account.precision.choices.options.items()}
             parts = self._parts(account, taken, self.extra_micro_batches)
             lossy = account.precision.listed(taken)
         hardware = self.hardware
         device = hardware.name if account.absent else self._recorder.device.name
-        setting = Setting(account.budget, device, hardware, tuple(self._notes), lossy)
+        setting = Setting(
+            account.budget,
+            device,
+            hardware,
+            tuple(self._notes),
+            lossy,
+            reserve_bytes=self.reserve_bytes(account.budget),
+        )
         if self._job is not None:
             setting = self._job.described(setting)._replace(bubble_seconds=_bubble(parts, self._job.mesh, hardware))
         return Plan(parts, setting)
@@ -86,7 +94,7 @@ class Rehearsal:
     def _parts(self, account: Account, taken: dict[Cell, set[str]], extra: int) -> list[Part]:
         """The last micro-batch goes first: it has the update, and so decides where state lives."""
         planner, parts = account.planner, []
-        costs, budget = Costs(planner.hardware), account.budget
+        costs, budget, host_room = Costs(planner.hardware), account.budget, planner.conditions.host_room
         priced: weakref.WeakKeyDictionary[Cell, dict[str, int]] = weakref.WeakKeyDictionary()
         held: dict[Cell | None, _Held] = {}
         trained = [work for work in self._work if any(op.phase is Phase.BACKWARD for op in work.entry.graph.ops)]
@@ -106,21 +114,21 @@ class Rehearsal:
                 share = among(in_flight, share, kept := kept_bytes(forms))
             if (entry, share) not in done:
                 if changes := account.precision.decide(graph, cells, share, len(self._work) + extra, taken, priced):
-                    forms = Forms(with_changes(graph, changes), planner.host_room)
+                    forms = Forms(with_changes(graph, changes), host_room)
                 policy = planner.solver.policy(forms, share)
-                places = steady_places(forms.graphs[policy.form or PLAIN], policy, planner.host_room)
-                done[entry, share] = compile_form(forms, places, policy, share, costs, planner.host_room, whole=True)
+                places = steady_places(forms.graphs[policy.form or PLAIN], policy, host_room)
+                done[entry, share] = compile_form(forms, places, policy, share, costs, host_room, whole=True)
             compiled = done[entry, share]
             values, places = compiled.schedule.program.values, compiled.schedule.places
             for name, cell in cells.items():
                 if cell is not None and cell not in held:
                     held[cell] = _Held(
-                        values[name].size * places[name].device, size_class(values[name].nbytes) * places[name].host
+                        values[name].size * places[name].device, pooled_bytes(values[name].nbytes) * places[name].host
                     )
             idle += max(0, in_flight - 1) * max(0, compiled.footprint.peak_bytes - kept)
             staying = min(idle, max(0, room - compiled.footprint.peak_bytes))
             away = idle_host + idle - staying
-            on_host = min(away, max(0, planner.host_room - compiled.footprint.host_peak_bytes))
+            on_host = min(away, max(0, host_room - compiled.footprint.host_peak_bytes))
             unit, repeats = segment.unit, 1 + extra * any(work is other for other in middle)
             syncs = tuple(self._syncs.get(unit.number, ()))
             part = Part(compiled, self._outside + staying, on_host, unit.number, unit.seen, syncs, repeats)

@@ -20,7 +20,7 @@ import torch
 
 from partitioner import files, passes
 from partitioner.options import Options
-from partitioner.passes.cost import Costs
+from partitioner.passes.cost import Costs, flops
 from partitioner.passes.forms import CHUNKED_LOSS, PLAIN, Forms
 from partitioner.passes.hardware import Hardware
 from partitioner.passes.ir import Graph, Op, Ref
@@ -128,6 +128,7 @@ def _digest(graph: Graph, may_pack: Callable[[Op], bool]) -> str:
     ops = [
         (
             (op.index, op.facts.name, int(op.phase), op.module, op.stage, op.movable, op.random, may_pack(op)),
+            (op.scratch, op.facts.foreign and (flops(op), op.facts.replayable, op.facts.tiles, op.facts.elementwise)),
             (brief([*op.args, *op.kwargs.values(), *op.outputs]), *op.kwargs, op.writes),
         )
         for op in graph.ops

@@ -44,7 +44,7 @@ class Adam(Optimizer):
             step = float(state.get("step", 0)) + 1
             state["step"] = torch.tensor(step, dtype=torch.float32 if step < 1 << 24 else torch.float64, device="cpu")
         numbers = group["lr"], *group["betas"], group["eps"], group["weight_decay"]
-        return AdamStep._make((*map(float, numbers), bool(group["decoupled_weight_decay"]), step, False))
+        return AdamStep._make((*map(float, numbers), bool(group["decoupled_weight_decay"]), step, False, False, False))
 
 
 class AdamW(Adam):

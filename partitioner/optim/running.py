@@ -10,7 +10,7 @@ import torch
 from partitioner.passes.precision import CODED_DTYPES
 from partitioner.runtime import private
 from partitioner.runtime.kernels import updates_cpu
-from partitioner.runtime.kernels.updates import Update, fused, needs_scratch, twin
+from partitioner.runtime.kernels.updates import Update, together, twin
 from partitioner.runtime.workers import Job
 from partitioner.trace.tensor import Managed
 from partitioner.trace.updates import record_updates
@@ -29,8 +29,8 @@ def run(updates: Sequence[Update]) -> None:
             twin(*update)
         elif param.is_cpu:
             jobs += [job for _, job in updates_cpu.tiles(*update.detached(), threads=threads)]
-        elif param.is_cuda and (param.dtype == torch.float32 or not needs_scratch(param, update.first, update.shown)):
-            fused(*update.detached())
+        elif param.is_cuda:
+            together([update.detached()])
         else:
             twin(*update)
     if recorded:

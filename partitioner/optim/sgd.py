@@ -39,7 +39,7 @@ class SGD(Optimizer):
 
     def _advance(self, group: dict[str, Any], state: dict[str, Any], new: bool) -> SgdStep:
         numbers = group["lr"], group["momentum"], 0 if new else group["dampening"], group["weight_decay"]
-        return SgdStep._make((*map(float, numbers), bool(group["nesterov"]), False))
+        return SgdStep._make((*map(float, numbers), bool(group["nesterov"]), False, False, False))
 
 
 class SGD8bit(SGD):

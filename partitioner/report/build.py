@@ -37,10 +37,12 @@ from partitioner.report.parts import Part, Setting
 from partitioner.runtime.errors import format_bytes, format_seconds
 from partitioner.runtime.events import Queue
 from partitioner.runtime.kernels.packing import decode, quantize
-from partitioner.runtime.kernels.updates import FIRST, GRAD, SECOND, SHOWN
+from partitioner.runtime.kernels.updates import FIRST, GRAD, SECOND, SHOWN, THIRD
 
 SMALL_BYTES = 1024  # a scalar such as the clip scale belongs to no module
-_TIMED = re.compile(rf"\s*rt\.(launch|start|arrive|host|host_update|{'|'.join(action.value for action in ROUTES)})\(")
+_TIMED = re.compile(
+    rf"\s*rt\.(launch|join|start|arrive|host|host_update|{'|'.join(action.value for action in ROUTES)})\("
+)
 _CAUSES: dict[simulate.Cause, str] = {
     None: "Python, issuing ops",
     Queue.COPY_IN: "a copy to the device",
@@ -200,7 +202,7 @@ class _Walk:
 
     def _begin(self) -> None:
         self._levels.append((self._start, 0, None))
-        self._changes = []
+        self._changes, self._scratch = [], 0
         for name, place in self.part.compiled.schedule.places.items():
             if self._key(name) not in self._life:
                 self._of(name).home = "device" if place.device else "host" if place.host else "disk"
@@ -212,7 +214,7 @@ class _Walk:
         self._level(max(self._now, self._start))
 
     def _level(self, time: float) -> None:
-        self._levels.append((time, self.part.other_bytes, self._changes))
+        self._levels.append((time, self.part.other_bytes + self._scratch, self._changes))
         self._changes = []
 
     def _note_stall(self, start: float, end: float, waited: simulate.Cause) -> None:
@@ -280,14 +282,14 @@ class _Walk:
         for old, new in op.writes:
             life = self._life[self._key(new)] = self._of(old)
             life.written = True
-        for ref in filter(None, op.outputs if step.fresh else ()):
+        for ref in filter(None, op.outputs):
             life = self._of(ref.value)
             life.recomputed |= step.again and op.index >= 0
             if life.maker is None and not step.again:
                 life.maker, life.module, life.home = op, module, "host" if step.host else "device"
             if not step.host:
                 self._changes.append((life, self.values[ref.value].size))
-        for name, layout in (*op.refs, *filter(None, op.outputs if step.fresh else ())):
+        for name, layout in (*op.refs, *filter(None, op.outputs)):
             life = self._of(name)
             life.shape, life.source, life.module = (
                 life.shape or str(layout),
@@ -295,7 +297,7 @@ class _Walk:
                 life.module or module,
             )
         tails = [self._from(name, tier) for name in op.reads]
-        made = (*(new for _, new in op.writes), *step.fresh)
+        made = (*(new for _, new in op.writes), *step.op.fresh)
         shown = max((self._of(name) for name in made), key=lambda life: life.value.nbytes, default=None)
         node = Node(
             Lane.CPU if step.host else lane, op.facts.name, module, op.source, shown.number if shown else NONE, line
@@ -317,7 +319,9 @@ class _Walk:
                 life.uses.append((start, end, len(self._levels)))
         self._holder.update({(self._key(name), tier): head for name in made})
         if not step.host:
+            self._scratch += step.scratch
             self._level(start)
+            self._scratch *= step.joined
         return head
 
     def _learn_roles(self, op: Op, reads: list[Life]) -> None:
@@ -334,7 +338,13 @@ class _Walk:
             )
         elif op.facts.update:
             weight = self._of((op.args[SHOWN] or op.args[0]).value)
-            roles = {0: "master copy", GRAD: "gradient", FIRST: "first moment", SECOND: "second moment"}
+            roles = {
+                0: "master copy",
+                GRAD: "gradient",
+                FIRST: "first moment",
+                SECOND: "second moment",
+                THIRD: "largest second moment",
+            }
             for position, role in roles.items():
                 if op.args[position] is not None and (life := self._of(op.args[position].value)) is not weight:
                     life.role = decisions.GRADIENT if position == GRAD else decisions.STATE

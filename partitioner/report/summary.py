@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from partitioner.passes.cost import sent_bytes
 from partitioner.passes.instructions import ROUTES, Action, Move
 from partitioner.passes.ir import Phase
+from partitioner.passes.ops import CAST
 from partitioner.passes.precision import ACTIVATIONS8
 from partitioner.passes.tiles import open_windows
 from partitioner.report.data import Summary
@@ -54,7 +55,7 @@ def _count(part: Part) -> Counter[str]:
         if op.target is quantize:
             value = program.values[op.reads[0]]
             counts["quantized" if value.dtype.is_floating_point else "masks"] += value.nbytes
-        if op.phase is Phase.FORWARD and step.host and op.facts.name == "_to_copy":
+        if op.phase is Phase.FORWARD and step.host and op.target is CAST:
             weights.update(op.fresh)
     fetched: Counter[int] = Counter()
     for move in part.compiled.schedule.instructions:
@@ -92,6 +93,11 @@ def summarize(parts: Sequence[Part], setting: Setting) -> Summary:
     }
     if setting.device == "cpu":
         del rows["host peak"], rows["link"]
+    if free := min(setting.reserve_bytes, setting.budget - peak):
+        purpose = "plans, and kernels' code and scratch" if setting.device == "cpu" else "the holes between tensors"
+        rows["left free"] = f"{format_bytes(free)} for {purpose}"
+        if setting.headroom_bytes:
+            rows["left free"] += f", of which {format_bytes(setting.headroom_bytes)} since the allocator ran short"
     if on_disk:
         read, written = (format_bytes(counts[a] + counts[b]) for a, b in (("read", "load"), ("write", "spill")))
         rows["disk"] = f"{read} read, {written} written, {format_bytes(on_disk)} held at most"

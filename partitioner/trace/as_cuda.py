@@ -16,20 +16,27 @@ from unittest import mock
 
 import torch
 
-from partitioner.passes.ops import aten, facts, names
+from partitioner.passes.ops import aten, facts
 from partitioner.runtime import private
 from partitioner.trace.shapes import flatten, map_leaves
 
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
 # The dispatcher says which ops CUDA's autocast covers, and these say how. It runs the others in float32.
-NARROWED = names(
+NARROWED = _names(
     "_convolution conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d conv_transpose3d convolution prelu "
     "addmm addmv addr matmul einsum mm mv linalg_vecdot linear addbmm baddbmm bmm chain_matmul linalg_multi_dot "
     "_thnn_fused_lstm_cell _thnn_fused_gru_cell lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell "
     "_scaled_dot_product_flash_attention scaled_dot_product_attention"
 )
-GIVEN_A_DTYPE = names("prod softmax log_softmax cumprod cumsum linalg_vector_norm linalg_matrix_norm sum")
-PROMOTED = names("addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put tensordot scatter_add")
+GIVEN_A_DTYPE = _names("prod softmax log_softmax cumprod cumsum linalg_vector_norm linalg_matrix_norm sum")
+PROMOTED = _names("addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put tensordot scatter_add")
 _HALVES = (torch.float16, torch.bfloat16)
+_WIDE_HEADS = (192, 128), (256, 256)  # of queries and values, that cuDNN takes beyond 128
+_SINCE_2_14 = torch.__version__ >= "2.14"
 _LOCAL = threading.local()
 
 
@@ -121,16 +128,37 @@ def _attention(
     if all(t.dim() == 4 and t.stride(-1) == 1 and t.shape[0] == query.shape[0] and t.numel() for t in tensors):
         width, grouped = query.shape[-1], key.shape[1] != query.shape[1]
         square = not is_causal or query.shape[2] == key.shape[2]
+        bias = None if attn_mask is None else attn_mask.expand(*query.shape[:3], key.shape[2])
+        for_backward = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
+        if _prefers_cudnn(query, key, value, attn_mask, dropout_p) and (enable_gqa or not grouped):
+            return private.cudnn_attention(*tensors, bias, for_backward, dropout_p, is_causal, scale=scale)[0]
         flash = ampere and query.dtype in _HALVES and attn_mask is None and value.shape[-1] == width <= 256
         if flash and square and (enable_gqa or not grouped):
             return private.flash_attention(*tensors, dropout_p, is_causal, scale=scale)[0]
         dtypes = (torch.float32, *_HALVES[: 1 + ampere])
         aligned = all(t.shape[-1] * t.dtype.itemsize % 16 == 0 for t in tensors)
-        if query.dtype in dtypes and aligned and not grouped:
-            bias = None if attn_mask is None else attn_mask.expand(*query.shape[:3], key.shape[2])
-            for_backward = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
+        if query.dtype in dtypes and aligned and (not grouped or (enable_gqa and _SINCE_2_14)):
             return private.efficient_attention(*tensors, bias, for_backward, dropout_p, is_causal, scale=scale)[0]
     return private.math_attention(*tensors, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)[0]
+
+
+def _prefers_cudnn(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None, dropout_p: float
+) -> bool:
+    """PyTorch tries it first on Hopper and on Blackwell's server cards. A test holds this to PyTorch's choice."""
+    major, widths = int(_LOCAL.capability), (query.shape[-1], value.shape[-1])
+    sizes = (max(widths) <= 128 and not any(width % 8 for width in widths)) or widths in _WIDE_HEADS
+    lengths = key.shape[2] > 1 and (query.shape[2] > 1 or major == 9)
+    plain = not (mask is not None and mask.requires_grad) and not torch.are_deterministic_algorithms_enabled()
+    rate = not _SINCE_2_14 or float(dropout_p * 16).is_integer()
+    return major in (9, 10) and query.dtype in _HALVES and sizes and lengths and plain and rate
+
+
+def _rms_norm(
+    source: torch.Tensor, shape: list[int], weight: torch.Tensor | None = None, eps: float | None = None
+) -> Any:
+    same = source.is_floating_point() and (weight is None or weight.dtype == source.dtype)
+    return private.fused_rms_norm(source, shape, weight, eps)[0] if same else NotImplemented
 
 
 def _dropout(source: torch.Tensor, p: float, train: bool) -> Any:
@@ -146,6 +174,7 @@ def _softmax(log: bool, source: torch.Tensor, dim: int, dtype: torch.dtype | Non
 _CHOICES: dict[Any, Callable[..., Any]] = {
     aten.scaled_dot_product_attention.default: _attention,
     aten.dropout.default: _dropout,
+    aten.rms_norm.default: _rms_norm,
     aten.softmax.int: functools.partial(_softmax, False),
     aten.log_softmax.int: functools.partial(_softmax, True),
 }

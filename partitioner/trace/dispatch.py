@@ -18,6 +18,7 @@ from partitioner.trace.shapes import Resized, flatten, map_leaves, meta_tensor
 from partitioner.trace.tensor import Managed, read, repoint, wrap
 
 _STAND_INS = {aten._efficientzerotensor.default: aten.zeros.default}  # that one returns no memory
+RECORD_STREAM = aten.record_stream.default
 _AS_STRIDED = aten.as_strided.default
 _MASKS = (torch.bool, torch.uint8)
 _SAME_VIEW = frozenset(map(id, (aten.detach.default, aten.alias.default, aten.lift_fresh.default)))
@@ -41,6 +42,8 @@ def dispatch(recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs: dict[st
     recorder.tape.units[-1].seen += 1
     if known.view:
         return op(*args, **kwargs)
+    if op is RECORD_STREAM:  # our own tensors never leave the compute stream
+        return None if type(args[0]) is Managed else op(*args)
     if known.reshapes_in_place:
         return _reshape_in_place(recorder, op, args, kwargs)
     if known.collective and recorder.staging and op.namespace == "c10d":
@@ -60,8 +63,8 @@ def dispatch(recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs: dict[st
         result = _unusual(recorder, op, known, args, kwargs, tensors)
         if result is not NotImplemented:
             return result
-    if known.per_item and len(args[0]) > 1:
-        return _item_by_item(recorder, op, args, kwargs)
+    if known.per_item and (count := len(next(arg for arg in args if type(arg) in (list, tuple)))) > 1:
+        return _item_by_item(recorder, op, args, kwargs, count)
     if known.needs_values:
         if op is aten.index.Tensor:
             args = args[0], _without_masks(recorder, args[0], args[1])
@@ -219,9 +222,8 @@ def _resize(recorder: Recorder, tensor: torch.Tensor, layout: Layout) -> None:
     repoint(tensor, cell, layout)
 
 
-def _item_by_item(recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _item_by_item(recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], count: int) -> Any:
     """Split an op over lists, which would otherwise need every parameter on the device at once."""
-    count = len(args[0])
 
     def item(arg: Any, i: int, name: str) -> Any:
         if type(arg) in (list, tuple) and len(arg) == count:

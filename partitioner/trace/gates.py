@@ -21,9 +21,10 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.overrides import TorchFunctionMode
 
 from partitioner.passes.ir import Phase
-from partitioner.passes.ops import Facts, facts
+from partitioner.passes.ops import KNOWN, facts
 from partitioner.runtime import fusion, private
-from partitioner.trace import foreign, sparse
+from partitioner.runtime.cuda import CudaDevice
+from partitioner.trace import foreign, patches, recurrent, sparse
 from partitioner.trace.dispatch import dispatch, tensors_in, view
 from partitioner.trace.guard import Guard
 from partitioner.trace.immediate import settled
@@ -47,7 +48,6 @@ _READ_SIZES = (
 )  # fmt: skip
 _EMPTY = torch.ops.aten.empty.memory_format
 _SPECIAL = frozenset([_SET_DATA, _SET_GRAD, torch.nn.functional.embedding_bag, *_FROM_DATA, *_READ_SIZES])
-_FACTS: dict[int, Facts] = {}  # by id, since an op's hash is written in Python. `facts` keeps each op alive.
 _MISSING = object()
 _OPEN: weakref.WeakSet[Gates] = weakref.WeakSet()
 
@@ -72,14 +72,14 @@ class _Ops(private.DispatchMode):
         gates = self.gates
         if gates.forked:
             return op(*args, **(kwargs or {}))
-        known = _FACTS.get(id(op))
+        known = KNOWN.get(id(op))
         if known is None:
             if not isinstance(op, private.OpOverload):
                 foreign.refuse_higher_order(op.__name__)
-            known = _FACTS[id(op)] = facts(op)
+            known = facts(op)
         if gates.real_indices and op is _EMPTY and kwargs["device"].type == "cpu":
             return op(*args, **kwargs)  # C++ is about to fill it through its pointer
-        if known.composite:
+        if known.composite_on and self.recorder.kernels_of in known.composite_on:
             with self:
                 return private.decompose(op, args, kwargs or {})
         with private.no_function_modes():
@@ -104,6 +104,7 @@ class _Functions(TorchFunctionMode):
         kwargs = kwargs or {}
         if self.gates.forked:
             return func(*args, **kwargs)
+        self.recorder.device.leave_side_stream()
         for tensor in tensors_in(args, kwargs):
             if id(tensor) not in self.recorder.parameters and _is_parameter(tensor):
                 self.gates.see_parameter(tensor)
@@ -221,6 +222,8 @@ class Gates:
             foreign.refuse_wrappers(recorder.origins.modules)
             if recorder.on_meta is not None:
                 recorder.on_meta(module)
+            for part in module.modules():
+                recurrent.unflatten(part)
             recorder.lossy.choices.on_sight(module)
             for name, param in module.named_parameters(prefix=recorder.origins.stack[-1]):
                 if _is_parameter(param):
@@ -240,7 +243,7 @@ class Gates:
         recorder = self.recorder
 
         def patch(owner: Any, name: str, gate: Callable[..., Any]) -> tuple[Any, str, Any]:
-            original = getattr(owner, name)
+            original = patches.original(owner, name)
 
             @functools.wraps(original)
             def gated(*args: Any, **kwargs: Any) -> Any:
@@ -293,6 +296,7 @@ class Gates:
                 recorder.inlined_checkpoints = max(0, recorder.inlined_checkpoints - 1)
 
         yield from (patch(torch.Tensor, name, reader) for name in _READERS)
+        patches.original(torch.random, "default_generator")
         yield torch.random, "default_generator", _SettledGenerator(self._settle_generator)
         for module in (torch.cuda, torch.cuda.random):
             yield from (patch(module, name, generator_reader) for name in ("get_rng_state", "initial_seed"))
@@ -301,11 +305,27 @@ class Gates:
         for name, record in (("adam", record_adam), ("sgd", record_sgd)):
             yield patch(importlib.import_module(f"torch.optim.{name}"), name, functools.partial(update, record))
         yield patch(*private.checkpoint_generator(), inline_checkpoint)
+        if isinstance(device := recorder.device, CudaDevice):
+            yield patch(torch.cuda.Event, "record", functools.partial(_record_event, device))
+            yield patch(torch.cuda.Event, "wait", functools.partial(_wait_for_event, device))
         yield from (patch(*gate) for gate in foreign.gates(recorder, self.lock))
 
     def _settle_generator(self) -> None:
         if self.recorder.stream.pending and not self.forked and not fusion.compiling():
             self.recorder.keeper.finish_draws()
+
+
+def _record_event(device: CudaDevice, original: Any, event: Any, stream: Any = None) -> None:
+    if private.recording():  # and not a schedule's own
+        device.users_events[event] = None
+        device.side_streams.add(stream or torch.cuda.current_stream())
+    original(event, stream)
+
+
+def _wait_for_event(device: CudaDevice, original: Any, event: Any, stream: Any = None) -> None:
+    if private.recording():
+        device.side_streams.add(stream or torch.cuda.current_stream())
+    original(event, stream)
 
 
 def _family(kind: type) -> set[type]:

@@ -107,10 +107,14 @@ class Ownership:
         return True
 
     def adopt_state(self, optimizer: torch.optim.Optimizer) -> None:
-        """Take over state that was loaded, or made without us. Step counts stay as they are."""
+        """Take over state that was loaded, or made without us. A step count on the CPU stays as it is."""
         for entry in optimizer.state.values():
             for name, item in entry.items():
-                if type(item) is not Managed and isinstance(item, torch.Tensor) and name != "step":
+                if (
+                    type(item) is not Managed
+                    and isinstance(item, torch.Tensor)
+                    and not (name == "step" and item.is_cpu)
+                ):
                     self.adopt(item, name)
 
     def _adopt(self, tensor: torch.Tensor, label: str, weight: bool) -> bool:

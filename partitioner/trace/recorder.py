@@ -19,6 +19,7 @@ from partitioner.runtime.kernels.raw import Launch
 from partitioner.runtime.kernels.updates import AdamStep, SgdStep
 from partitioner.runtime.layout import Layout
 from partitioner.runtime.machine import HERE, ShapeOf
+from partitioner.trace.counts import Counts
 from partitioner.trace.exchange import Exchange
 from partitioner.trace.generators import Stream
 from partitioner.trace.journal import Journal
@@ -65,6 +66,7 @@ class Recorder:
         self.ownership = Ownership(keeper)
         self.mirrors = Mirrors(keeper)
         self.lossy = Lossy(self.record_own, self.journal)
+        self.counts = Counts(self.tape, self.journal, self.ownership)
         self.stream = Stream(self.device.generator())
         self.origins = Origins()
         self.cells: list[weakref.ref[Cell]] = []  # made in this call
@@ -74,6 +76,7 @@ class Recorder:
         self.handed_over = False  # its delayed weights have had their last update
         self.copied_bytes = 0
         self.inlined_checkpoints = 0  # how many are running
+        self.kernels_of = self.device.native.type  # a dry run may be for another kind of device
         self.staging = False  # the device is one of a layout's
         self.replicas: Replicas | None = None  # if other processes see other data
         self.exchange: Exchange | None = None  # if other processes have other experts

@@ -15,14 +15,10 @@ from partitioner.runtime import private
 from partitioner.runtime.kernels.raw import raw_kernel
 from partitioner.runtime.layout import Layout
 from partitioner.runtime.machine import HERE, ShapeOf
+from partitioner.trace.strides import Call, Order, Strides, in_order, order_of
 
 MAX_SIGNATURES = 100_000
 _FAKE_LOG = logging.getLogger("torch._subclasses.fake_tensor")
-_KEEP_CHANNELS_LAST = {
-    f"{kind}_pad{rank}d": order
-    for kind in ("reflection", "replication")
-    for rank, order in ((2, torch.channels_last), (3, torch.channels_last_3d))
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,6 +68,7 @@ class Shapes:
         self._mode = private.fake_mode()
         self.known: dict[Hashable, Signature | None] = {}
         self.refusal = ""  # what a fake kernel last raised
+        self._strides = Strides(native)
         self._views: dict[Hashable, Any] = {}
 
     def view(self, op: Any, layout: Layout, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -106,6 +103,31 @@ class Shapes:
         if target is raw_kernel:
             self.known[key] = Signature(target, args, kwargs, flags, None, (None,), hash(target))
             return self.known[key]
+        call = Call(target, args, kwargs)
+
+        def predict(small: Call) -> list[Layout | None]:
+            return _layouts(self._predict(small, inputs, returned))
+
+        logged, _FAKE_LOG.disabled = _FAKE_LOG.disabled, True  # it logs each error that it raises
+        try:
+            with private.unrecorded():
+                returns = self._predict(call, inputs, returned)
+                for position, order in self._strides.corrections(
+                    call, inputs, _layouts(returns), flags, predict
+                ).items():
+                    returns = _reordered(returns, position, order)
+        except Resized:
+            raise
+        except Exception as error:
+            self.refusal = f"{facts(target).name}: {str(error).strip().partition(chr(10))[0][:300]}"
+            return None  # not remembered: the error may be due to a number that the key leaves out
+        finally:
+            _FAKE_LOG.disabled = logged
+        structure = hash((target, *(layout.dtype for layout in call.layouts)))
+        self.known[key] = Signature(target, args, kwargs, flags, returns, _results(returns), structure)
+        return self.known[key]
+
+    def _predict(self, call: Call, inputs: list[Any], returned: tuple[str | None, ...]) -> Any:
         operands: list[tuple[torch.Tensor, Layout]] = []
 
         def fake(item: Any) -> Any:
@@ -119,35 +141,40 @@ class Shapes:
                 return operands[-1][0]
             return self._native if item is HERE else item
 
-        logged, _FAKE_LOG.disabled = _FAKE_LOG.disabled, True  # it logs each error that it raises
-        try:
-            with private.unrecorded():
-                fake_args, fake_kwargs = map_leaves(fake, args), {k: map_leaves(fake, v) for k, v in kwargs.items()}
-                with self._mode:
-                    returns = _describe(_as_real(target, fake_args, target(*fake_args, **fake_kwargs)), returned)
-                if any(tuple(tensor.shape) != layout.shape for tensor, layout in operands):
-                    raise Resized([Layout.of(tensor) for tensor, _ in operands])
-        except Resized:
-            raise
-        except Exception as error:
-            self.refusal = f"{facts(target).name}: {str(error).strip().partition(chr(10))[0][:300]}"
-            return None  # not remembered: the error may be due to a number that the key leaves out
-        finally:
-            _FAKE_LOG.disabled = logged
-        results = tuple(leaf if type(leaf) is Result else None for leaf in flatten(returns))
-        structure = hash((target, *(layout.dtype for _, layout in operands)))
-        self.known[key] = Signature(target, args, kwargs, flags, returns, results, structure)
-        return self.known[key]
+        target, args, kwargs = (
+            call.target,
+            map_leaves(fake, call.args),
+            {k: map_leaves(fake, v) for k, v in call.kwargs.items()},
+        )
+        with self._mode:
+            returns = _describe(_real_dtypes(target, args, (facts(target).fake or target)(*args, **kwargs)), returned)
+        if any(tuple(tensor.shape) != layout.shape for tensor, layout in operands):
+            raise Resized([Layout.of(tensor) for tensor, _ in operands])
+        return returns
 
     def correct(self, wrong: Signature, position: int, real: Layout) -> None:
-        """Remember the strides that the real kernel gave, so that later calls see eager's."""
-        old, real = wrong.results[position], real._replace(offset=0)
-        if old is None or not real.dense:
+        """Remember the strides that the real kernel gave, so that later calls see eager's, at any size."""
+        if wrong.results[position] is None or not real.dense:
             return
-        new = Result(real, replace(old.value, nbytes=real.end_bytes))
-        returns = map_leaves(lambda leaf: new if leaf is old else leaf, wrong.returns)
-        right = replace(wrong, returns=returns, results=tuple(new if r is old else r for r in wrong.results))
+        self._strides.correct(Call(wrong.target, wrong.args, wrong.kwargs), wrong.flags, position, real)
+        returns = _reordered(wrong.returns, position, order_of(real))
+        right = replace(wrong, returns=returns, results=_results(returns))
         self.known.update({key: right for key, signature in self.known.items() if signature is wrong})
+
+
+def _results(returns: Any) -> tuple[Result | None, ...]:
+    return tuple(leaf if type(leaf) is Result else None for leaf in flatten(returns))
+
+
+def _layouts(returns: Any) -> list[Layout | None]:
+    return [result.layout if result else None for result in _results(returns)]
+
+
+def _reordered(returns: Any, position: int, order: Order) -> Any:
+    old = flatten(returns)[position]
+    layout = in_order(old.layout, order)
+    new = Result(layout, replace(old.value, nbytes=layout.end_bytes))
+    return map_leaves(lambda leaf: new if leaf is old else leaf, returns)
 
 
 class Resized(Exception):
@@ -157,13 +184,9 @@ class Resized(Exception):
         self.layouts = layouts
 
 
-def _as_real(target: Any, args: tuple[Any, ...], returns: Any) -> Any:
-    """Correct the fake kernels that are known to give another dtype, or other strides, than the real ones."""
-    if (order := _KEEP_CHANNELS_LAST.get(facts(target).name)) and args[0].device.type == "cpu":
-        dense = torch.empty_like(args[0])
-        if dense.is_contiguous(memory_format=order) and not dense.is_contiguous():
-            return torch.empty_like(returns, memory_format=order)
-    if facts(target).normalizes and args[0].device.type == "cpu":
+def _real_dtypes(target: Any, args: tuple[Any, ...], returns: Any) -> Any:
+    """Correct the fake kernels that are known to give another dtype than the real ones."""
+    if facts(target).normalizes and "cpu" not in facts(target).composite_on and args[0].device.type == "cpu":
         # Statistics are float32 where any parameter is, and otherwise follow the input.
         wide = any(isinstance(arg, torch.Tensor) and arg.dtype == torch.float32 for arg in args[1:])
         return returns[0], *(t.to(torch.float32 if wide else args[0].dtype) for t in returns[1:])

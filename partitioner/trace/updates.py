@@ -1,7 +1,8 @@
 """Record Adam, AdamW and SGD as one op per parameter.
 
 Only the arithmetic at the bottom of `step` is replaced. Hooks, closures, the creation of state and any
-override of `step` run as they always do, and an option that the kernels lack is recorded op by op.
+override of `step` run as they always do, and an option that the kernels lack is recorded op by op. A number that
+is given as a tensor, such as `lr`, is read.
 """
 
 from __future__ import annotations
@@ -20,41 +21,54 @@ from partitioner.runtime.kernels.updates_cpu import PARAM_DTYPES
 from partitioner.trace.recorder import Recorder
 from partitioner.trace.tensor import Managed, is_whole, wrap
 
-_LACKING = ("amsgrad", "maximize", "capturable", "differentiable", "fused", "has_complex", "has_sparse_grad")
+_LACKING = ("differentiable", "has_complex", "has_sparse_grad")
 _ADAM_NUMBERS = ("lr", "beta1", "beta2", "eps", "weight_decay")
 _SGD_NUMBERS = ("lr", "momentum", "dampening", "weight_decay")
 
 
-def _numbers(options: dict[str, Any], names: Sequence[str]) -> list[float] | None:
-    if any(map(options.get, _LACKING)) or any(torch.is_tensor(options[name]) for name in names):
-        return None
-    return [float(options[name]) for name in names]
+def _flags(options: dict[str, Any], params: list[torch.Tensor]) -> tuple[bool, bool, bool]:
+    """A step's `foreach`, `maximize` and `fused`."""
+    fused, foreach = bool(options.get("fused")), options.get("foreach")
+    if foreach is None:
+        foreach = private.defaults_to_foreach(params)
+    return bool(foreach), bool(options.get("maximize")), fused
 
 
-def _foreach(options: dict[str, Any], params: list[torch.Tensor]) -> bool:
-    return private.defaults_to_foreach(params) if options.get("foreach") is None else bool(options["foreach"])
+def _unscaled(grads: list[torch.Tensor], options: dict[str, Any]) -> bool:
+    """Do what a GradScaler leaves to a fused optimizer. False if the step is to be skipped."""
+    found_inf, scale = options.pop("found_inf", None), options.pop("grad_scale", None)
+    if found_inf is not None and float(found_inf):
+        return False
+    if scale is not None and grads:
+        private.foreach("mul_")(grads, scale.double().reciprocal().float().to(grads[0].device))
+    return True
 
 
 def record_adam(recorder: Recorder, original: Callable[..., None], *lists: Any, **options: Any) -> None:
     """Stands in for `torch.optim.adam.adam`."""
     _warn_of_narrow(recorder, lists[0] if lists else [])
-    numbers = _numbers(options, _ADAM_NUMBERS) if len(lists) == 6 else None
-    if numbers is None:
+    # Eager refuses `capturable` on the CPU. A dry run may be for a GPU.
+    refused = options.get("capturable") and not options.get("fused") and not recorder.dry
+    if len(lists) != 6 or any(map(options.get, _LACKING)) or (refused and recorder.device.reported.type == "cpu"):
         return original(*lists, **options)
-    params, grads, means, squares, _, steps = lists
+    params, grads, means, squares, largest, steps = lists
+    if not _unscaled(grads, options):
+        return
+    ours: list[Any] = []
+    rest: list[Any] = []
     with private.unrecorded():
-        ours: list[Any] = []
-        rest: list[Any] = []
-        for *tensors, step in zip(params, grads, means, squares, steps, strict=True):
-            counted = type(step) is torch.Tensor and step.is_cpu and recorder.ownership.lent_cell(step) is None
-            (ours if counted and _supported(recorder, *tensors) else rest).append((*tensors, step))
-        recorder.journal.save_scalars([row[-1] for row in ours])
-        flags = bool(options.get("decoupled_weight_decay")), _foreach(options, params)
-        hypers = (AdamStep._make((*numbers, flags[0], row[-1].add_(1).item(), flags[1])) for row in ours)
-        record_updates(recorder, [Update._make((*row[:4], None, h, None)) for row, h in zip(ours, hypers, strict=True)])
+        flags = _flags(options, params)
+        for row in zip(params, grads, means, squares, largest or [None] * len(params), steps, strict=True):
+            (ours if _supported(recorder, *row[:5]) else rest).append(row)
+    numbers = *(float(options[name]) for name in _ADAM_NUMBERS), bool(options.get("decoupled_weight_decay"))
+    counts = recorder.counts.advance([row[-1] for row in ours])
+    with private.unrecorded():
+        hypers = (AdamStep._make((*numbers, count, *flags)) for count in counts)
+        updates = [Update._make((*row[:4], None, h, None, row[4])) for row, h in zip(ours, hypers, strict=True)]
+        record_updates(recorder, updates)
     if rest:
         columns = [list(column) for column in zip(*rest, strict=True)]
-        original(*columns[:4], [], columns[4], **options)
+        original(*columns[:4], columns[4] if largest else [], columns[5], **options)
 
 
 def _warn_of_narrow(recorder: Recorder, params: Iterable[torch.Tensor]) -> None:
@@ -72,18 +86,20 @@ def _warn_of_narrow(recorder: Recorder, params: Iterable[torch.Tensor]) -> None:
 
 def record_sgd(recorder: Recorder, original: Callable[..., None], *lists: Any, **options: Any) -> None:
     """Stands in for `torch.optim.sgd.sgd`."""
-    numbers = _numbers(options, _SGD_NUMBERS) if len(lists) == 3 else None
-    if numbers is None:
+    if len(lists) != 3 or any(map(options.get, _LACKING)):
         return original(*lists, **options)
     params, grads, buffers = lists
+    numbers = [float(options[name]) for name in _SGD_NUMBERS]
     with private.unrecorded():
-        h = SgdStep._make((*numbers, bool(options["nesterov"]), _foreach(options, params)))
+        h = SgdStep._make((*numbers, bool(options["nesterov"]), *_flags(options, params)))
         rows = zip(params, grads, buffers if h.momentum else [None] * len(params), strict=True)
-        supported = all(_supported(recorder, *(t for t in row if t is not None)) for row in rows)
+        supported = all(_supported(recorder, *row) for row in rows)
     # In this one case eager leaves its search direction in `.grad`, which an exact step must do too.
-    writes_gradients = h.nesterov and h.foreach and not h.weight_decay and not recorder.lossy.choices.allowed
-    if not supported or writes_gradients:
+    writes_gradients = h.nesterov and h.foreach and not (h.weight_decay or h.maximize or h.fused)
+    if not supported or (writes_gradients and not recorder.lossy.choices.allowed):
         return original(*lists, **options)
+    if not _unscaled(grads, options):
+        return
     updates = []
     for i, (param, grad) in enumerate(zip(params, grads, strict=True)):
         if new := h.momentum and buffers[i] is None:
@@ -94,12 +110,12 @@ def record_sgd(recorder: Recorder, original: Callable[..., None], *lists: Any, *
         record_updates(recorder, updates)
 
 
-def _supported(recorder: Recorder, param: torch.Tensor, *others: torch.Tensor) -> bool:
+def _supported(recorder: Recorder, param: torch.Tensor, *others: torch.Tensor | None) -> bool:
     return (
         type(param) is Managed
         and param._cell.keeper is recorder.keeper
         and param.dtype in PARAM_DTYPES
-        and all(type(t) is Managed and t.dtype == param.dtype and t.shape == param.shape for t in others)
+        and all(t is None or (type(t) is Managed and (t.dtype, t.shape) == (param.dtype, param.shape)) for t in others)
     )
 
 
@@ -114,7 +130,7 @@ def record_updates(recorder: Recorder, updates: Sequence[Update]) -> None:
     for update in updates:
         recorded = _with_choices(recorder, update) if type(update.weight) is Managed else update
         recorder.record_own(update.target, *recorded)
-        written = update.param, update.first, update.second, update.shown
+        written = update.param, update.first, update.second, update.shown, update.third
         torch.autograd.graph.increment_version([tensor for tensor in written if tensor is not None])
 
 
@@ -128,7 +144,7 @@ def _with_choices(recorder: Recorder, update: Update) -> Update:
         cell.updates = count
     moments = tuple(t for t in (update.first, update.second) if type(t) is Managed)
     codable = choices.allowed and moments and weight.numel() >= MIN_CODED_NUMEL and moments[0].dtype in CODED_DTYPES
-    if codable and all(map(is_whole, moments)) and aligned(update.param, update.grad, *moments):
+    if codable and all(map(is_whole, moments)) and aligned(update.param, update.grad, update.third, *moments):
         lossy.moments[cell] = moments
         codings = [moment._cell.version.value.coding for moment in moments]
         if choices.has(weight, STATE8) and all(codings):

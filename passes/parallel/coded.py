@@ -35,7 +35,7 @@ def use_codes(graph: Graph, given: Mapping[int, Coding]) -> Part:
         if rows or not decoded.keys().isdisjoint(op.reads):
             refs = (rows.get(ref) or Ref(decoded.get(ref.value, ref.value), ref.layout) for ref in op.refs)
             writes = tuple((decoded.get(old, old), new) for old, new in op.writes)
-            op = with_refs(op, refs, writes=writes, outputs=(None,) if rows else op.outputs)
+            op = with_refs(op, refs, writes=writes)
         ops.append(op)
     homes = {name: Home(decoded.get(name, name), codings.get(name)) for name in graph.live}
     return Part(replace(graph, values=values.values, ops=tuple(ops)), homes)

@@ -10,18 +10,16 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from partitioner.passes.ir import Op
-from partitioner.passes.ops import LOOKUP, NLL, aten
+from partitioner.passes.op_table import Shards
+from partitioner.passes.ops import aten
 from partitioner.passes.parallel.rewriting import norm_order
 from partitioner.runtime.kernels.collectives import SUM, Partial
 from partitioner.runtime.layout import Layout
 
-MATMULS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
 LOG_SOFTMAX, LOG_SOFTMAX_BACKWARD = aten._log_softmax.default, aten._log_softmax_backward_data.default
 NLL_BACKWARD = aten.nll_loss_backward.default
 SLICE_BACKWARD, SELECT_BACKWARD = aten.slice_backward.default, aten.select_backward.default
-_ALONG = {aten._softmax.default: 1, aten._safe_softmax.default: 1, aten._softmax_backward_data.default: 2}
-_REDUCTIONS = (aten.sum.default, aten.sum.dim_IntList, aten.mean.dim, aten.amax.default, aten.logsumexp.default)
-_LAYER_NORMS = {aten.native_layer_norm.default: 1, aten.native_layer_norm_backward.default: 2}
+_FACTORS = ("self", "mat1", "mat2", "batch1", "batch2")  # the names of matmuls' tensors
 
 Labels = Sequence[Hashable]  # one for each dimension. Equal labels are split together, and None never is.
 
@@ -61,14 +59,18 @@ def local_layout(layout: Layout, cut: Cut, count: int) -> Layout:
 
 
 def is_attention(op: Op) -> bool:
-    return op.facts.name.startswith("_scaled_dot_product") and "math" not in op.facts.name
+    return op.facts.shards is Shards.HEADS
 
 
 def divide(op: Op, position: int, cut: Cut, count: int) -> Division | None:
     """Given the cut of one operand."""
     results = [ref and ref.layout for ref in op.outputs]
     layouts = [*(ref.layout for ref in op.refs), *results]
-    found = None if op.random else _labels(op, cut.dim, [ref.layout for ref in op.refs], results)
+    found = (
+        None
+        if op.random or (op.writes and op.facts.shards is not Shards.WHOLE)
+        else _labels(op, cut.dim, [ref.layout for ref in op.refs], results)
+    )
     if found is None or (label := found[0][position][cut.dim]) is None:
         return None
     operands, outputs, lacking = found
@@ -92,9 +94,9 @@ def divide(op: Op, position: int, cut: Cut, count: int) -> Division | None:
 
 def _fits(op: Op, cuts: Sequence[Cut | None], count: int) -> bool:
     first = next(cut for cut in cuts if cut)
-    if op.target in (LOOKUP, NLL, NLL_BACKWARD):  # each process has one run of the classes
+    if op.facts.shards in (Shards.LOOKUP, Shards.CLASSES):  # each process has one run of the classes
         return first.block * count == op.refs[cuts.index(first)].layout.shape[first.dim]
-    if op.target is SLICE_BACKWARD and op.args[2] % len(op.args[1]) == first.dim:
+    if op.facts.shards is Shards.SLICE and op.args[2] % len(op.args[1]) == first.dim:
         start, _, step = slice(*op.args[3:6]).indices(op.args[1][first.dim])
         return step == 1 and not start % (first.block * count)
     return op.target is not aten.cat.default or all(cuts)
@@ -104,22 +106,20 @@ def _labels(
     op: Op, dim: int, operands: Sequence[Layout], results: Sequence[Layout | None]
 ) -> tuple[Sequence[Labels], Sequence[Labels], Partial | None] | None:
     """For the operands and the results, and what a result is that lacks the dimension that is split."""
-    target, rank = op.target, len(operands[0].shape)
+    target, rule, rank = op.target, op.facts.shards, len(operands[0].shape)
 
     def from_right(layout: Layout | None, labels: Labels | None = None) -> Labels:
         count = len(layout.shape) if layout else 0
         return range(-count, 0) if labels is None else labels[len(labels) - count :]
 
-    def named(position: int, rank: int = rank) -> int:
-        return int(op.args[position] if position < len(op.args) else 0) % max(rank, 1)
+    def named(rank: int = rank) -> int:
+        return int(op.argument("dim", 0)) % max(rank, 1)
 
     if (order := norm_order(op)) is not None:
         return [range(rank)], [()], Partial("norm", order)
-    if op.facts.elementwise or target in (LOG_SOFTMAX, LOG_SOFTMAX_BACKWARD, aten.cat.default):
+    if op.facts.elementwise or rule is Shards.BROADCAST:
         return [*map(from_right, operands)], [*map(from_right, results)], None
-    if target is aten.native_dropout_backward.default:
-        return [*map(from_right, operands)], [*map(from_right, results)], None
-    if target in MATMULS and len(operands) == 2 + (target in MATMULS[1::2]):
+    if rule is Shards.MATMUL and len(operands) == sum(name in op.facts.arguments for name in _FACTORS):
         left, right = (from_right(layout, [*labels]) for layout, labels in zip(operands[-2:], ("bmk", "bkn")))  # noqa: B905
         made = from_right(results[0], [*"bmn"])
         return [*(from_right(layout, made) for layout in operands[:-2]), left, right], [made], SUM
@@ -132,27 +132,34 @@ def _labels(
             return ["heads" if has and d == 1 else None for d in range(len(shape))]
 
         return [heads(ref.layout, ref in masks) for ref in op.refs], [*map(heads, results)], None
-    if target in _ALONG:
-        same = [None if d == named(_ALONG[target]) else d for d in range(rank)]
+    if rule is Shards.ALONG:
+        same = [None if d == named() else d for d in range(rank)]
         return [same] * len(operands), [same], None
-    if target in _REDUCTIONS and results[0] is not None:
+    if rule is Shards.REDUCTION and results[0] is not None:
         given = op.args[1] if len(op.args) > 1 and op.args[1] else range(rank)
         gone = {d % rank for d in given}
         kept = [None if d in gone else d for d in range(rank) if d not in gone or len(results[0].shape) == rank]
-        return None if dim in gone and op.facts.name != "sum" else ([range(rank)], [kept], SUM)
-    if target in _LAYER_NORMS:
-        lead = rank - len(op.args[_LAYER_NORMS[target]])
+        return None if dim in gone and not op.facts.sums else ([range(rank)], [kept], SUM)
+    if rule is Shards.LAYER_NORM:
+        lead = rank - len(op.argument("normalized_shape"))
         rows = [d if d < lead else None for d in range(rank)]
         labels = [rows if layout and len(layout.shape) == rank else () for layout in (*operands, *results)]
         return labels[: len(operands)], labels[len(operands) :], SUM
-    if target in (aten.stack.default, SELECT_BACKWARD):
-        new = named(1 if target is aten.stack.default else 2, rank + 1)
+    if rule is Shards.NEW_DIMENSION:
+        new = named(rank + 1)
         return [range(rank)] * len(operands), [[*range(new), None, *range(new, rank)]], None
-    if target is SLICE_BACKWARD:
+    if rule is Shards.SLICE:
         return [range(rank)], [range(rank)], None
-    if target is LOOKUP and len(operands) == 2 and operands[0].dtype.is_floating_point:
+    if rule is Shards.LOOKUP and len(operands) == 2 and operands[0].dtype.is_floating_point:
         return [("rows", None), [None] * len(operands[1].shape)], [()], SUM
-    if target in (NLL, NLL_BACKWARD):
+    if rule is Shards.SAMPLES:
+        shared = [op.argument(name) for name in op.facts.shared]
+
+        def by_row(layout: Layout | None, whole: bool = False) -> Labels:
+            return [None if d or whole else "rows" for d in range(len(layout.shape) if layout else 0)]
+
+        return [by_row(ref.layout, ref in shared) for ref in op.refs], [*map(by_row, results)], None
+    if rule is Shards.CLASSES:
         scores = op.args[target is NLL_BACKWARD]
         classes = [(None, "classes") if ref is scores else [None] * len(ref.layout.shape) for ref in op.refs]
         outputs = [(None, "classes")] if target is NLL_BACKWARD else [(), ()]

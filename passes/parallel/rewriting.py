@@ -19,7 +19,6 @@ from partitioner.runtime.machine import HERE, ShapeOf
 from partitioner.runtime.mesh import Channel
 
 CONTIGUOUS = {"memory_format": torch.contiguous_format}
-_FILLS = ("zeros_like", "ones_like", "full_like")
 
 
 class Home(NamedTuple):
@@ -54,6 +53,10 @@ def checks_one_gradient(op: Op) -> bool:
     """For infinities, as a GradScaler does. The gradient and the flag are its first two operands."""
     checks = op.target is aten._amp_foreach_non_finite_check_and_unscale_.default
     return checks and len(op.args[0]) == 1 and type(op.args[0][0]) is type(op.args[1]) is Ref
+
+
+def _is_fill(op: Op) -> bool:
+    return op.facts.like and op.facts.elementwise and not op.facts.uninitialised
 
 
 def norm_order(op: Op) -> float | None:
@@ -139,7 +142,7 @@ class Rewriter(Values):
             if op.target is deliver:
                 self.finish()
                 self.run_whole(op, op.reads)
-            elif op.phase is Phase.UPDATE and op.facts.name in _FILLS and not op.reads:
+            elif op.phase is Phase.UPDATE and _is_fill(op) and not op.reads:
                 self._unmade[op.fresh[0]] = op
                 self.homes[op.fresh[0]] = Home(op.fresh[0], None)
             elif not self.divide(op):

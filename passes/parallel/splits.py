@@ -10,6 +10,7 @@ import heapq
 from collections.abc import Collection, Mapping
 
 from partitioner.passes.ir import Graph, Op, Phase, Ref
+from partitioner.passes.op_table import Shards, Tiles
 from partitioner.passes.ops import CAST, LOOKUP
 from partitioner.passes.parallel import cuts
 from partitioner.passes.parallel.cuts import Cut, cut_of
@@ -33,7 +34,7 @@ def choose_splits(
     chunks, reasons = dict(known), {}
     ops = [op for op in graph.ops if op.phase is Phase.FORWARD]
     for op in ops:
-        if op.target not in cuts.MATMULS[:2] or len(op.refs) < 2:
+        if not _is_linear(op) or len(op.refs) < 2:
             continue
         ref = op.refs[-1]
         weight, (inputs, columns) = _weight_of(graph, ref), ref.layout.shape
@@ -103,7 +104,7 @@ def _follow(
             if result is not None and type(how) is Cut:
                 made[result.value] = how.chunk(result.layout)
             elif type(how) is Partial:
-                if not (in_loss or op.target in cuts.MATMULS[:2]):
+                if not (in_loss or _is_linear(op)):
                     raise _Blocked(f"{op.describe()} sums over what would be split", position)
                 ended = True
         for old, written in op.writes:
@@ -118,3 +119,8 @@ def _follow(
     if not ended:
         raise _Blocked("its result leaves the step whole", len(graph.ops))
     return {name: chunk for name, chunk in weights.items() if name in new}
+
+
+def _is_linear(op: Op) -> bool:
+    """Whether it multiplies two matrices, and not two batches of them."""
+    return op.facts.shards is Shards.MATMUL and op.facts.tiles is Tiles.MATMUL

@@ -17,7 +17,6 @@ from dataclasses import dataclass, field, replace
 
 from partitioner.passes.ir import Graph, Op, Phase, Ref
 from partitioner.passes.ops import ACCUMULATE, CAST, aten
-from partitioner.passes.parallel.cuts import is_attention
 from partitioner.passes.parallel.rewriting import Home, Part, Values, beside, with_refs
 from partitioner.passes.parallel.states import Stages, covers, deliver
 from partitioner.runtime.kernels.collectives import mark, receive, send
@@ -256,8 +255,8 @@ class StagePass(Values):
 
 def _draws_by_shape(op: Op) -> bool:
     """Whether zeros would make it draw as many numbers. Someone else's op is taken to."""
-    name = op.facts.name
-    return "dropout" in name or "." in name or is_attention(op) or (len(op.reads) == 1 and bool(op.writes))
+    dropout = op.target is aten.native_dropout.default or op.facts.dropout is not None
+    return dropout or op.facts.foreign or (len(op.reads) == 1 and bool(op.writes))
 
 
 def _in_head(step: _Step) -> bool:

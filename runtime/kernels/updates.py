@@ -1,17 +1,14 @@
-"""Optimizer updates as one op per parameter. All take `(param, grad, first, second, scale, h, shown)`.
+"""Optimizer updates as one op per parameter. All take the fields of `Update`.
 
-`first` and `second` are the moments. The gradient is multiplied by `scale`, and is left unchanged. If `param` is
-a float32 master copy, `shown` is the model's own 16-bit weight, which is written too.
-
-State as `torch.optim` keeps it is updated by PyTorch's ops, with eager's arithmetic, bit for bit. Those need one
-temporary, which the op returns so that plans and ledgers count it. Any other state takes one fused kernel, and so
-does this under `fuse`.
+On a GPU an update is one pass of our Triton kernel, and on the host one of our numba kernel. `twin` is the same in
+PyTorch's ops. For state as `torch.optim` keeps it, that is eager's own arithmetic, bit for bit, with one temporary.
+It runs where Triton cannot compile, and on the devices that compute on the CPU unless `one_pass` is set.
 """
 
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,10 +16,12 @@ import torch
 from partitioner.runtime import private
 from partitioner.runtime.kernels.books import SIGNED, UNSIGNED
 from partitioner.runtime.kernels.coded import block_of, decode_twin, encode_twin
+from partitioner.runtime.kernels.compilers import triton_compiles
 from partitioner.runtime.layout import Layout
 
-GRAD, FIRST, SECOND, SCALE, SHOWN = 1, 2, 3, 4, 6
+GRAD, FIRST, SECOND, SCALE, HYPER, SHOWN, THIRD = range(1, 8)
 BOOKS = SIGNED, UNSIGNED  # of the first and the second moment
+MAX_TOGETHER = 256  # updates in one launch
 Maybe = torch.Tensor | None
 
 
@@ -35,6 +34,8 @@ class AdamStep(NamedTuple):
     decoupled: bool
     step: float
     foreach: bool  # whether eager would use the foreach kernels, which round differently on CUDA
+    maximize: bool = False
+    fused: bool = False  # whether eager would use its fused kernel, which rounds 16-bit state only at the end
 
     @property
     def step_size(self) -> float:
@@ -59,6 +60,8 @@ class SgdStep(NamedTuple):
     weight_decay: float
     nesterov: bool
     foreach: bool
+    maximize: bool = False
+    fused: bool = False
 
     @property
     def constants(self) -> tuple[float, ...]:
@@ -70,15 +73,16 @@ Hyper = AdamStep | SgdStep
 
 class Update(NamedTuple):
     param: torch.Tensor
-    grad: torch.Tensor
-    first: Maybe
+    grad: torch.Tensor  # it is multiplied by `scale`, and is left unchanged
+    first: Maybe  # the moments
     second: Maybe
     scale: Maybe
     h: Hyper
-    shown: Maybe
+    shown: Maybe = None  # if `param` is a float32 master copy: the model's own 16-bit weight, which is written too
+    third: Maybe = None  # for AMSGrad: the largest second moment so far, which is never coded
 
     @property
-    def target(self) -> Callable[..., Maybe]:
+    def target(self) -> Callable[..., None]:
         return adam if isinstance(self.h, AdamStep) else sgd
 
     @property
@@ -88,18 +92,28 @@ class Update(NamedTuple):
 
     @property
     def tensors(self) -> list[torch.Tensor]:
-        return [t for t in (self.param, self.grad, self.first, self.second, self.shown) if t is not None]
+        return [t for t in (self.param, self.grad, self.first, self.second, self.shown, self.third) if t is not None]
+
+    @property
+    def plain(self) -> bool:
+        """Whether the state is as `torch.optim` would keep it."""
+        return self.shown is None and (self.first is None or self.first.dtype == self.param.dtype)
+
+    @property
+    def rounds_often(self) -> bool:
+        """Whether eager would round each intermediate result to 16 bits."""
+        return self.plain and self.param.dtype.itemsize == 2 and not self.h.fused
 
     def detached(self) -> Update:
         return Update._make(item.detach() if isinstance(item, torch.Tensor) else item for item in self)
 
 
-def adam(*operands: Any, scratch: Maybe = None, one_pass: bool = False) -> Maybe:
-    return _update(*operands, scratch=scratch, one_pass=one_pass)
+def adam(*operands: Any, one_pass: bool = False) -> None:
+    together([operands], one_pass=one_pass)
 
 
-def sgd(*operands: Any, scratch: Maybe = None, one_pass: bool = False) -> Maybe:
-    return _update(*operands, scratch=scratch, one_pass=one_pass)
+def sgd(*operands: Any, one_pass: bool = False) -> None:
+    together([operands], one_pass=one_pass)
 
 
 def hand_over(param: torch.Tensor, newer: torch.Tensor, *unused: None) -> None:
@@ -107,104 +121,133 @@ def hand_over(param: torch.Tensor, newer: torch.Tensor, *unused: None) -> None:
     param.copy_(newer)
 
 
-def needs_scratch(param: torch.Tensor, first: Maybe, shown: Maybe) -> bool:
-    """Whether the state is as `torch.optim` would keep it."""
-    return shown is None and (first is None or first.dtype == param.dtype)
-
-
-def _update(
-    param: torch.Tensor, grad: torch.Tensor, first: Maybe, second: Maybe, scale: Maybe, h: Hyper, shown: Maybe = None,
-    *, scratch: Maybe, one_pass: bool,
-) -> Maybe:  # fmt: skip
-    if not one_pass and needs_scratch(param, first, shown):
-        return _like_eager(param, grad, first, second, scale, h, scratch)
-    if type(param) is torch.Tensor:  # and not a fake one
-        fused(param, grad, first, second, scale, h, shown)
-    return None
+def together(
+    rows: Sequence[Sequence[Any]], one_pass: bool = False, empty: Callable[[torch.Tensor], torch.Tensor] | None = None
+) -> None:
+    """Updates with the same numbers, scale and dtypes. `empty` gives a temporary like a tensor."""
+    updates = [Update(*row) for row in rows]
+    param = updates[0].param
+    if type(param) is not torch.Tensor:  # a fake one
+        return
+    if updates[0].plain and not (triton_compiles(param.device) if param.is_cuda else one_pass):
+        return _like_eager(updates, empty or torch.empty_like)
+    walked = [aligned(*update.tensors) for update in updates]
+    for update in (update for update, walks in zip(updates, walked, strict=True) if not walks):
+        twin(*update)
+    if updates := [update for update, walks in zip(updates, walked, strict=True) if walks]:
+        # Imported on first use: both compilers are slow to load, and Triton is not on every platform.
+        module = importlib.import_module(f"{__name__}_{'triton' if param.is_cuda else 'cpu'}")
+        with torch.cuda.device_of(param):
+            module.update_many(updates)
 
 
 def aligned(param: torch.Tensor, *others: Maybe) -> bool:
     """Whether a kernel may walk all of these in the order of their memory."""
-    layout, plain = Layout.of(param), (t for t in others if t is not None and t.dtype != torch.uint8)
+    plain = [t for t in others if t is not None and t.dtype != torch.uint8]
+    if param.is_contiguous() and all(t.is_contiguous() and t.shape == param.shape for t in plain):
+        return bool(param.numel())
+    layout = Layout.of(param)
     return bool(layout.numel) and layout.dense and all(layout.same_order(Layout.of(t)) for t in plain)
 
 
-def fused(
-    param: torch.Tensor, grad: torch.Tensor, first: Maybe, second: Maybe, scale: Maybe, h: Hyper, shown: Maybe
-) -> None:
-    if not aligned(param, grad, first, second, shown):
-        return twin(param, grad, first, second, scale, h, shown)
-    # Imported on first use: both compilers are slow to load, and Triton is not on every platform.
-    module = importlib.import_module(f"{__name__}_{'triton' if param.is_cuda else 'cpu'}")
-    with torch.cuda.device_of(param):
-        module.update(param, grad, first, second, scale, h, shown)
-
-
-def twin(
-    param: torch.Tensor, grad: torch.Tensor, first: Maybe, second: Maybe, scale: Maybe, h: Hyper, shown: Maybe = None
-) -> None:
+def twin(*operands: Any) -> None:
     """What the fused kernels compute, on any device and in any layout. Blocks follow the parameter's memory."""
-    if needs_scratch(param, first, shown):
-        _like_eager(param, grad, first, second, scale, h)
-        return
+    update = Update(*operands)
+    if update.plain:
+        return _like_eager([update], torch.empty_like)
+    _widened(update)
+
+
+def _widened(update: Update) -> None:
+    param, shown = update.param, update.shown
     wide = param.to(torch.promote_types(param.dtype, torch.float32))
     if shown is not None:  # someone else wrote these weights since the last update
         wide.copy_(wide.where(wide.to(shown.dtype) == shown, shown))
 
     def moment(stored: Maybe, position: int) -> Maybe:
         if stored is None or stored.dtype != torch.uint8:
-            return stored
+            return None if stored is None else stored.to(wide.dtype)
         return decode_twin(stored, BOOKS[position], wide.numel(), wide.dtype).as_strided(wide.shape, wide.stride())
 
-    moments = moment(first, 0), moment(second, 1)
-    _like_eager(wide, grad, *moments, scale, h)
-    for stored, values, book in zip((first, second), moments, BOOKS, strict=True):
-        if stored is not None and values is not None and values is not stored:
+    state = update.first, update.second, update.third
+    first, second, third = moments = [moment(stored, position) for position, stored in enumerate(state)]
+    _like_eager([Update(wide, update.grad, first, second, update.scale, update.h, None, third)], torch.empty_like)
+    for stored, values, book in zip(state, moments, (*BOOKS, None), strict=True):
+        if stored is None or values is None or values is stored:
+            continue
+        if book is not None and stored.dtype == torch.uint8:
             # A weight that has stopped being finite shows its own failure, and must not spoil its block.
             values.masked_fill_(~wide.isfinite(), 0)
-            stored.copy_(encode_twin(values.as_strided((values.numel(),), (1,)), book, block_of(stored)))
+            values = encode_twin(values.as_strided((values.numel(),), (1,)), book, block_of(stored))
+        stored.copy_(values)
     param.copy_(wide)
     if shown is not None:
         shown.copy_(wide)
 
 
-def _like_eager(
-    param: torch.Tensor, grad: torch.Tensor, first: Any, second: Any, scale: Maybe, h: Hyper, scratch: Maybe = None
-) -> Maybe:
+def _like_eager(updates: Sequence[Update], empty: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    h, scale = updates[0].h, updates[0].scale
+
     def apply(name: str, *operands: Any, **options: Any) -> None:
         if h.foreach:
-            lists = ([x] if isinstance(x, torch.Tensor) else x for x in operands)
-            private.foreach(name)(*lists, **options)
-        else:
-            getattr(operands[0], name)(*operands[1:], **options)
+            private.foreach(name)(*operands, **options)
+            return
+        for row in zip(*(x if type(x) is list else [x] * len(updates) for x in operands), strict=True):
+            getattr(row[0], name)(*row[1:], **options)
 
-    scratch = torch.empty_like(param) if scratch is None else scratch
+    params, grads, firsts, seconds, *_, thirds = map(list, zip(*updates, strict=True))
+    scratch = list(map(empty, params))  # all memory is taken before anything is written
+    step = torch.full((), getattr(h, "step", 0), dtype=torch.float32, device=params[0].device) if h.fused else None
+    natively = h.fused and all(aligned(*update.tensors) for update in updates)
     penalty = h.weight_decay != 0 and not (isinstance(h, AdamStep) and h.decoupled)
-    if scale is not None or penalty or grad.dtype != param.dtype or (isinstance(h, SgdStep) and h.nesterov):
-        grad = scratch.copy_(grad)
+    changed = not natively and (penalty or h.maximize or (isinstance(h, SgdStep) and h.nesterov))
+    if changed or scale is not None or grads[0].dtype != params[0].dtype:
+        apply("copy_", scratch, grads)
+        grads = scratch
     if scale is not None:
-        grad.mul_(scale)
+        apply("mul_", grads, scale.to(params[0].device) if h.foreach else scale)
+    if natively:
+        return _as_pytorch_fuses(params, grads, firsts, seconds, thirds, h, step)
+    if h.maximize:
+        apply("neg_", grads)
     if penalty:
-        apply("add_", grad, param, alpha=h.weight_decay)
+        apply("add_", grads, params, alpha=h.weight_decay)
     elif h.weight_decay != 0:
-        apply("mul_", param, 1 - h.lr * h.weight_decay)
+        apply("mul_", params, 1 - h.lr * h.weight_decay)
     if isinstance(h, SgdStep):
-        _descend(apply, param, grad, first, h)
-        return scratch
-    apply("lerp_", first, grad, 1 - h.beta1)
-    apply("mul_", second, h.beta2)
-    apply("addcmul_", second, grad, grad, value=1 - h.beta2)
-    torch.sqrt(second, out=scratch)
+        return _descend(apply, params, grads, None if firsts[0] is None else firsts, h)
+    apply("lerp_", firsts, grads, 1 - h.beta1)
+    apply("mul_", seconds, h.beta2)
+    apply("addcmul_", seconds, grads, grads, value=1 - h.beta2)
+    if thirds[0] is not None:
+        apply("clamp_min_", thirds, seconds)
+        seconds = thirds
+    if h.foreach:  # it has no form that writes into given memory
+        apply("copy_", scratch, seconds)
+        apply("sqrt_", scratch)
+    for second, root in () if h.foreach else zip(seconds, scratch, strict=True):
+        torch.sqrt(second, out=root)
     apply("div_", scratch, h.root_correction)
     apply("add_", scratch, h.eps)
-    apply("addcdiv_", param, first, scratch, value=-h.step_size)
-    return scratch
+    apply("addcdiv_", params, firsts, scratch, value=-h.step_size)
 
 
-def _descend(apply: Callable[..., None], param: torch.Tensor, grad: torch.Tensor, velocity: Maybe, h: SgdStep) -> None:
-    if velocity is not None:
-        apply("mul_", velocity, h.momentum)
-        apply("add_", velocity, grad, alpha=1 - h.dampening)
+def _as_pytorch_fuses(params: Any, grads: Any, firsts: Any, seconds: Any, thirds: Any, h: Hyper, step: Maybe) -> None:
+    firsts, thirds = ([] if tensors[0] is None else tensors for tensors in (firsts, thirds))
+    shared = {"lr": h.lr, "weight_decay": h.weight_decay, "maximize": h.maximize}
+    if isinstance(h, SgdStep):
+        own = {"momentum": h.momentum, "dampening": h.dampening, "nesterov": h.nesterov, "is_first_step": False}
+        private.fused_optimizer("sgd")(params, grads, firsts, **shared, **own)
+        return
+    own = {"beta1": h.beta1, "beta2": h.beta2, "eps": h.eps, "amsgrad": bool(thirds)}
+    kernel = private.fused_optimizer("adamw" if h.decoupled else "adam")
+    kernel(params, grads, firsts, seconds, thirds, [step] * len(params), **shared, **own)
+
+
+def _descend(apply: Callable[..., None], params: Any, grads: Any, velocities: Any, h: SgdStep) -> None:
+    if velocities is not None:
+        apply("mul_", velocities, h.momentum)
+        apply("add_", velocities, grads, alpha=1 - h.dampening)
         if h.nesterov:
-            apply("add_", grad, velocity, alpha=h.momentum)
-    apply("add_", param, grad if velocity is None or h.nesterov else velocity, alpha=-h.lr)
+            apply("add_", grads, velocities, alpha=h.momentum)
+    apply("add_", params, grads if velocities is None or h.nesterov else velocities, alpha=-h.lr)

@@ -24,7 +24,7 @@ from partitioner.runtime.kernels.lanes import (
     store_scale,
     stream_line,
 )
-from partitioner.runtime.kernels.updates import Hyper, Maybe, aligned, twin
+from partitioner.runtime.kernels.updates import Hyper, Maybe, Update, aligned, twin
 from partitioner.runtime.workers import Job, Workers
 
 # A smaller tile spends more time in Python than in the kernel. A larger one delays its transfer.
@@ -45,7 +45,18 @@ def _stored(value: Any, array: Any) -> Any:
 
 
 @_part
-def _step(p: Any, g: Any, j: Any, like: Any, first: Any, second: Any, k: Any) -> Any:
+def _largest(v: Any, third: Any, i: Any) -> Any:
+    """AMSGrad divides by the largest second moment so far."""
+    if third is None:
+        return v
+    old = widen(third[i])
+    top = old if old > v or old != old else v
+    third[i] = narrow(top, third)
+    return top
+
+
+@_part
+def _step(p: Any, g: Any, j: Any, like: Any, first: Any, second: Any, third: Any, i: Any, k: Any) -> Any:
     """The new weight and moments. Adam has two moments, and SGD one or none."""
     scale, penalty, rate = k[:3]
     g = _stored(_stored(g, like) * scale, like)
@@ -60,7 +71,7 @@ def _step(p: Any, g: Any, j: Any, like: Any, first: Any, second: Any, k: Any) ->
     decay, weight1, beta2, weight2, correction, eps = k[3:]
     m = _stored(m + weight1 * (g - m), like)
     v = _stored(_stored(widen(second[j]) * beta2, like) + weight2 * g * g, like)
-    denominator = _stored(_stored(_stored(np.sqrt(v), like) * correction, like) + eps, like)
+    denominator = _stored(_stored(_stored(np.sqrt(_largest(v, third, i)), like) * correction, like) + eps, like)
     return _stored(p * decay, like) - rate * m / denominator, m, v
 
 
@@ -98,11 +109,12 @@ def _send(copy: Any, start: Any, count: Any, staged: Any) -> None:
 
 @_part
 def _stretch(
-    start: Any, count: Any, param: Any, grad: Any, first: Any, second: Any, shown: Any, staged: Any, like: Any, k: Any,
+    start: Any, count: Any, param: Any, grad: Any, first: Any, second: Any, shown: Any, third: Any, staged: Any,
+    like: Any, k: Any,
 ) -> None:  # fmt: skip
     for j in range(count):
         i = start + j
-        p, m, v = _step(_weight(i, param, shown), widen(grad[i]), i, like, first, second, k)
+        p, m, v = _step(_weight(i, param, shown), widen(grad[i]), i, like, first, second, third, i, k)
         _put(param, i, p)
         _put(first, i, m)
         _put(second, i, v)
@@ -112,7 +124,7 @@ def _stretch(
 
 @_kernel(_nrt=False)
 def _tile(
-    param: Any, grad: Any, first: Any, second: Any, shown: Any, copy: Any, staged: Any, like: Any, k: Any
+    param: Any, grad: Any, first: Any, second: Any, shown: Any, third: Any, copy: Any, staged: Any, like: Any, k: Any
 ) -> None:
     """In stretches of a fixed length, because the CPU's own prefetcher falls behind on this many streams."""
     full, rest = _index(STRETCH), _index(len(param) % STRETCH)
@@ -125,9 +137,10 @@ def _tile(
             _fetch(first, ahead)
             _fetch(second, ahead)
             _fetch(shown, ahead)
-        _stretch(start, full, param, grad, first, second, shown, staged, like, k)
+            _fetch(third, ahead)
+        _stretch(start, full, param, grad, first, second, shown, third, staged, like, k)
         _send(copy, start, full, staged)
-    _stretch(end, rest, param, grad, first, second, shown, staged, like, k)
+    _stretch(end, rest, param, grad, first, second, shown, third, staged, like, k)
     _send(copy, end, rest, staged)
     fence()
 
@@ -181,8 +194,8 @@ _decode_second, _encode_second = _block_codec(False)
 
 @_kernel(_nrt=False)
 def _coded_tile(
-    param: Any, grad: Any, rows1: Any, rows2: Any, shown: Any, copy: Any, first: Any, second: Any, spare: Any,
-    block: Any, k: Any,
+    param: Any, grad: Any, rows1: Any, rows2: Any, shown: Any, third: Any, copy: Any, first: Any, second: Any,
+    spare: Any, block: Any, k: Any,
 ) -> None:  # fmt: skip
     """Each block's moments are decoded into `first` and `second`, which stay in the cache, and coded again."""
     huge, zero = np.float32(HUGE), np.float32(0)
@@ -199,7 +212,7 @@ def _coded_tile(
         _decode_second(rows2, at, block, second, spare)
         for j in range(count):
             i = start + j
-            p, m, v = _step(_weight(i, param, shown), widen(grad[i]), j, first, first, second, k)
+            p, m, v = _step(_weight(i, param, shown), widen(grad[i]), j, first, first, second, third, i, k)
             finite = abs(p) < np.float32(np.inf)
             _put(param, i, p)
             _put(first, j, min(max(m, -huge), huge) if finite else zero)
@@ -227,6 +240,7 @@ def tiles(
     scale: Maybe,
     h: Hyper | None,
     shown: Maybe = None,
+    third: Maybe = None,
     *,
     copy: Maybe = None,
     threads: int = 1,
@@ -236,26 +250,27 @@ def tiles(
     Each job comes with the share of the parameter that is done once it and those before it have run.
     No value is read until a job runs.
     """
-    if not aligned(param, grad, first, second, shown, copy):
+    if not aligned(param, grad, first, second, shown, third, copy):
 
         def strided() -> None:
-            param.copy_(grad) if h is None else twin(param, grad, first, second, scale, h, shown)
+            param.copy_(grad) if h is None else twin(param, grad, first, second, scale, h, shown, third)
             if copy is not None:
                 copy.copy_(param)
 
         return [(1.0, strided)]
 
     block = block_of(first) if first is not None and first.dtype == torch.uint8 else 0
-    arrays: list[Any] = [None if t is None else as_array(t) for t in (param, grad, first, second, shown, copy)]
+    arrays: list[Any] = [None if t is None else as_array(t) for t in (param, grad, first, second, shown, third, copy)]
 
     def run(start: int, stop: int) -> None:
         parts = [None if array is None else array[start:stop] for array in arrays]
         if h is None:
             return _hand_over_tile(parts[0], parts[1], parts[-1])  # type: ignore[no-any-return]
-        k = tuple(map(np.float32, (1.0 if scale is None else scale.item(), *h.constants)))
+        k = tuple(map(np.float32, ((1.0 if scale is None else scale.item()) * (-1 if h.maximize else 1), *h.constants)))
         if not block:
             staged = None if copy is None else np.empty(STRETCH, arrays[-1].dtype)
-            return _tile(*parts, staged, parts[0 if first is None else 2], k)  # type: ignore[no-any-return]
+            like = np.empty(0, np.float32) if h.fused else parts[0 if first is None else 2]
+            return _tile(*parts, staged, like, k)  # type: ignore[no-any-return]
         parts[2:4] = (None if rows is None else rows[start // block * (block + SCALE_BYTES) :] for rows in arrays[2:4])
         scratch = [None if rows is None else np.zeros(max(block, LANES), np.float32) for rows in arrays[2:4]]
         _coded_tile(*parts, *scratch, np.zeros(LANES, np.uint8), _index(block), k)
@@ -286,5 +301,9 @@ def run_jobs(jobs: Sequence[Job]) -> None:
 
 
 def update(*operands: Any) -> None:
-    jobs = [job for _, job in tiles(*operands, threads=torch.get_num_threads())]
+    update_many([Update(*operands)])
+
+
+def update_many(updates: Sequence[Update]) -> None:
+    jobs = [job for one in updates for _, job in tiles(*one, threads=torch.get_num_threads())]
     jobs[0]() if len(jobs) == 1 else run_jobs(jobs)

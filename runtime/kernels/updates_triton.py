@@ -1,17 +1,24 @@
 """The fused updates in Triton: decode, update and code again in registers, so that each byte moves once."""
 
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
 import torch
 import triton
 import triton.language as tl
 
 from partitioner.runtime.kernels import coded, dynamic
 from partitioner.runtime.kernels.coded_triton import load_scales, narrowed
-from partitioner.runtime.kernels.updates import Hyper, Maybe
+from partitioner.runtime.kernels.updates import MAX_TOGETHER, Update
 
 TILE = 1024  # elements per program, unless a block is larger
 ELEMENTS_PER_WARP = 128
+ALONE_NUMEL = 1 << 22  # a parameter this large fills the card, and its own launch knows how its tensors are aligned
 REGISTERS = 64  # per thread and TILE. Left to itself, Triton 3.6's assembler aims for 48 and spills.
 
+_SLOTS = tl.constexpr(MAX_TOGETHER)
 _SCALE_BYTES, _TINY, _HUGE = (tl.constexpr(x) for x in (coded.SCALE_BYTES, coded.TINY, coded.HUGE))
 _ZERO_CODE, _BASE, _ALMOST_TWO = (tl.constexpr(x) for x in (dynamic.ZERO_CODE, dynamic.BASE, dynamic.ALMOST_TWO))
 _ENDS, _GAINS, _SLOPES, _OFFSETS = (
@@ -61,34 +68,46 @@ def _encode(
 
 
 @triton.jit
-def update_kernel(
+def _stored(x: tl.tensor, param: tl.tensor, ROUNDS: tl.constexpr) -> tl.tensor:
+    """Round as eager does when it writes an intermediate result in the parameter's dtype."""
+    return narrowed(x, param).to(tl.float32) if ROUNDS else x
+
+
+@triton.jit
+def _update_tile(
     param: tl.tensor, grad: tl.tensor, first: tl.tensor, second: tl.tensor, scale: tl.tensor, shown: tl.tensor,
-    numel: tl.int64, first_block: tl.int64, penalty: tl.float32, rate: tl.float32, k0: tl.float32, k1: tl.float32,
-    k2: tl.float32, k3: tl.float32, k4: tl.float32, k5: tl.float32, CODED: tl.constexpr, BLOCK: tl.constexpr,
-    ROWS: tl.constexpr,
+    third: tl.tensor, numel: tl.int64, first_block: tl.int64, sign: tl.float32, penalty: tl.float32, rate: tl.float32,
+    k0: tl.float32, k1: tl.float32, k2: tl.float32, k3: tl.float32, k4: tl.float32, k5: tl.float32,
+    CODED: tl.constexpr, ROUNDS: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The numbers are the step's `constants`. tl.tensor of `first`, `second`, `scale` and `shown` may be None."""
-    blocks = (first_block + tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    blocks = (first_block + tl.arange(0, ROWS))[:, None]
     offsets = blocks * BLOCK + tl.arange(0, BLOCK)[None, :]
     inside, present, starts = offsets < numel, blocks * BLOCK < numel, blocks * (BLOCK + _SCALE_BYTES)
     p = tl.load(param + offsets, mask=inside, other=0.0).to(tl.float32)
     if shown is not None:
         seen = tl.load(shown + offsets, mask=inside, other=0.0).to(tl.float32)
         p = tl.where(narrowed(p, shown).to(tl.float32) == seen, p, seen)
-    g = tl.load(grad + offsets, mask=inside, other=0.0).to(tl.float32)
+    g = tl.load(grad + offsets, mask=inside, other=0.0).to(tl.float32) * sign
     if scale is not None:
-        g *= tl.load(scale).to(tl.float32)
-    g = tl.where(penalty != 0, g + penalty * p, g)
+        g = _stored(g * tl.load(scale).to(tl.float32), param, ROUNDS)
+    g = tl.where(penalty != 0, _stored(g + penalty * p, param, ROUNDS), g)
     if first is not None:
         m = _decode(first, starts, present, BLOCK, 1) if CODED else tl.load(first + offsets, mask=inside, other=0.0)
+        m = m.to(tl.float32)
     if second is not None:
         v = _decode(second, starts, present, BLOCK, 0) if CODED else tl.load(second + offsets, mask=inside, other=0.0)
-        m += k1 * (g - m)
-        v = v * k2 + k3 * g * g
-        p = p * k0 - rate * m / (tl.sqrt_rn(v) * k4 + k5)
+        m = _stored(m + k1 * (g - m), param, ROUNDS)
+        v = _stored(_stored(v.to(tl.float32) * k2, param, ROUNDS) + k3 * g * g, param, ROUNDS)
+        top = v
+        if third is not None:
+            top = tl.load(third + offsets, mask=inside, other=0.0).to(tl.float32)
+            top = tl.where((top > v) | (top != top), top, v)
+            tl.store(third + offsets, narrowed(top, third), mask=inside)
+        root = _stored(_stored(tl.sqrt_rn(top), param, ROUNDS) * k4, param, ROUNDS)
+        p = _stored(p * k0, param, ROUNDS) - rate * m / _stored(root + k5, param, ROUNDS)
     elif first is not None:
-        m = m * k0 + k1 * g
-        p -= rate * tl.where(k2 != 0, g + k0 * m, m)
+        m = _stored(_stored(m * k0, param, ROUNDS) + k1 * g, param, ROUNDS)
+        p -= rate * tl.where(k2 != 0, _stored(g + k0 * m, param, ROUNDS), m)
     else:
         p -= rate * g
     tl.debug_barrier()  # several threads read each scale, and one of them is about to overwrite it
@@ -102,9 +121,40 @@ def update_kernel(
             _encode(second, starts, present, tl.where(kept, tl.minimum(v, _HUGE), 0.0), BLOCK, 0)
     else:
         if first is not None:
-            tl.store(first + offsets, m, mask=inside)
+            tl.store(first + offsets, narrowed(m, first), mask=inside)
         if second is not None:
-            tl.store(second + offsets, v, mask=inside)
+            tl.store(second + offsets, narrowed(v, second), mask=inside)
+
+
+@triton.jit
+def update_kernel(
+    param: tl.tensor, grad: tl.tensor, first: tl.tensor, second: tl.tensor, scale: tl.tensor, shown: tl.tensor,
+    third: tl.tensor, table: tl.tensor, numel: tl.int64, first_block: tl.int64, sign: tl.float32, penalty: tl.float32,
+    rate: tl.float32, k0: tl.float32, k1: tl.float32, k2: tl.float32, k3: tl.float32, k4: tl.float32, k5: tl.float32,
+    CODED: tl.constexpr, ROUNDS: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    """The numbers are the step's `constants`. Any tensor but `param` and `grad` may be None.
+
+    With a `table` it updates several parameters, and the other tensors only give their types. The table's rows are
+    each parameter's first program, its length, and the addresses of its tensors.
+    """
+    program, count = tl.program_id(0).to(tl.int64), numel
+    if table is not None:
+        entry = table + tl.sum((tl.load(table + tl.arange(0, _SLOTS)) <= program).to(tl.int32), axis=0) - 1
+        program, count = program - tl.load(entry), tl.load(entry + _SLOTS)
+        param, grad = tl.load(entry + 2 * _SLOTS).to(param.dtype), tl.load(entry + 3 * _SLOTS).to(grad.dtype)
+        if first is not None:
+            first = tl.load(entry + 4 * _SLOTS).to(first.dtype)
+        if second is not None:
+            second = tl.load(entry + 5 * _SLOTS).to(second.dtype)
+        if shown is not None:
+            shown = tl.load(entry + 6 * _SLOTS).to(shown.dtype)
+        if third is not None:
+            third = tl.load(entry + 7 * _SLOTS).to(third.dtype)
+    _update_tile(
+        param, grad, first, second, scale, shown, third, count, first_block + program * ROWS, sign, penalty, rate,
+        k0, k1, k2, k3, k4, k5, CODED, ROUNDS, BLOCK, ROWS,
+    )  # fmt: skip
 
 
 def shape(block: int) -> dict[str, int]:
@@ -113,20 +163,35 @@ def shape(block: int) -> dict[str, int]:
     return {"BLOCK": block, "ROWS": max(1, TILE // block), "num_warps": warps, "maxnreg": REGISTERS * tiles}
 
 
-def update(
-    param: torch.Tensor,
-    grad: torch.Tensor,
-    first: Maybe,
-    second: Maybe,
-    scale: Maybe,
-    h: Hyper,
-    shown: Maybe = None,
-    first_block: int = 0,
-) -> None:
-    """Moments are coded or float32. Blocks before `first_block` are left alone."""
+def update(*operands: Any, first_block: int = 0) -> None:
+    """Blocks before `first_block` are left alone."""
+    _launch([Update(*operands)], first_block)
+
+
+def update_many(updates: Sequence[Update]) -> None:
+    """They have the same numbers, scale and dtypes. The small ones share a launch."""
+    if small := [one for one in updates if one.param.numel() < ALONE_NUMEL]:
+        _launch(small)
+    for one in updates:
+        if one.param.numel() >= ALONE_NUMEL:
+            _launch([one])
+
+
+def _launch(updates: Sequence[Update], first_block: int = 0) -> None:
+    param, grad, first, second, scale, h, shown, third = updates[0]
     block = coded.block_of(first) if first is not None and first.dtype == torch.uint8 else 0
     options = shape(block or TILE)
-    grid = (triton.cdiv(triton.cdiv(param.numel(), options["BLOCK"]) - first_block, options["ROWS"]),)
+    counts = [one.param.numel() for one in updates]
+    programs = (-((first_block - -(-count // options["BLOCK"])) // options["ROWS"]) for count in counts)
+    *starts, total = itertools.accumulate(programs, initial=0)
+    table = None
+    if len(updates) > 1:
+        tensors = ((one.param, one.grad, one.first, one.second, one.shown, one.third) for one in updates)
+        rows = np.full((8, MAX_TOGETHER), total, dtype=np.int64)
+        rows[:2, : len(updates)] = starts, counts
+        rows[2:, : len(updates)] = np.array([[0 if t is None else t.data_ptr() for t in row] for row in tensors]).T
+        table = torch.from_numpy(rows).to(param.device, non_blocking=True)  # CUDA copies pageable memory at the call
     scale = None if scale is None else scale.to(param.device)
-    operands = param, grad, first, second, scale, shown, param.numel(), first_block
-    update_kernel[grid](*operands, *map(float, h.constants), bool(block), **options, enable_fp_fusion=True)
+    operands = param, grad, first, second, scale, shown, third, table, counts[0], first_block
+    numbers = -1.0 if h.maximize else 1.0, *map(float, h.constants)
+    update_kernel[(total,)](*operands, *numbers, bool(block), updates[0].rounds_often, **options, enable_fp_fusion=True)

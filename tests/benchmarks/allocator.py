@@ -62,7 +62,7 @@ def reserved_bytes(plan):
         for item in part.compiled.schedule.instructions:
             if isinstance(item, Step):
                 held.update({new: held.pop(old, None) for old, new in item.op.writes})
-                held.update({name: allocator.allocate(values[name].size or 512) for name in item.fresh})
+                held.update({name: allocator.allocate(values[name].size or 512) for name in item.op.fresh})
             elif isinstance(item, Move) and item.action is Action.FREE and held[item.value]:
                 allocator.free(held.pop(item.value))
         for block in filter(None, held.values()):
