@@ -1,12 +1,14 @@
 PYTHON ?= python3
 VENV ?= .venv
+CUDA_VENV ?= $(VENV)-cuda
 CONSTRAINTS ?= constraints.txt
 BIN := $(VENV)/bin
 # Compiling every module of every package takes minutes, so Python compiles and keeps those that are imported.
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/pip install -q --no-compile -c $(CONSTRAINTS)
+STAND_IN := PYTHON=$(CUDA_VENV)/bin/python tests/cuda_standin/run
 
-.PHONY: demo plan test test-all test-gpu lint bench bench-peers bench-gpu
+.PHONY: demo plan test test-slow test-all test-cuda test-gpu lint bench bench-peers bench-cuda bench-gpu
 
 demo: $(VENV)/installed
 	$(BIN)/partitioner demo $(ARGS)
@@ -18,8 +20,15 @@ plan: $(VENV)/installed
 test: $(VENV)/dev
 	$(BIN)/pytest -q -n auto --maxprocesses 4 -m "not slow" $(ARGS)
 
+test-slow: $(VENV)/dev
+	$(BIN)/pytest -q -n auto --maxprocesses 4 -m slow $(ARGS)
+
 test-all: $(VENV)/dev
 	$(BIN)/pytest -q -n auto --maxprocesses 4 $(ARGS)
+
+# PyTorch's CUDA build under the stand-in driver, which gives each process a card of its own. It needs no GPU.
+test-cuda: $(CUDA_VENV)/installed
+	$(STAND_IN) $(CUDA_VENV)/bin/pytest -q -n auto --maxprocesses 4 -m "gpu or (versions and not slow)" $(ARGS)
 
 # One process, because these tests read the CUDA allocator's peak.
 test-gpu: $(VENV)/dev
@@ -53,6 +62,11 @@ bench: $(VENV)/dev
 	$(BIN)/python tests/benchmarks/experts.py
 	$(BIN)/python tests/benchmarks/tiered.py
 
+bench-cuda: $(CUDA_VENV)/installed
+	STANDIN_VALUES=0 $(STAND_IN) $(CUDA_VENV)/bin/python tests/benchmarks/on_cuda.py full-card
+	STANDIN_VALUES=0 STANDIN_MIB=491520 $(STAND_IN) $(CUDA_VENV)/bin/python tests/benchmarks/on_cuda.py launches
+	$(STAND_IN) $(CUDA_VENV)/bin/python tests/benchmarks/on_cuda.py trainer
+
 # It uses whichever of deepspeed, bitsandbytes and liger-kernel are installed. ARGS="--device virtual" rehearses.
 bench-gpu: $(VENV)/dev
 	PATH="$(abspath $(BIN)):$$PATH" PYTHONPATH=tests $(BIN)/python tests/benchmarks/gpu.py $(ARGS)
@@ -71,6 +85,13 @@ $(VENV)/dev: pyproject.toml $(CONSTRAINTS)
 	$(PYTHON) -m venv $(VENV)
 	$(INSTALL) -e ".[test,lint]"
 	touch $@ $(VENV)/installed
+
+# The CUDA build names its own Triton.
+$(CUDA_VENV)/installed: pyproject.toml $(CONSTRAINTS)
+	$(PYTHON) -m venv $(CUDA_VENV)
+	grep -vE '^(torch|triton)==' $(CONSTRAINTS) > $(CUDA_VENV)/constraints.txt
+	$(CUDA_VENV)/bin/pip install -q --no-compile -c $(CUDA_VENV)/constraints.txt torch==2.14.1 -e ".[test]"
+	touch $@
 
 $(VENV)/peers: $(VENV)/installed
 	DS_ACCELERATOR=cpu $(INSTALL) bitsandbytes==0.50.2 deepspeed==0.20.3 torchao==0.18.0

@@ -75,9 +75,19 @@ def join(program: Program, residency: Residency, room: int) -> Program:
         apart = t in parted or not flags.issuperset(makes.intersection(following.reads))
         if not apart and used <= room and t + 1 - first_of.get(t, t) < MAX_JOINED:
             first_of[t + 1], steps[t] = first_of.get(t, t), steps[t]._replace(joined=True)
+    for first, last in {first: last for last, first in first_of.items()}.items():
+        if steps[first].op.facts.update:  # only those of the same dtypes can share a kernel
+            group = sorted(steps[first : last + 1], key=lambda step: [str(ref.layout.dtype) for ref in step.op.refs])
+            steps[first : last + 1] = [step._replace(joined=step is not group[-1]) for step in group]
+
+    def launched_at(t: int) -> int:
+        while 0 <= t < len(steps) and steps[t].joined:
+            t += 1
+        return t
+
     for stay in residency.stays:
-        while stay.freed and 0 <= stay.last < len(steps) and steps[stay.last].joined:
-            stay.last += 1
+        stay.last = launched_at(stay.last) if stay.freed else stay.last
+    residency.host_frees = [(launched_at(t), name) for t, name in residency.host_frees]
     return replace(program, steps=tuple(steps))
 
 

@@ -29,7 +29,7 @@ Flops = enum.Enum("Flops", "PYTORCH MATMUL CONVOLUTION ATTENTION")
 # cost.py: the bytes that it passes over.
 Traffic = enum.Enum("Traffic", "ALL NONE RESULTS LOOKUP LABELS ADDED_ROWS")
 # scratch.py: what its CUDA kernel allocates while it runs. UNKNOWN is a guess, until the first run has been measured.
-Scratch = enum.Enum("Scratch", "UNKNOWN NONE COPIES MATMUL REDUCTION ATTENTION SORTED_ROWS UPDATE")
+Scratch = enum.Enum("Scratch", "UNKNOWN NONE COPIES MATMUL REDUCTION SPLIT_KEYS ATTENTION SORTED_ROWS UPDATE")
 # axes.py and samples.py: how it is cut into pieces that run one after another.
 Tiles = enum.Enum("Tiles", "WHOLE BLOCKS MATMUL ROWS REDUCTION TOTAL LOSS TABLE ADDED_ROWS SAMPLES")
 # parallel/cuts.py: how it divides among processes when an operand is split.
@@ -147,8 +147,9 @@ _row(*_backward_too(aten.convolution), flops=Flops.CONVOLUTION, tiles=Tiles.SAMP
 
 # Attention. Inductor asserts its strides on every call, and its kernels are not safe with made-up statistics.
 _ATTENTION: dict[str, Any] = {"flops": Flops.ATTENTION, "shards": Shards.HEADS, "true_strides": True}
+_row(aten._scaled_dot_product_flash_attention, fragile=Fragile.SCORES, scratch=Scratch.SPLIT_KEYS, **_ATTENTION)
 _row(
-    aten._scaled_dot_product_flash_attention, aten._scaled_dot_product_flash_attention_for_cpu,
+    aten._scaled_dot_product_flash_attention_for_cpu,
     aten._scaled_dot_product_efficient_attention, aten._scaled_dot_product_cudnn_attention,
     aten._scaled_dot_product_fused_attention_overrideable, fragile=Fragile.SCORES, **_BARE, **_ATTENTION,
 )  # fmt: skip

@@ -62,8 +62,20 @@ def insert_waits(instructions: list[Work], places: Places) -> Iterator[Instructi
     writer: dict[_Buffer, int] = {(Tier.DEVICE, name): _START for name, place in places.items() if place.device}
     readers: defaultdict[_Buffer, dict[Queue, int]] = defaultdict(dict)
     waits: defaultdict[int, list[Wait]] = defaultdict(list)
+    joined: list[tuple[int, list[_Buffer], list[_Buffer]]] = []  # steps that are launched together act as one
     for i, instruction in enumerate(instructions):
         queue, reads, writes = _accesses(instruction)
+        first = i
+        if type(instruction) is Step and (instruction.joined or joined):
+            joined.append((i, reads, writes))
+            if instruction.joined:
+                continue
+            first, reads, writes = (
+                joined[0][0],
+                [b for _, r, _ in joined for b in r],
+                [b for *_, w in joined for b in w],
+            )
+            joined = []
         if queue is None:
             for buffer in writes:
                 readers.pop(buffer, None)
@@ -83,7 +95,7 @@ def insert_waits(instructions: list[Work], places: Places) -> Iterator[Instructi
         for j in earlier:
             other, theirs = done[j]
             if clock[other] < j:
-                waits[i].append(Wait(queue, j))
+                waits[first].append(Wait(queue, j))
                 clock[:] = map(max, clock, theirs)
         seen[queue] = clock.copy()
     awaited = sorted({wait.event for group in waits.values() for wait in group})

@@ -6,8 +6,9 @@ It comes from the op's rule in the table, until a run of that kind of op has sho
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 
@@ -41,8 +42,8 @@ class ScratchModel:
             return _update(op, self.one_pass)
         if rule is Scratch.NONE or not (self.cuda or callable(rule)):
             return 0
-        if rule is Scratch.REDUCTION:
-            return rounded(_reduction(op, self.threads))
+        if rule in _BY_CARD:
+            return rounded(_BY_CARD[rule](op, self.threads))
         return rounded(math.ceil(op.evaluate(rule)) if callable(rule) else _RULES[rule](op))
 
     def corrected(self, op: Op, nbytes: int, tolerance: int) -> ScratchModel:
@@ -104,6 +105,15 @@ def _reduction(op: Op, threads: int) -> int:
     return int(MARGIN * max(min(8 * source.numel, PARTIAL_BYTES * threads), source.numel // 2))
 
 
+def _split_keys(op: Op, threads: int) -> int:
+    """With too few queries to fill the card, flash attention shares the keys out, and each share has a result."""
+    query, key = (ref.layout for ref in op.refs[:2])
+    blocks, at_once = math.prod(query.shape[:-2]) * -(-query.shape[-2] // 64), 2 * threads // 1536
+    if op.random or not 0 < blocks < 0.8 * at_once:
+        return 0
+    return min(-(-2 * at_once // blocks), -(-key.shape[-2] // 128)) * query.numel * FLOAT_BYTES * 33 // 32
+
+
 def _attention(op: Op) -> int:
     """Backward sums the queries' gradient in float32, and with grouped heads makes the keys' and values' for each."""
     grad, query, key, value = (ref.layout for ref in op.refs[:4])
@@ -143,3 +153,4 @@ _RULES = {
     Scratch.ATTENTION: _attention,
     Scratch.SORTED_ROWS: _sorted_rows,
 }
+_BY_CARD: dict[Any, Callable[[Op, int], int]] = {Scratch.REDUCTION: _reduction, Scratch.SPLIT_KEYS: _split_keys}

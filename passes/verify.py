@@ -18,8 +18,6 @@ from partitioner.runtime.events import Queue
 from partitioner.runtime.memory import whole_pages
 from partitioner.runtime.pool import pooled_bytes
 
-_ON_DEVICE = (Action.ALLOCATE, Action.FREE, Action.FETCH, Action.OFFLOAD, Action.READ, Action.WRITE)
-
 
 class ScheduleError(RuntimeError):
     """A schedule is unsafe. This is a bug in partitioner, not in the step."""
@@ -76,6 +74,8 @@ class _Checker:
 
     def check(self, instruction: Instruction) -> None:
         if isinstance(instruction, Record):
+            if self.joined is not None and instruction.queue is Queue.COMPUTE:
+                raise ScheduleError("the steps before it have not been launched yet")
             self.events[instruction.event] = dict(self.clocks[instruction.queue])
         elif isinstance(instruction, Wait):
             if instruction.event not in self.events:
@@ -146,7 +146,7 @@ class _Checker:
             self.tiers[tier][new] = self.tiers[tier].pop(old)
 
     def _move(self, action: Action, name: int) -> None:
-        if self.joined is not None and action in _ON_DEVICE:
+        if self.joined is not None:
             raise ScheduleError("it comes between steps that are launched together")
         if action in ROUTES:
             queue, source, target = ROUTES[action]

@@ -16,6 +16,7 @@ from partitioner.runtime.layout import BLOCK_BYTES
 # An expandable segment is mapped in pages: kSmallBuffer and the large segment's size in c10/core/AllocatorConfig.h.
 PAGE_BYTES = {"small": 2 << 20, "large": 20 << 20}
 SMALL_BYTES = 1 << 20  # kSmallSize: larger requests have a pool of their own
+SMALL_POOL_BYTES = 8 << 20  # of any limit, left for that pool's partly empty pages
 USEFUL_BYTES = 64 << 20  # a hole of this size serves most tensors as well as new memory would
 _ASKED = re.compile(r"Tried to allocate ([\d.]+) (bytes|KiB|MiB|GiB)")
 
@@ -107,14 +108,15 @@ class Allocator:
 
     def stranded(self, own: Collection[int]) -> Stranded:
         """If the allocations at the `own` addresses were gone."""
-        holes: list[int] = []
+        holes: dict[int, list[int]] = {page: [] for page in PAGE_BYTES.values()}
         for segment in self._segments():
             base, page, others = segment.start, segment.page, [b for b in segment.blocks if b[0] not in own]
             for start, stop in segment._replace(blocks=others).holes() if others else ():
                 whole = max(0, (stop - base) // page + (base - start) // page) if segment.expandable else 0
-                holes.append(stop - start - whole * page)
-        useful = sum(hole for hole in holes if hole >= USEFUL_BYTES)
-        return Stranded(sum(holes) - useful, useful)
+                holes[page].append(stop - start - whole * page)
+        small, large = holes.values()
+        useful = sum(hole for hole in large if hole >= USEFUL_BYTES)
+        return Stranded(sum(large) - useful + max(0, sum(small) - SMALL_POOL_BYTES), useful)
 
     def free_bytes(self) -> int:
         """That it could still reserve, but for our own limit."""

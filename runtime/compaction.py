@@ -14,13 +14,12 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 import torch
 
 from partitioner.runtime import private
-from partitioner.runtime.allocator import PAGE_BYTES, SMALL_BYTES, Allocator, Segment
+from partitioner.runtime.allocator import PAGE_BYTES, SMALL_BYTES, SMALL_POOL_BYTES, Allocator, Segment
 from partitioner.runtime.buffers import Buffer, DeviceBuffer
 from partitioner.runtime.layout import rounded
 from partitioner.runtime.slabs import Ranges
 
 PAGE = PAGE_BYTES["large"]
-SMALL_POOL_BYTES = 8 << 20  # of the limit, left for small tensors. A refusal there would empty the whole cache.
 MAX_SLIDES = 256  # for one allocation
 MAX_PARTS = 64  # that a block is copied in, when it slides by less than its length
 MOVED_AT_ONCE = 256 << 20  # out of the segments that cannot shrink
@@ -44,6 +43,7 @@ class Compactor:
         self._releases = 0
 
     def begin(self, limit: int) -> None:
+        # A refusal of a small tensor would empty the whole cache, so large ones stop short of the limit.
         self._holes, self._limit, self._reserved = None, limit - SMALL_POOL_BYTES, limit
 
     def end(self) -> None:

@@ -13,7 +13,7 @@ import torch
 
 from partitioner.runtime import allocator, memory, private
 from partitioner.runtime.buffers import DeviceBuffer, HostBuffer, Slot
-from partitioner.runtime.compaction import PAGE, SMALL_POOL_BYTES, Compactor
+from partitioner.runtime.compaction import PAGE, Compactor
 from partitioner.runtime.device import STREAMS, Device, Stamp
 from partitioner.runtime.disk import MAX_BOUNCE_BYTES
 from partitioner.runtime.errors import UnsupportedError
@@ -21,8 +21,8 @@ from partitioner.runtime.events import Event, Queue
 from partitioner.runtime.kernels.compilers import triton_compiles
 
 BETWEEN_BYTES = 4 << 20  # kept from schedules, for the scalars that the step's Python makes between them
-SLACK_BYTES = BETWEEN_BYTES + SMALL_POOL_BYTES + PAGE  # what no plan may use
-FRAGMENT_SHARE = 1 / 32  # of any budget, left for the holes between tensors
+SLACK_BYTES = BETWEEN_BYTES + allocator.SMALL_POOL_BYTES + PAGE  # what no plan may use
+FRAGMENT_SHARE = 1 / 32  # of what a budget leaves for plans, left for the holes between tensors
 MAX_MARGIN_BYTES = 128 << 20  # for the same in the smallest budget, whose few tensors each end inside a page
 CREEP_BYTES = 1 << 20  # for results that the user keeps from one call to the next, such as the loss
 # Left free by the default budget, for libraries and kernels that are loaded later.
@@ -139,7 +139,7 @@ class CudaDevice(Device):
         self._use_current_stream()
 
     def reserve_bytes(self, budget: int) -> int:
-        return int(budget * FRAGMENT_SHARE)
+        return int(max(0, budget - self.outside_bytes()) * FRAGMENT_SHARE)
 
     def _limit(self) -> int:
         """The allocator checks a request against it, and then maps whole pages."""

@@ -14,7 +14,7 @@ from partitioner.runtime.buffers import Buffer, DeviceBuffer, HostBuffer, Operan
 from partitioner.runtime.device import Device
 from partitioner.runtime.draws import Draw
 from partitioner.runtime.errors import DeviceFault, UnsupportedError
-from partitioner.runtime.events import Event, Queue
+from partitioner.runtime.events import Queue
 from partitioner.runtime.kernels import updates_cpu
 from partitioner.runtime.layout import Layout, rounded
 from partitioner.runtime.network import Wait
@@ -52,11 +52,6 @@ class Machine(Transfers):
         self.strides: list[tuple[int, int, Layout]] = []  # (step, output, its real layout) where we were wrong
         self.watches: Mapping[int, Watch] = {}  # what to launch a step inside, by its position
         self._joined: list[joining.Call] = []
-
-    def record(self, queue: Queue) -> Event:
-        if self._joined and queue is Queue.COMPUTE:
-            self._launch_joined()
-        return self.device.record(queue)
 
     def flags(self, flags: private.Flags) -> None:
         private.set_flags(flags)

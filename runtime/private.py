@@ -432,6 +432,7 @@ flash_attention: Any = torch.ops.aten._scaled_dot_product_flash_attention.defaul
 efficient_attention: Any = torch.ops.aten._scaled_dot_product_efficient_attention.default
 cudnn_attention: Any = torch.ops.aten._scaled_dot_product_cudnn_attention.default
 fused_rms_norm: Any = torch.ops.aten._fused_rms_norm.default
+fused_rms_norm_backward: Any = torch.ops.aten._fused_rms_norm_backward.default
 math_attention: Any = torch.ops.aten._scaled_dot_product_attention_math.default
 
 

@@ -16,6 +16,7 @@ ON_OTHER_DEVICE = bool(os.environ.get("TEST_OTHER_DEVICE"))
 if ON_OTHER_DEVICE:
     import other_device
 
+RETIRED = []
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # the tensors are small, and the tests run side by side
@@ -47,10 +48,13 @@ def virtual(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("XDG_CONFIG_HOME", own := str(tmp_path_factory.mktemp("user")))
     monkeypatch.setenv("PARTITIONER_CACHE", own)
     OWNERS.pop("cpu", None)
-    if "cuda:0" in OWNERS:  # what an earlier test left on it would count towards this one's budgets
+    if (earlier := OWNERS.pop("cuda:0", None)) is not None:  # what it holds would count towards this test's budgets
+        earlier.device.drain()
+        RETIRED.append(earlier.device)  # what it has pinned must stay mapped
+        del earlier
         gc.collect()
-        OWNERS["cuda:0"].device.drain()
-        OWNERS["cuda:0"].device.trim()
+        RETIRED[-1].trim()
+        torch.cuda.empty_cache()
     OWNERS["virtual"] = Owner(other_device.OtherDevice() if ON_OTHER_DEVICE else VirtualDevice())
     torch.manual_seed(0)
     return OWNERS["virtual"]
@@ -60,6 +64,17 @@ def virtual(monkeypatch, tmp_path_factory):
 def cpu():
     """The virtual device, for scripts written for the CPU."""
     return Target("virtual", torch.device("cpu"))
+
+
+@pytest.fixture
+def cuda():
+    return Target("cuda", torch.device("cuda", 0))
+
+
+@pytest.fixture
+def standin():
+    """The stand-in driver's counters and settings."""
+    return pytest.importorskip("standin")
 
 
 @pytest.fixture(params=["other"] if ON_OTHER_DEVICE else ["virtual", pytest.param("cuda", marks=pytest.mark.gpu)])

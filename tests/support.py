@@ -5,6 +5,7 @@ import gc
 import os
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -12,12 +13,13 @@ import torch
 from torch import nn
 
 import partitioner
-from partitioner.driver.owner import owner_of
+from partitioner.driver.owner import OWNERS, owner_of
 from partitioner.passes import hardware
 from partitioner.passes.recompute import Step
 
 AMPLE = 1 << 30
 ON_STAND_IN = "STANDIN_LIBRARIES" in os.environ
+needs_the_stand_in = pytest.mark.skipif(not ON_STAND_IN, reason="reads the stand-in's counters, or sets its card")
 # An A100 with no fixed costs: on it a small model has a large one's trade-offs.
 SCALED = dataclasses.replace(
     hardware.DEFAULT, flops32=500e12, link_latency_seconds=0, kernel_seconds=0, issue_seconds=0, cpu_job_seconds=0
@@ -103,6 +105,7 @@ def on_cpu(tree):
 
 
 def assert_same(got, want, exact=True):
+    exact &= ON_STAND_IN or "cuda:0" not in OWNERS  # on a card, the update's one pass rounds differently
     tolerance = {"rtol": 0, "atol": 0} if exact else {"rtol": 2e-3, "atol": 2e-4}
     torch.testing.assert_close(on_cpu(got), on_cpu(want), equal_nan=True, **tolerance)
 
@@ -139,6 +142,8 @@ def check_like_eager(target, run, exact=False):
         assert_same(run(wrap), want, exact)
         for step in compiled:
             target.check_peak(step, budget)
+        if target.name == "cuda":  # most of its peak is the libraries' workspaces
+            return max(part.compiled.footprint.peak_bytes for step in compiled for part in step.plan._parts)
         return max(step.stats.peak_bytes for step in compiled)
 
     torch.manual_seed(0)
@@ -146,7 +151,7 @@ def check_like_eager(target, run, exact=False):
     ample = attempt(AMPLE)
     smallest, _ = smallest_budget(attempt)
     gc.collect()
-    attempt(max(smallest, (ample + smallest) // 2))
+    attempt(smallest + ample // 4 if target.name == "cuda" else max(smallest, (ample + smallest) // 2))
 
 
 def latest_graph(step):
@@ -155,18 +160,24 @@ def latest_graph(step):
     return next(entry.graph for entry in entries if any(v.compiled is last for v in entry.variants.values()))
 
 
+def _run_python(arguments, settings):
+    tests = Path(__file__).parent
+    paths = [str(tests.parent), str(tests), *filter(None, [os.environ.get("PYTHONPATH")])]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), **settings}
+    done = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
+    return done.stdout
+
+
+def run_python(code, **settings):
+    """In a process of its own, with `torch` and `partitioner` imported, and these environment variables."""
+    return _run_python(["-c", f"import torch, partitioner\n{textwrap.dedent(code)}"], settings)
+
+
 def run_script(name, *args, interpret=True):
     """Triton takes its mode when it is imported, so whatever uses it has a process of its own."""
     pytest.importorskip("triton")
-    tests = Path(__file__).parent
-    environment = {
-        **os.environ,
-        "TRITON_INTERPRET": str(int(interpret)),
-        "PYTHONPATH": os.pathsep.join([str(tests.parent), str(tests), *filter(None, [os.environ.get("PYTHONPATH")])]),
-    }
-    done = subprocess.run([sys.executable, tests / name, *args], env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
-    return done.stdout
+    return _run_python([Path(__file__).with_name(name), *args], {"TRITON_INTERPRET": str(int(interpret))})
 
 
 HOSTILE = '</script><img src=x onerror="document_title=1">&amp;\\N"]; $data <!--\n\0'

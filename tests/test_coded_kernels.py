@@ -122,12 +122,6 @@ def test_the_cpu_kernels_reach_past_2_to_the_31():
     cases.check_the_end_of_a_huge_tensor(update_from, decode_from)
 
 
-@pytest.mark.gpu
-def test_the_triton_kernels_match_their_twins_on_a_gpu():
-    from partitioner.runtime.kernels import coded_triton, updates_triton
-
-    for case in cases.UPDATES:
-        cases.check_update(updates_triton.update, *case, device="cuda")
-    for case in cases.DECODES:
-        cases.check_decode(coded_triton, *case, device="cuda")
-    cases.check_bits(coded_triton, 5003, device="cuda")
+@pytest.mark.parametrize("case", cases.PLAIN_UPDATES, ids=str)
+def test_every_option_of_the_cpus_update_matches_its_twin(case):
+    cases.check_plain_updates(updates_cpu.update_many, *case)

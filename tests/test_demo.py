@@ -7,7 +7,9 @@ import torch
 from typer.testing import CliRunner
 
 from partitioner.cli import app
-from partitioner.demo import text
+from partitioner.demo import text, training
+from partitioner.demo.gpt import Shape
+from support import ON_STAND_IN
 
 UNITS = {"KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
 SAMPLE = "Café “au lait”,\nplease.\n"
@@ -35,14 +37,16 @@ def test_the_demo_on_cpu_measures_the_process():
 
 
 @pytest.mark.parametrize("device", ["virtual", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_the_demo_trains_in_a_quarter_of_eagers_memory(device):
+def test_the_demo_trains_in_a_quarter_of_eagers_memory(device, monkeypatch):
+    if ON_STAND_IN:  # which computes on the CPU
+        monkeypatch.setitem(training.SHAPES, "cuda", Shape(5, 768, 12, 4, 128))
     result = demo("--steps", 4, "--device", device)
     assert result.exit_code == 0, result.output
 
     size = functools.partial(size_in, result.output)
     ours = size("our peak, measured")
     assert ours <= size("eager's peak, measured") / 4
-    assert ours < size("weights, gradients and optimizer state")
+    assert ours <= size("budget") and ours < size("weights, gradients and optimizer state")
     assert f"Device: {device}" in result.output
     assert "from the solver" in result.output
     assert re.search(r"update .*, [1-9][\d,]+ on the CPU", result.output)

@@ -290,3 +290,36 @@ def test_a_model_trains_and_saves_under_a_hard_limit_that_its_weights_exceed(tmp
     assert result["losses"] == pytest.approx(limited_training.train(eager, lambda step: step), rel=1e-5)
     torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), eager.state_dict())
     assert result["growth"] <= limited_training.BUDGET * 1.05 + (64 << 20)
+
+
+@pytest.mark.parametrize(
+    ("settings", "count"),
+    [
+        ({}, 1),
+        ({"LOCAL_WORLD_SIZE": "8", "TORCHELASTIC_RUN_ID": "a"}, 8),
+        ({"SLURM_NTASKS_PER_NODE": "8"}, 1),  # a batch script that starts one process
+        ({"SLURM_STEP_TASKS_PER_NODE": "4"}, 4),
+        ({"SLURM_STEP_TASKS_PER_NODE": "4(x2),3", "SLURM_NODEID": "1"}, 4),
+        ({"SLURM_STEP_TASKS_PER_NODE": "4(x2),3", "SLURM_NODEID": "2"}, 3),
+        ({"SLURM_STEP_TASKS_PER_NODE": "4(x2)", "LOCAL_WORLD_SIZE": "4"}, 4),
+        ({"SLURM_STEP_TASKS_PER_NODE": "2(x4)", "LOCAL_WORLD_SIZE": "4", "TORCHELASTIC_RUN_ID": "a"}, 8),
+    ],
+    ids=str,
+)
+def test_ram_is_shared_among_the_processes_of_a_machine(monkeypatch, settings, count):
+    monkeypatch.setattr(os, "environ", settings)
+    monkeypatch.setattr(memory, "system_bytes", lambda: (2400, 1200))
+    assert memory.share_bytes() == 960 // count
+
+
+@pytest.mark.parametrize("kind", ["nfs4", "lustre", "fuse.gcsfuse"])
+def test_the_default_folder_is_never_on_a_network(monkeypatch, tmp_path, kind):
+    mounts = tmp_path / "mounts"
+    monkeypatch.setattr(spill, "MOUNTS", mounts)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("SLURM_TMPDIR", str(tmp_path / "node"))
+    mounts.write_text(f"disk / fuse.fuse-overlayfs rw\nserver {tmp_path}/home {kind} rw\n")
+    assert spill.default_directory() == tmp_path / "node"
+    mounts.write_text(f"server / {kind} rw\n")
+    with pytest.raises(OSError, match="Give a spill_dir"):
+        spill.default_directory()

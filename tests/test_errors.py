@@ -49,7 +49,8 @@ def test_a_budget_error_changes_nothing_and_names_a_budget_that_works(target, st
     assert f"{minimum:,}" in str(caught.value)
     assert pickle.loads(pickle.dumps(caught.value)).minimum_bytes == minimum
     with pytest.raises(partitioner.BudgetError):
-        target.compile(step, budget=minimum - 1)(x, y)
+        # On CUDA the named budget has a margin, for what the user keeps and for partly empty pages.
+        target.compile(step, budget=minimum - 1 - (2 << 20) * (target.name == "cuda"))(x, y)
     fitted = target.compile(step, budget=minimum)
     for _ in range(3):
         fitted(x, y)

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import partitioner
-from support import check_like_eager, run_script, steps_of
+from support import ON_STAND_IN, check_like_eager, run_script, steps_of
 
 
 @torch.library.custom_op("tests::noisy", mutates_args=())
@@ -53,9 +53,7 @@ def test_raw_triton_launches_are_opaque_ops():
 
 @pytest.mark.gpu
 def test_raw_triton_launches_on_a_gpu():
-    import raw_triton
-
-    raw_triton.check("cuda")
+    assert "raw_kernel" in run_script("raw_triton.py", "cuda", interpret=ON_STAND_IN)
 
 
 def test_an_extension_that_takes_a_pointer_is_refused_by_name():

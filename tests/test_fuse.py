@@ -55,6 +55,7 @@ def gated(depth):
 
 
 @pytest.mark.slow
+@pytest.mark.needs_a_card("Inductor")
 def test_equal_layers_compile_once_and_a_changing_number_once_more(target):
     model, x = target.model(gated(4)), torch.randn(256, 64).to(target.device)
 
@@ -135,6 +136,7 @@ def test_a_missing_compiler_is_named(cpu, monkeypatch):
 
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.slow
+@pytest.mark.needs_a_card("Inductor")
 def test_random_scripts_under_any_budget(tiered, uncompiled, small_pieces, seed):
     want = on_cpu(script(seed, tiered, lambda step: step))
 

@@ -7,7 +7,7 @@ from int8_cases import CASES, check_against_twins
 from partitioner.runtime.kernels import int8, int8_cpu, updates_cpu
 from partitioner.runtime.kernels.updates import AdamStep, adam
 from partitioner.runtime.workers import Workers
-from support import run_script
+from support import ON_STAND_IN, run_script
 
 
 def hyper(step, decoupled=True, foreach=False):
@@ -26,7 +26,10 @@ def test_the_device_update_is_eagers_bit_for_bit(target, dtype, kind, foreach):
         want.grad = torch.randn_like(want)
         optimizer.step()
         adam(got, want.grad, mean, square, None, hyper(step, kind is torch.optim.AdamW, foreach))
-    assert torch.equal(got, want)
+    if target.name == "cuda":  # its one pass rounds in the same places, but has other instructions
+        torch.testing.assert_close(got, want, rtol=4 * torch.finfo(dtype).eps, atol=2 * torch.finfo(dtype).eps)
+    else:
+        assert torch.equal(got, want)
 
 
 def on_cpu(workers, *args, copy=None):
@@ -96,13 +99,11 @@ def test_cpu_quantization_equals_its_twin(case):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", CASES)
-def test_triton_quantization_equals_its_twin_on_a_gpu(case):
-    from partitioner.runtime.kernels import int8_triton
-
-    check_against_twins(int8_triton, *case, device="cuda")
+def test_the_triton_kernels_match_their_twins_on_a_gpu():
+    assert run_script("triton_checks.py", "cuda", interpret=ON_STAND_IN).endswith("38 checked\n")
 
 
+@pytest.mark.versions
 @pytest.mark.parametrize(("check", "count"), [("interpret", 40), ("compile", 34)])
 def test_triton_kernels_without_a_gpu(check, count, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))

@@ -97,14 +97,14 @@ def test_the_solver_takes_state8_where_it_pays_and_only_as_far_as_allowed(cpu):
         cpu.check_peak(step, budget)
         return step
 
-    exact, lossy = attempt(850_000), attempt(850_000, allow={"state8"})
+    exact, lossy = attempt(785_000), attempt(785_000, allow={"state8"})
     assert not exact.plan.lossy and "state8" in str(lossy.plan)
     assert lossy.plan.seconds < exact.plan.seconds / 2
     assert lossy.stats.bytes_to_host == 0 < exact.stats.bytes_to_host
-    assert set(attempt(850_000, allow={"state8": ["[12].*"]}).plan.lossy["state8"]) <= set(weights(1, 2))
-    assert attempt(850_000, allow={"state8": ["2.0"]}).plan.lossy == {"state8": weights(2)}
+    assert set(attempt(785_000, allow={"state8": ["[12].*"]}).plan.lossy["state8"]) <= set(weights(1, 2))
+    assert attempt(785_000, allow={"state8": ["2.0"]}).plan.lossy == {"state8": weights(2)}
     fast_host = dataclasses.replace(SCALED, link_bytes_per_second=1e18, cpu_bytes_per_second=1e18)
-    step = cpu.compile(setup(cpu)[2], 850_000, hardware=fast_host, allow={"state8"})
+    step = cpu.compile(setup(cpu)[2], 785_000, hardware=fast_host, allow={"state8"})
     run(cpu, step, 3)
     assert not step.plan.lossy
 

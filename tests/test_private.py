@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 from partitioner.runtime import private
 from partitioner.runtime.layout import Layout
 
+pytestmark = pytest.mark.versions
 aten = torch.ops.aten
 LAYOUT = Layout(torch.complex64, (2, 3), (1, 2), 4, conj=True)
 
@@ -87,6 +88,26 @@ def test_holders_and_aliases():
     assert private.storage(detached) is private.storage(tensor)
 
 
+def test_storages():
+    tensor = torch.arange(4, dtype=torch.uint8)
+    assert private.views_of(tensor.untyped_storage()) == 1
+    assert private.storage_at(tensor.data_ptr() + 1, tensor.device, 2).tolist() == [1, 2]
+
+
+@pytest.mark.gpu
+def test_cuda():
+    before = private.allocator_settings()
+    private.set_allocator_settings(f"max_split_size_mb:512,{before}".strip(","))
+    assert private.allocator_settings().startswith("max_split_size_mb:512")
+    private.set_allocator_settings(before)
+    with torch.cuda.stream(side := torch.cuda.Stream()):
+        assert private.current_raw_stream(0) == side.cuda_stream
+
+
+def test_callers_of():
+    assert private.callers_of(*private.backward_entry()) == [torch.autograd.backward, torch.autograd.grad]
+
+
 def test_version():
     assert private.version(torch.ones(1).add_(1).detach().mul_(2)) == 2
 
@@ -99,6 +120,7 @@ def test_foreach():
     private.register_foreach_type(Wrapper)
     assert _has_foreach_support([wrapper], wrapper.device)
     assert not private.defaults_to_foreach([torch.ones(1)])
+    assert private.fused_optimizer("adamw") is torch._fused_adamw_
     assert private.foreach("neg")([torch.ones(1)])[0].item() == -1
 
 
@@ -124,8 +146,9 @@ def test_below_autograd():
 
 def test_ops():
     assert private.schema(aten.add_.Tensor).arguments[0].alias_info.is_write
-    assert private.is_composite(aten.linear.default)
-    assert not private.is_composite(aten.mm.default)
+    assert private.composite_on(aten.linear.default) == {"cpu", "cuda"}
+    assert not private.composite_on(aten.mm.default)
+    assert private.overloads_of(aten.mm.default) == [aten.mm.default] and aten.mm.out in private.overloads_of(aten.mm)
     x = torch.ones(2, 2)
     with Ops() as ops:
         private.decompose(aten.linear.default, (x, x), {})

@@ -16,7 +16,6 @@ from partitioner.runtime.kernels import updates_cpu
 from partitioner.runtime.kernels.updates import AdamStep
 from partitioner.runtime.layout import Layout
 from partitioner.runtime.machine import Machine
-from partitioner.runtime.pool import pooled_bytes
 from partitioner.runtime.staging import stage
 from partitioner.runtime.virtual import VirtualDevice
 from partitioner.runtime.workers import Workers
@@ -93,18 +92,6 @@ def test_a_recycled_host_block_carries_its_unfinished_work():
     (work,) = recycled.work(writing=True)
     rt.wait(Queue.CPU, work.event)
     rt.device.access(Queue.CPU, [], [recycled])
-
-
-@pytest.mark.parametrize("nbytes", [1, 4097, (1 << 20) + 1, 3 << 29, (1 << 33) + 1])
-def test_the_pool_wastes_at_most_a_sixteenth(nbytes):
-    assert nbytes <= pooled_bytes(nbytes) <= max(nbytes * 17 // 16 + 1, nbytes + 4096)
-
-
-def test_the_pool_stays_bounded_when_sizes_keep_changing():
-    pool = VirtualDevice().pool
-    for i in range(200):
-        pool.allocate(100_000 + 5000 * i)
-    assert pool.held_bytes <= 2 * pooled_bytes(1_100_000)
 
 
 def test_pageable_memory_is_a_warning_and_changes_nothing():

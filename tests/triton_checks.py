@@ -1,4 +1,4 @@
-"""Run by test_kernels.py: `interpret` the Triton kernels against their twins, or `compile` them for two GPUs."""
+"""Run by test_kernels.py: hold the Triton kernels to their twins (`interpret`, `cuda`), or `compile` them."""
 
 import itertools
 import re
@@ -16,16 +16,26 @@ from int8_cases import CASES, check_against_twins
 from partitioner.runtime.kernels import coded_triton, int8, int8_triton, updates_triton
 
 
-def interpret():
+def against_twins(device):
+    def one_by_one(updates):
+        for one in updates:
+            updates_triton.update(*one)
+
+    # The interpreter copies a kernel's arguments to the host, so it cannot follow a table of a GPU's addresses.
+    many = one_by_one if device == "cuda" and triton.knobs.runtime.interpret else updates_triton.update_many
     for case in CASES:
-        yield check_against_twins(int8_triton, *case)
+        yield check_against_twins(int8_triton, *case, device=device)
     for case in coded_cases.UPDATES:
-        yield coded_cases.check_update(updates_triton.update, *case)
+        yield coded_cases.check_update(updates_triton.update, *case, device=device)
     for case in coded_cases.PLAIN_UPDATES:
-        yield coded_cases.check_plain_updates(updates_triton.update_many, *case)
+        yield coded_cases.check_plain_updates(many, *case, device=device)
     for case in coded_cases.DECODES:
-        yield coded_cases.check_decode(coded_triton, *case)
-    yield coded_cases.check_bits(coded_triton, 5003)
+        yield coded_cases.check_decode(coded_triton, *case, device=device)
+    yield coded_cases.check_bits(coded_triton, 5003, device=device)
+
+
+def interpret():
+    yield from against_twins("cpu")
     yield coded_cases.check_the_end_of_a_huge_tensor(
         lambda block, *operands: updates_triton.update(*operands, first_block=block),
         lambda block, *operands: coded_triton.decode(*operands, first_block=block),
@@ -80,4 +90,5 @@ def compile_ahead():
 
 
 if __name__ == "__main__":
-    print(len(list({"interpret": interpret, "compile": compile_ahead}[sys.argv[1]]())), "checked")
+    checks = {"interpret": interpret(), "compile": compile_ahead(), "cuda": against_twins("cuda")}
+    print(len(list(checks[sys.argv[1]])), "checked")

@@ -62,7 +62,9 @@ def run_demo(console: Console, text: Path | None, budget: str | None, device: st
     seconds = _train(console, "partitioner", ours, losses, steps)
     console.print(f"\n{ours.step.plan}\n")
 
-    measured = process_peak(contents, budget or default_budget) if device == "cpu" else ours.step.stats.peak_bytes
+    measured = (
+        process_peak(contents, budget or default_budget) if device == "cpu" else ours.step.stats.reserved_peak_bytes
+    )
     memory = Table(
         "Growth of the process (VmHWM)" if device == "cpu" else "Device memory",
         "",

@@ -110,8 +110,9 @@ class _LiveStorages(private.DispatchMode):
 def eager_peak(model: torch.nn.Module, device: torch.device) -> Iterator[Callable[[], int]]:
     """Measures the steps that run inside it, which must include the optimizer's first."""
     if device.type == "cuda":
+        torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(device)
-        yield lambda: torch.cuda.max_memory_allocated(device)
+        yield lambda: torch.cuda.max_memory_reserved(device)
         return
     with _LiveStorages() as live:
         for param in model.parameters():

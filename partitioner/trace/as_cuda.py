@@ -158,7 +158,27 @@ def _rms_norm(
     source: torch.Tensor, shape: list[int], weight: torch.Tensor | None = None, eps: float | None = None
 ) -> Any:
     same = source.is_floating_point() and (weight is None or weight.dtype == source.dtype)
-    return private.fused_rms_norm(source, shape, weight, eps)[0] if same else NotImplemented
+    return _FusedRmsNorm.apply(source, shape, weight, eps) if same else NotImplemented  # type: ignore[no-untyped-call]
+
+
+class _FusedRmsNorm(torch.autograd.Function):
+    """For a tensor that says "cpu", autograd would take the op apart."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, source: torch.Tensor, shape: list[int], weight: torch.Tensor | None, eps: float | None
+    ) -> Any:
+        with private.below_autograd():
+            result, scale = private.fused_rms_norm(source, shape, weight, eps)
+        ctx.save_for_backward(source, scale, weight)
+        ctx.shape = shape
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        (source, scale, weight), wanted = ctx.saved_tensors, list(ctx.needs_input_grad[::2])
+        for_source, for_weight = private.fused_rms_norm_backward(grads[0], source, ctx.shape, scale, weight, wanted)
+        return for_source, None, for_weight, None
 
 
 def _dropout(source: torch.Tensor, p: float, train: bool) -> Any:

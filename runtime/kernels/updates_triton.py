@@ -58,7 +58,7 @@ def _encode(
         cells = tl.where(above, cells + cells, cells)
     k = (cells * tl.minimum(size * gain + _BASE, _ALMOST_TWO)).to(tl.int32)
     if SIGNED:
-        codes = tl.maximum(_ZERO_CODE + tl.where(scaled < 0, -k, k), 0)
+        codes = tl.maximum(tl.where(scaled < 0, -k, k) + _ZERO_CODE, 0)
     else:
         codes = tl.where(usable & (values > 0), tl.maximum(k - 1, 1), 0)
     tl.store(rows + starts + _SCALE_BYTES + tl.arange(0, BLOCK)[None, :], codes.to(tl.uint8), mask=present)
