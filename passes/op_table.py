@@ -29,7 +29,7 @@ Flops = enum.Enum("Flops", "PYTORCH MATMUL CONVOLUTION ATTENTION")
 # cost.py: the bytes that it passes over.
 Traffic = enum.Enum("Traffic", "ALL NONE RESULTS LOOKUP LABELS ADDED_ROWS")
 # scratch.py: what its CUDA kernel allocates while it runs. UNKNOWN is a guess, until the first run has been measured.
-Scratch = enum.Enum("Scratch", "UNKNOWN NONE COPIES MATMUL REDUCTION SPLIT_KEYS ATTENTION SORTED_ROWS UPDATE")
+Scratch = enum.Enum("Scratch", "UNKNOWN NONE COPIES MATMUL REDUCTION SPLIT_KEYS ATTENTION KEY_SUMS SORTED_ROWS UPDATE")
 # axes.py and samples.py: how it is cut into pieces that run one after another.
 Tiles = enum.Enum("Tiles", "WHOLE BLOCKS MATMUL ROWS REDUCTION TOTAL LOSS TABLE ADDED_ROWS SAMPLES")
 # parallel/cuts.py: how it divides among processes when an operand is split.
@@ -155,9 +155,10 @@ _row(
 )  # fmt: skip
 _row(
     aten._scaled_dot_product_flash_attention_backward, aten._scaled_dot_product_flash_attention_for_cpu_backward,
-    aten._scaled_dot_product_efficient_attention_backward, aten._scaled_dot_product_cudnn_attention_backward,
-    aten._scaled_dot_product_fused_attention_overrideable_backward, scratch=Scratch.ATTENTION, **_ATTENTION,
+    aten._scaled_dot_product_cudnn_attention_backward, aten._scaled_dot_product_fused_attention_overrideable_backward,
+    scratch=Scratch.ATTENTION, **_ATTENTION,
 )  # fmt: skip
+_row(aten._scaled_dot_product_efficient_attention_backward, scratch=Scratch.KEY_SUMS, **_ATTENTION)
 _row(aten._flash_attention_forward, aten._efficient_attention_forward, true_strides=True)
 _row(aten._flash_attention_backward, aten._efficient_attention_backward, true_strides=True)
 

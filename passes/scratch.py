@@ -14,12 +14,14 @@ import torch
 
 from partitioner.passes.ir import Op, Ref
 from partitioner.passes.op_table import Scratch
+from partitioner.runtime.allocator import SMALL_BYTES
 from partitioner.runtime.kernels.updates import FIRST, SHOWN, hand_over
 from partitioner.runtime.layout import Layout, rounded
 
 MARGIN = 17 / 16  # for the padding that other sizes get
 FLOAT_BYTES = 4
 LONG_COLUMN, PARTIAL_BYTES = 1024, 512  # the rows from which a reduction is shared out, and its bytes for each thread
+KEY_BLOCK, KEY_SHARES = 64, 200  # the keys in a share, and the most shares that `attention_backward.cu` makes
 SORT_BYTES = 64  # for each index: the sorted copies, and the bounds of their runs
 
 
@@ -47,9 +49,12 @@ class ScratchModel:
         return rounded(math.ceil(op.evaluate(rule)) if callable(rule) else _RULES[rule](op))
 
     def corrected(self, op: Op, nbytes: int, tolerance: int) -> ScratchModel:
-        """After `op` was seen to take `nbytes`. A rule may overstate, since it covers cases that one run does not."""
+        """After `op` was seen to take `nbytes`. A rule may overstate, since it covers cases that one run does not.
+
+        It may not understate by a large allocation, since a hole of the planned size is all that is made for it.
+        """
         planned, guessed = self(op), op.facts.scratch is Scratch.UNKNOWN
-        if nbytes <= planned + tolerance and not (guessed and planned > 2 * nbytes + tolerance):
+        if nbytes <= planned + SMALL_BYTES and not (guessed and planned > 2 * nbytes + tolerance):
             return self
         kind = kind_of(op)
         others = (point for point in self.measured.get(kind, ()) if point[0].bit_length() != _size(op).bit_length())
@@ -125,6 +130,16 @@ def _attention(op: Op) -> int:
     return sums + per_head + (0 if by_position.is_contiguous else 2 * _bytes(grad))
 
 
+def _key_sums(op: Op) -> int:
+    """With wide 16-bit heads, memory-efficient attention also sums a block of keys and values for each share."""
+    key, value = (ref.layout for ref in op.refs[2:4])
+    heads, widths = math.prod(key.shape[:-2]), (key.shape[-1], value.shape[-1])
+    if key.dtype.itemsize == FLOAT_BYTES or max(widths) <= KEY_BLOCK:
+        return _attention(op)
+    shares = min(max(heads, KEY_SHARES), heads * -(-key.shape[-2] // KEY_BLOCK))
+    return _attention(op) + shares * KEY_BLOCK * sum([-(-width // 128) * 128 for width in widths]) * FLOAT_BYTES
+
+
 def _swapped(sizes: tuple[int, ...]) -> tuple[int, ...]:
     return (*sizes[:-3], sizes[-2], sizes[-3], sizes[-1]) if len(sizes) > 2 else sizes
 
@@ -151,6 +166,7 @@ _RULES = {
     Scratch.COPIES: _copies,
     Scratch.MATMUL: _matmul,
     Scratch.ATTENTION: _attention,
+    Scratch.KEY_SUMS: _key_sums,
     Scratch.SORTED_ROWS: _sorted_rows,
 }
 _BY_CARD: dict[Any, Callable[[Op, int], int]] = {Scratch.REDUCTION: _reduction, Scratch.SPLIT_KEYS: _split_keys}

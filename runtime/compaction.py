@@ -88,6 +88,7 @@ class Compactor:
         for position, size in enumerate(sizes, 1):
             found = _fit([size], _holes_of(segments))
             if not (found or self._clear(size, segments, movable) or self._close_up(size, movable)):
+                self._free_pages(sum(sizes[position - 1 :]), movable)
                 return
             if position < len(sizes):
                 kept.append(self._plug(size))
@@ -111,23 +112,39 @@ class Compactor:
     def _bring_in(self, movable: dict[int, DeviceBuffer]) -> None:
         while True:
             segments = self._look()
-            outlying = [s for s in segments if not s.expandable or s.stop > self._base + self._limit]
+            outlying = self._outlying(segments)
             if any(not s.blocks or (s.expandable and s.stop - s.blocks[-1][1] >= PAGE) for s in outlying):
                 torch.cuda.empty_cache()
+                while self._tight and self._fill_gap():
+                    pass
                 segments = self._look()
-                outlying = [s for s in segments if not s.expandable or s.start + PAGE > self._base + self._limit]
-            room, nbytes = self._unmapped_bytes() - PAGE, 0
-            chosen: list[DeviceBuffer] = []
+                outlying = self._outlying(segments)
+            inner = [hole for hole in _holes_of(segments) if not any(s.start <= hole[0] < s.stop for s in outlying)]
+            room = self._unmapped_bytes() - PAGE
+            chosen: list[Range] = []
             for segment in outlying:
-                size = sum(stop - start for start, stop in segment.blocks)
-                ours = all(start in movable for start, _ in segment.blocks)
-                if ours and nbytes < MOVED_AT_ONCE and nbytes + size <= room:
-                    nbytes, chosen = nbytes + size, chosen + [movable.pop(start) for start, _ in segment.blocks]
+                for blocks in [[block] for block in segment.blocks] if segment.expandable else [segment.blocks]:
+                    sizes = sorted((stop - start for start, stop in (*chosen, *blocks)), reverse=True)
+                    ours = all(start in movable for start, _ in blocks)
+                    if ours and _bytes_of(chosen) < MOVED_AT_ONCE and (sum(sizes) <= room or _fit(sizes, inner)):
+                        chosen += blocks
             if not chosen:
                 return
+            buffers = sorted((movable.pop(start) for start, _ in chosen), key=lambda buffer: -buffer.requested)
             plugs = self._plug_all(_holes_of(outlying), segments)
-            self._move([buffer for buffer in chosen if _is_alone(buffer)])
+            self._move([buffer for buffer in buffers if _is_alone(buffer)])
             plugs.clear()
+
+    def _outlying(self, segments: list[Segment]) -> list[Segment]:
+        """Those that cannot grow, and the parts that lie where an unbroken segment would have met the limit."""
+        outlying, pieces = ([s for s in segments if s.expandable is kind] for kind in (False, True))
+        others = self._allocator.reserved_bytes() - _bytes_of(piece[:2] for piece in pieces)
+        edge = self._base + (self._limit - others) // PAGE * PAGE
+        for piece in pieces if len(pieces) > 1 else ():
+            if piece.stop > edge:
+                start = max([piece.start, *(stop for _, stop in piece.blocks if stop <= edge)])
+                outlying.append(piece._replace(start=start, blocks=[b for b in piece.blocks if b[1] > edge]))
+        return outlying
 
     def _fill_gap(self) -> bool:
         """The allocator maps the lowest stretch that holds a request, so ask for one that just fills the first gap."""
@@ -223,6 +240,22 @@ class Compactor:
             self._slide(buffer) if _is_alone(buffer) else buffers.remove(buffer)
         return False
 
+    def _free_pages(self, nbytes: int, buffers: list[DeviceBuffer]) -> None:
+        """Where gaps or others' tensors keep holes apart: join those between, so that whole pages can be unmapped.
+
+        The allocator then maps them again at a new address.
+        """
+        for _ in range(MAX_SLIDES):
+            segments, movable = [s for s in self._look() if s.expandable], _by_address(buffers)
+            sizes = [stop - start for start, stop in _holes_of(segments)]
+            if sum(max(0, size // PAGE - 1) for size in sizes) * PAGE + self._unmapped_bytes() >= nbytes + PAGE:
+                return
+            rows = [row for segment in segments for row in _rows_to_slide(segment, None, movable)]
+            if not rows:
+                return
+            buffer = movable[min(rows)[1]]
+            self._slide(buffer) if _is_alone(buffer) else buffers.remove(buffer)
+
     def _move(self, buffers: Sequence[DeviceBuffer]) -> None:
         """Their old memory stays taken until all have moved."""
         old = [buffer.storage for buffer in buffers]
@@ -243,8 +276,11 @@ class Compactor:
                 target[start : start + step] = source[start : start + step]
 
 
-def _rows_to_slide(segment: Segment, size: int, movable: Container[int]) -> Iterator[tuple[int, int]]:
-    """For each run of blocks that has `size` bytes of holes around it: the bytes in it, and its first address."""
+def _rows_to_slide(segment: Segment, size: int | None, movable: Container[int]) -> Iterator[tuple[int, int]]:
+    """For each run of blocks that has `size` bytes of holes around it: the bytes in it, and its first address.
+
+    Without a size, any two holes will do.
+    """
     blocks = segment.blocks
     ends = [segment.start, *(stop for _, stop in blocks)]
     gaps = [start - end for end, start in zip(ends, [*(start for start, _ in blocks), segment.stop], strict=True)]
@@ -254,13 +290,17 @@ def _rows_to_slide(segment: Segment, size: int, movable: Container[int]) -> Iter
             if start not in movable or free * MAX_PARTS < stop - start:
                 break
             free, nbytes = free + gap, nbytes + stop - start
-            if free >= size:
+            if free >= (size or gaps[first] + 1):
                 yield nbytes, blocks[first][0]
                 break
 
 
 def _by_address(buffers: Iterable[DeviceBuffer]) -> dict[int, DeviceBuffer]:
     return {buffer.storage.data_ptr(): buffer for buffer in buffers}
+
+
+def _bytes_of(ranges: Iterable[Range]) -> int:
+    return sum(stop - start for start, stop in ranges)
 
 
 def _holes_of(segments: Iterable[Segment]) -> list[Range]:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -16,6 +17,8 @@ import partitioner
 from partitioner.driver.owner import OWNERS, owner_of
 from partitioner.passes import hardware
 from partitioner.passes.recompute import Step
+from partitioner.runtime.cuda import CudaDevice
+from partitioner.runtime.device import Device
 
 AMPLE = 1 << 30
 ON_STAND_IN = "STANDIN_LIBRARIES" in os.environ
@@ -116,12 +119,16 @@ def steps_of(plan):
 
 
 def smallest_budget(attempt):
-    """Follow BudgetError upwards. Returns the budget that worked, and `attempt`'s result under it."""
+    """Follow BudgetError upwards. Returns the budget that worked, and `attempt`'s result under it.
+
+    The margin that CUDA adds to the named minimum is left out, since it would hold the whole of a test's model.
+    """
     budget = 1
     for _ in range(100):
         gc.collect()
         try:
-            return budget, attempt(budget)
+            with mock.patch.object(CudaDevice, "margin_bytes", Device.margin_bytes):
+                return budget, attempt(budget)
         except partitioner.BudgetError as error:
             assert error.minimum_bytes > budget
             budget = error.minimum_bytes

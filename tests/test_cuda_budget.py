@@ -176,8 +176,8 @@ def test_an_op_that_cannot_fit_is_refused_and_the_budget_holds(cuda):
     assert cuda.compile(lambda: hungry(x + 1, 200).sum(), caught.value.minimum_bytes)().item() == MIB
 
 
-def attention(dtype, groups, masked=False, transposed=True):
-    shapes = ((2, 512, heads, 64) for heads in (8, groups, groups))
+def attention(dtype, groups, masked=False, transposed=True, width=64):
+    shapes = ((2, 512, heads, width) for heads in (8, groups, groups))
     q, k, v = (torch.ones(shape, dtype=dtype, device="cuda").transpose(1, 2) for shape in shapes)
     q, k, v = (t.requires_grad_() if transposed else t.contiguous().requires_grad_() for t in (q, k, v))
     mask = torch.zeros(512, 512, dtype=dtype, device="cuda") if masked else None
@@ -197,6 +197,7 @@ KERNELS = {
     "flash, by heads": lambda: attention(torch.bfloat16, 2, transposed=False),
     "efficient": lambda: attention(torch.float32, 8),
     "efficient, masked": lambda: attention(torch.float16, 8, masked=True),
+    "efficient, wide": lambda: attention(torch.bfloat16, 8, masked=True, width=128),
     "linear": lambda: layers(nn.Linear(256, 768), nn.GELU(), nn.Dropout(), nn.Linear(768, 256)),
     "norms": lambda: layers(nn.Linear(256, 256), nn.LayerNorm(256), nn.RMSNorm(256), nn.Softmax(-1), nn.LogSoftmax(-1)),
     "table": lambda: layers(nn.Embedding(5000, 256), make=lambda: torch.randint(5000, (8, 512), device="cuda")),
@@ -221,13 +222,13 @@ def test_the_rules_cover_what_kernels_take(cuda, monkeypatch, name):
 def test_varying_lengths_pin_nothing_new(cuda, standin):
     model = mlp(6, 256).cuda()
     step = cuda.compile(plain_step(model, torch.optim.AdamW(model.parameters())), cuda.fixed_bytes() + 3 * MIB)
-    for rows in (512, 512, 512):
+    for rows in (512, 512, 512, 500, 350):
         step(*cuda.batch(rows, 256))
     with standin.counting() as moved:
         for rows in (300, 490, 377, 433):
             step(*cuda.batch(rows, 256))
-    assert moved["d2h_pinned_bytes"] > 4 * MIB > 16 * moved.get("host_registered_bytes", 0)
-    assert "host_allocs" not in moved and "partly_pinned_copies" not in moved
+    assert moved["d2h_pinned_bytes"] > 4 * MIB
+    assert not {"host_registered_bytes", "host_allocs", "partly_pinned_copies"} & set(moved)
 
 
 def test_a_forked_process_gets_no_pinned_memory(cuda):

@@ -115,8 +115,8 @@ def test_the_solver_takes_state8_where_it_pays_and_only_as_far_as_allowed(cpu):
 @pytest.mark.parametrize(("option", "error", "nbytes"), [("weights8", 0.006, 260 / 256), ("weights4", 0.08, 36 / 64)])
 @pytest.mark.parametrize("budget", [AMPLE, 50_000])
 def test_coded_weights_train_as_their_state_dict_would(tiered, small_pieces, option, error, nbytes, budget):
-    budget += tiered.fixed_bytes()
     want, _, eager = setup(tiered, frozen=3)
+    budget += tiered.fixed_bytes()
     model, _, step = setup(tiered, frozen=3)
     step = tiered.compile(step, budget, keep={option})
     losses = run(tiered, step, 3)

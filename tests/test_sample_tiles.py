@@ -139,6 +139,7 @@ def test_a_u_net_trains_in_about_the_room_of_its_widest_activation(tiered, small
         return step, on_cpu((losses, model.state_dict()))
 
     widest = 6 * 16 * 16 * 16 * 4
+    share += tiered.name == "cuda"  # for the scratch of its convolutions
     budget = tiered.fixed_bytes() + int(share * widest) - 1
     step, got = train(lambda step: tiered.compile(step, budget))
     torch.testing.assert_close(got, train(lambda step: step)[1], rtol=1e-4, atol=1e-5)

@@ -48,6 +48,7 @@ def train(target, wrap, kind, optimizer):
     ("kind", "optimizer", "share"),
     [("rows", "SparseAdam", 0.2), ("mean", "Adagrad", 0.2), ("weighted", "SGD", 0.2), ("mean", "SparseAdam", 1.5)],
 )
+@pytest.mark.needs_a_card("values for sparse kernels")
 def test_only_a_batchs_rows_cross(target, kind, optimizer, share):
     if target.device.type == "other":
         pytest.skip("that device has no sparse tensors")

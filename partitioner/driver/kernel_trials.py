@@ -17,7 +17,7 @@ from partitioner.runtime.device import Device
 from partitioner.runtime.kernels.raw import raw_kernel
 from partitioner.runtime.machine import Watch
 
-# A smaller error is not worth a new plan: it fits in the room that is left for fragmentation.
+# A guess that is too high by less is not worth a new plan.
 MIN_TOLERANCE_BYTES, TOLERANCE_SHARE = 1 << 20, 256
 
 

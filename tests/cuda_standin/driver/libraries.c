@@ -10,6 +10,10 @@
 ACCEPT(__cudaRegisterFatBinaryEnd) ACCEPT(__cudaUnregisterFatBinary) ACCEPT(__cudaRegisterVar)
 ACCEPT(cuInit) ACCEPT(cuCtxSetCurrent) ACCEPT(cuFuncSetAttribute) ACCEPT(cuLogsRegisterCallback)
 ACCEPT(cuLogsUnregisterCallback)
+/* Triton's driver module links against these. Inductor loads it even to compile for the CPU. */
+#define REFUSE(name) int name() { return cudaErrorNotSupported; }
+REFUSE(cuCtxGetDevice) REFUSE(cuCtxGetLimit) REFUSE(cuCtxSetLimit) REFUSE(cuDriverGetVersion) REFUSE(cuFuncGetAttribute)
+REFUSE(cuFuncSetCacheConfig) REFUSE(cuModuleUnload) REFUSE(cuPointerGetAttribute)
 CREATE(cuModuleLoadData) CREATE(cuModuleGetFunction)
 static int context_made;
 int cuCtxGetCurrent(void **context) { *context = &context_made; return 0; }
