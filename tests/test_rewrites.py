@@ -221,7 +221,7 @@ def test_no_weight_need_ever_be_whole_on_the_device(tiered, small_pieces, name, 
             losses.append(step(x.to(tiered.device), torch.arange(4).to(tiered.device)))
         return step, shape.numel() * dtype.itemsize, on_cpu((losses, model.state_dict()))
 
-    *_, nbytes, want = run(lambda step: step)
+    nbytes, want = run(lambda step: step)[1:]
     budget = tiered.fixed_bytes() + nbytes // 3
     step, _, got = run(lambda step: tiered.compile(step, budget))
     tolerance = 1e-5 if dtype is torch.float32 else 2e-2
