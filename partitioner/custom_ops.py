@@ -43,6 +43,8 @@ def describe_op(
     overloads = private.overloads_of(op)
     if not overloads:
         raise TypeError(f"describe_op takes a custom op, such as torch.ops.mine.gelu, not a {type(op).__name__}.")
+    if not isinstance(pure, bool):
+        raise TypeError(f"pure is True or False, not {pure!r}.")
     if split is not None and split not in _SPLITS:
         raise ValueError(f"split={split!r} is unknown. {choices(str(split), _SPLITS)}")
     if split is not None and not pure:
@@ -73,6 +75,14 @@ def _formula(name: str, amount: Amount, op: Any) -> Callable[..., float]:
         return float(value)
 
     if callable(amount):
-        return lambda *args, **kwargs: checked(amount(*args, **kwargs))
+
+        def computed(*args: Any, **kwargs: Any) -> float:
+            try:
+                return checked(amount(*args, **kwargs))
+            except Exception as error:
+                error.add_note(f"partitioner: raised by the {name} that describe_op was given for {op.name()}")
+                raise
+
+        return computed
     fixed = checked(amount)
     return lambda *args, **kwargs: fixed

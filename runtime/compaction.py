@@ -179,7 +179,7 @@ class Compactor:
         return segments
 
     def _plug(self, nbytes: int) -> torch.UntypedStorage:
-        return torch.UntypedStorage(nbytes, device=self._allocator.device)  # type: ignore[no-untyped-call]
+        return torch.UntypedStorage(nbytes, device=self._allocator.device)  # type: ignore[no-untyped-call, unused-ignore]
 
     def _plug_all(self, holes: Iterable[Range], segments: list[Segment]) -> list[torch.UntypedStorage]:
         """Take these holes, so that nothing else is put in them."""

@@ -84,6 +84,44 @@ def test_holes_are_joined_and_no_byte_changes(cuda, tensors):
     assert all(torch.equal(slot.device.raw().cpu(), pattern + i) for i, slot in enumerate(slots))
 
 
+@pytest.mark.parametrize("gathered", [False, True])
+def test_gaps_that_giving_back_the_cache_leaves_do_not_block_a_large_tensor(gathered):
+    """Between schedules the pieces become one. Inside a schedule, where no piece has room, whole pages are freed."""
+    run_python(f"""
+        from partitioner.driver.owner import owner_of
+        from partitioner.runtime.buffers import Slot
+        from partitioner.runtime.device import Limits
+
+        device, MIB = owner_of("cuda").device, 1 << 20
+        device.survey()
+        device.impose(Limits(device.floor_bytes() + 1000 * MIB, 1 << 30, None))
+        slots = []
+
+        def fill(sizes):
+            for size in sizes:
+                slots.append(Slot(size * MIB))
+                device.make_way([size * MIB], slots)
+                slots[-1].device = device.allocate(size * MIB)
+                slots[-1].device.raw()[-1] = slots[-1].nbytes % 251
+
+        with device.limited():
+            fill([*[9] * 13, 40] * 5)
+            slots = [slot for slot in slots if slot.nbytes < 40 * MIB]
+            device.release_cache()
+            fill([70] * 4)
+            slots = slots[{56 if gathered else 0}::2]
+            device.make_way([990 * MIB], [])  # so that it has met the limit
+        if {gathered}:
+            device.held.update(dict.fromkeys(slots))
+            device.gather()
+            assert sum(segment.expandable for segment in device._allocator.large_segments()) == 1
+        with device.limited():
+            fill([330])
+        assert torch.cuda.memory_stats()["num_ooms"] == 0
+        assert all(slot.device.raw()[-1].item() == slot.nbytes % 251 for slot in slots)
+    """)
+
+
 def test_weights_leave_the_segments_that_cannot_shrink():
     run_python("""
         model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(24))).cuda()

@@ -77,6 +77,13 @@ def test_a_dry_run_for_a_gpu_plans_attentions_scratch_and_keeps_rms_norm_whole()
         assert only_op(plan, "rms_norm_backward").target is aten._fused_rms_norm_backward.default
 
 
+def test_an_error_in_a_stated_formula_names_the_op(cpu):
+    op = custom("miscounted", project, projected)
+    partitioner.describe_op(op, scratch=lambda x: 1)
+    with pytest.raises(TypeError, match="scratch that describe_op was given for op_table::miscounted"):
+        cpu.compile(lambda *args: op(*args))(torch.ones(5, 6), torch.ones(6, 7))
+
+
 def test_stated_flops_and_scratch_reach_the_plan(cpu):
     op = custom("stated", project, projected)
     partitioner.describe_op(op, flops=lambda x, table: 2 * len(x) * table.numel(), scratch=1 << 20)
@@ -143,6 +150,7 @@ def test_bad_descriptions_are_refused_by_name():
         (op, {"split": "rows", "pure": True, "shared": ["tabel"]}, ValueError, "no argument 'tabel'.*table"),
         (op, {"split": "rows", "pure": True, "shared": "table"}, ValueError, "list of argument names"),
         (op, {"scratch": "1GiB"}, ValueError, "scratch of op_table::bad must be a number"),
+        (op, {"pure": "no"}, TypeError, "True or False"),
         (op, {"flops": -1}, ValueError, "0 or more"),
         (writer, {"pure": True}, ValueError, "not pure"),
     ]:

@@ -101,11 +101,14 @@ def check_floor(
     tightest = max((entry for _, entry, _ in work), key=lambda entry: entry.floor_bytes)
     needs = tightest.floor_bytes + spare_bytes
     if needs + outside_bytes > account.budget:
-        minimum = needs + outside_bytes + device.margin_bytes(needs)
+        margin = device.margin_bytes(needs)
+        minimum = needs + outside_bytes + margin
+        ours = ", such as libraries' workspaces and the allocator's own room" if device.fragments else ""
+        parts = f" ({format_bytes(minimum)}, with {format_bytes(margin)} for the allocator's pages)" if margin else ""
         raise BudgetError(
             f"no plan fits a budget of {format_bytes(account.budget)}: {tightest.floor_cause} needs "
             f"{format_bytes(needs)} at once, beside {format_bytes(outside_bytes)} of inputs and other memory that "
-            f"cannot be moved. Use a smaller batch, or a budget of at least {minimum:,} bytes."
+            f"cannot be moved{ours}. Use a smaller batch, or a budget of at least {minimum:,} bytes{parts}."
             + "".join(f" Also, {note}" for note in list(notes)[:1]),
             minimum,
         )

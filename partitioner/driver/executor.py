@@ -301,7 +301,8 @@ def _too_small(account: Account, unit: Unit, index: int | None, short: int) -> B
     cause = "an op" if index is None or index < 0 else unit.records[index].blame().partition("raised by ")[2] + ","
     return BudgetError(
         f"no plan fits a budget of {format_bytes(account.budget)}: {cause} allocates more while it runs than is "
-        f"left. Use a smaller batch, or a budget of at least {account.budget + short:,} bytes.",
+        f"left. Use a smaller batch, or a budget of at least {account.budget + short:,} bytes. It may need more "
+        "still: for a custom op, state all of its scratch with partitioner.describe_op.",
         account.budget + short,
     )
 

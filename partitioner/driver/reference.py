@@ -146,7 +146,8 @@ class Reference:
             raise UnsupportedError(
                 f"verify=True: the result of {op.describe()} differs from running op by op (relative error "
                 f"{error:.1e}). Look for a kernel before it that is not deterministic, or that writes or keeps "
-                "state without saying so. If there is none, this is a bug in partitioner."
+                "state without saying so, and for a custom op that is not as pure or as splittable as describe_op "
+                "was told. If there is none, this is a bug in partitioner."
             )
 
 
