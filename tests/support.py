@@ -184,7 +184,7 @@ def run_python(code, **settings):
 def run_script(name, *args, interpret=True):
     """Triton takes its mode when it is imported, so whatever uses it has a process of its own."""
     pytest.importorskip("triton")
-    return _run_python([Path(__file__).with_name(name), *args], {"TRITON_INTERPRET": str(int(interpret))})
+    return _run_python([Path(__file__).parent / name, *args], {"TRITON_INTERPRET": str(int(interpret))})
 
 
 HOSTILE = '</script><img src=x onerror="document_title=1">&amp;\\N"]; $data <!--\n\0'
