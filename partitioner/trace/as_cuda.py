@@ -147,8 +147,10 @@ def _prefers_cudnn(
 ) -> bool:
     """PyTorch tries it first on Hopper and on Blackwell's server cards. A test holds this to PyTorch's choice."""
     major, widths = int(_LOCAL.capability), (query.shape[-1], value.shape[-1])
-    sizes = (max(widths) <= 128 and not any(width % 8 for width in widths)) or widths in _WIDE_HEADS
-    lengths = key.shape[2] > 1 and (query.shape[2] > 1 or major == 9)
+    widest = 256 if major == 9 and not _SINCE_2_14 else 128
+    wide = widths in _WIDE_HEADS and (_SINCE_2_14 or max(widths) < 256)
+    sizes = (max(widths) <= widest and not any(width % 8 for width in widths)) or wide
+    lengths = key.shape[2] > 1 and (query.shape[2] > 1 or major == 9 or not _SINCE_2_14)
     plain = not (mask is not None and mask.requires_grad) and not torch.are_deterministic_algorithms_enabled()
     rate = not _SINCE_2_14 or float(dropout_p * 16).is_integer()
     return major in (9, 10) and query.dtype in _HALVES and sizes and lengths and plain and rate
