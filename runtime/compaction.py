@@ -215,7 +215,7 @@ class Compactor:
                 last = bisect.bisect_left(starts, low + size, first)
                 if last < len(starts) and all(start in movable for start in starts[first:last]):
                     inside = blocks[first:last]
-                    windows.append((sum(stop - start for start, stop in inside), low, starts[last], inside))
+                    windows.append((_bytes_of(inside), low, starts[last], inside))
         for _, low, high, inside in sorted(windows):
             sizes = sorted((stop - start for start, stop in inside), reverse=True)
             if _fit(sizes, [(start, stop) for start, stop in holes if stop <= low or start >= high]):
@@ -230,14 +230,11 @@ class Compactor:
     def _close_up(self, size: int, buffers: list[DeviceBuffer]) -> bool:
         """Where tensors fit nowhere else: slide them down, until the holes between them have become one."""
         for _ in range(MAX_SLIDES):
-            segments, movable = self._look(), _by_address(buffers)
+            segments = self._look()
             if _fit([size], _holes_of(segments)):
                 return True
-            rows = [row for segment in segments for row in _rows_to_slide(segment, size, movable)]
-            if not rows:
+            if not self._slide_cheapest(segments, size, buffers):
                 break
-            buffer = movable[min(rows)[1]]
-            self._slide(buffer) if _is_alone(buffer) else buffers.remove(buffer)
         return False
 
     def _free_pages(self, nbytes: int, buffers: list[DeviceBuffer]) -> None:
@@ -246,15 +243,25 @@ class Compactor:
         The allocator then maps them again at a new address.
         """
         for _ in range(MAX_SLIDES):
-            segments, movable = [s for s in self._look() if s.expandable], _by_address(buffers)
+            segments = [segment for segment in self._look() if segment.expandable]
             sizes = [stop - start for start, stop in _holes_of(segments)]
             if sum(max(0, size // PAGE - 1) for size in sizes) * PAGE + self._unmapped_bytes() >= nbytes + PAGE:
                 return
-            rows = [row for segment in segments for row in _rows_to_slide(segment, None, movable)]
-            if not rows:
+            if not self._slide_cheapest(segments, None, buffers):
                 return
-            buffer = movable[min(rows)[1]]
-            self._slide(buffer) if _is_alone(buffer) else buffers.remove(buffer)
+
+    def _slide_cheapest(self, segments: list[Segment], size: int | None, buffers: list[DeviceBuffer]) -> bool:
+        """Slide the first block of the row with the fewest bytes, or strike it from `buffers`. False without a row."""
+        movable = _by_address(buffers)
+        rows = [row for segment in segments for row in _rows_to_slide(segment, size, movable)]
+        if not rows:
+            return False
+        buffer = movable[min(rows)[1]]
+        if _is_alone(buffer):
+            self._slide(buffer)
+        else:
+            buffers.remove(buffer)
+        return True
 
     def _move(self, buffers: Sequence[DeviceBuffer]) -> None:
         """Their old memory stays taken until all have moved."""
