@@ -13,7 +13,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
 
-from partitioner.driver import ambient, placing
+from partitioner.driver import patch_table, placing
 from partitioner.driver.account import Account
 from partitioner.driver.owner import OWNERS, Owner, any_in_call, owner_of
 from partitioner.driver.rehearsal import Rehearsal
@@ -34,13 +34,13 @@ def disabled() -> bool:
 
 
 def open_device(name: str) -> Owner:
-    ambient.install()
+    patch_table.install()
     return owner_of(name)
 
 
 def _infer_device(tensors: list[torch.Tensor], any_gpu: bool) -> str:
     for tensor in tensors:
-        if type(tensor) is Managed:
+        if isinstance(tensor, Managed):
             return tensor._cell.keeper.device.name
         if tensor.is_cuda:
             return str(tensor.device)

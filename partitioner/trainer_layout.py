@@ -38,6 +38,11 @@ def fit(trainer: Any, layout: Layout, owner: Owner) -> None:
                 [] if objects and mesh.rank not in speakers else data, **options | {"use_gather_object": objects}
             )
 
+    def get_batch_samples(sharing: int, original: Any, *args: Any, **kwargs: Any) -> Any:
+        """The trainer divides the tokens by how many processes share a batch, even where it has not added them up."""
+        with _setting(trainer, get_tp_size=lambda: sharing if trainer.args.average_tokens_across_devices else 1):
+            return original(*args, **kwargs)
+
     def saving(tensors: Callable[[], Any], original: Any, *args: Any, **kwargs: Any) -> Any:
         with owner.gathered(private.tree_tensors(tensors()), keep=trainer.args.should_save):
             return original(*args, **kwargs)
@@ -51,7 +56,9 @@ def fit(trainer: Any, layout: Layout, owner: Owner) -> None:
         _wrap(accelerator, "gather_for_metrics", gather_for_metrics)
         use_objects = trainer.args.eval_use_gather_object
         trainer.gather_function = functools.partial(accelerator.gather_for_metrics, use_gather_object=use_objects)
-        trainer.get_tp_size = lambda: mesh.world // len(speakers)
+        sharing = mesh.world // len(speakers)
+        trainer.get_tp_size = lambda: sharing
+        _wrap(trainer, "get_batch_samples", functools.partial(get_batch_samples, sharing))
 
 
 def _wrap(target: Any, name: str, gate: Callable[..., Any]) -> None:

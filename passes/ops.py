@@ -51,6 +51,11 @@ def facts(target: Any) -> Facts:
     return known
 
 
+def written_tensors(known: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    named = {**dict(zip(known.arguments, args, strict=False)), **kwargs}
+    return private.tree_tensors([named.get(name) for name in known.written])
+
+
 def add_row(op: Any, traits: dict[str, Any]) -> None:
     """For an op, or for every overload of a packet."""
     ROWS[op] = traits

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from partitioner.runtime import private
 from partitioner.runtime.buffers import DeviceBuffer, HostBuffer, Memory, Operand, Slot, Tally
 from partitioner.runtime.disk import Disk
 from partitioner.runtime.events import Event, Queue
@@ -114,8 +115,8 @@ class Device(abc.ABC):
         self.disk.trim()
 
     def native_tensor(self, tensor: torch.Tensor) -> torch.Tensor | None:
-        """The real tensor behind one of the user's, or None for a subclass that we do not know."""
-        return tensor if type(tensor) in (torch.Tensor, torch.nn.Parameter) else None
+        """The real tensor behind one of the user's, or None for a subclass that computes in its own way."""
+        return None if private.dispatches(type(tensor)) else tensor
 
     def user_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
         """The reverse of `native_tensor`."""

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+
 
 class BudgetError(RuntimeError):
     """No plan fits the budget. `minimum_bytes` is a budget that fits the ops seen so far."""
@@ -26,6 +28,13 @@ class PeerError(RuntimeError):
 
 class DeviceFault(RuntimeError):
     """A schedule broke a rule of the device. This is a bug in partitioner, not in the step."""
+
+
+def unknown_version(what: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"partitioner cannot record steps under PyTorch {torch.__version__}, where {what}. "
+        "Install PyTorch 2.11, 2.13 or 2.14, or a newer partitioner."
+    )
 
 
 def format_bytes(nbytes: float) -> str:

@@ -16,8 +16,9 @@ from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.optim.optimizer import _default_to_fused_or_foreach, _foreach_supported_types
 from torch.utils._python_dispatch import TorchDispatchMode as _TorchDispatchMode
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes, _pop_mode, _push_mode
 
+from partitioner.runtime import internals
 from partitioner.runtime.errors import UnsupportedError
 from partitioner.runtime.layout import Layout
 
@@ -26,9 +27,9 @@ __all__ = ["OpOverload"]
 _C: Any = torch._C
 # How PyTorch's refusals begin, when C++ asks for the memory of a tensor that has none.
 NO_POINTER = ("Cannot access data pointer", "The tensor has a non-zero number of elements, but its data")
-# Only CUDA builds have this, which refuses read-only pointers too.
-_forbid_pointers = getattr(_C, "_set_storage_data_ptr_access_error_msg", None)
 _make_wrapper: Any = torch.Tensor._make_wrapper_subclass
+_DENORMAL = sys.float_info.min / 2
+_UNSHARED = torch.empty(1, device="cpu")
 PARAMETER_MARK = "_is_param"
 NO_TORCH_FUNCTION = _C._disabled_torch_function_impl
 
@@ -42,13 +43,15 @@ class DispatchMode(_TorchDispatchMode):
         return False  # the default wraps every op in a guard against torch.compile, which imports it
 
 
+class RecordingMode(DispatchMode):
+    """The one kind of mode that `recording` looks for."""
+
+
 def make_wrapper(cls: type, layout: Layout, device: torch.device) -> Any:
     """A tensor of class `cls` without storage. Asking for its pointer raises instead of giving null."""
     dtype, shape, stride, offset, conj, neg = layout
     wrapper = _make_wrapper(cls, shape, stride, offset, None, dtype, torch.strided, device)
-    _C._set_throw_on_mutable_data_ptr(wrapper)
-    if _forbid_pointers is not None:
-        _forbid_pointers(_C._storage_address(wrapper), NO_POINTER[0])
+    internals.forbid_pointers(wrapper)
     return set_view_bits(wrapper, layout) if conj or neg else wrapper
 
 
@@ -61,6 +64,11 @@ def set_view_bits(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
 def set_data(tensor: torch.Tensor, source: torch.Tensor) -> None:
     """`tensor.data = source`, past any override of the property."""
     _C.TensorBase.data.__set__(tensor, source)
+
+
+def dispatches(kind: type[torch.Tensor]) -> bool:
+    """Whether a class has a `__torch_dispatch__` of its own."""
+    return kind.__torch_dispatch__ is not _C._disabled_torch_dispatch_impl
 
 
 def swap(tensor: torch.Tensor, other: torch.Tensor) -> None:
@@ -88,6 +96,14 @@ def version(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
+def version_watcher(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor that shares its version counter, and no memory."""
+    with unrecorded(), _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.ADInplaceOrView, False):
+        watcher = tensor.detach()
+        set_data(watcher, tensor.new_empty(0))
+    return watcher
+
+
 def has_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks) or tensor.retains_grad
 
@@ -104,6 +120,38 @@ def storage(tensor: torch.Tensor) -> torch.UntypedStorage:
 def aliases(tensor: torch.Tensor) -> int:
     """How many other tensors share this one's storage."""
     return views_of(storage(tensor)) - 1
+
+
+def has_storage(tensor: torch.Tensor) -> bool:
+    return bool(_C._has_storage(tensor))
+
+
+def storage_address(tensor: torch.Tensor) -> int:
+    """Of the storage object, not of its memory."""
+    return int(_C._storage_address(tensor))
+
+
+def storage_is_held(tensor: torch.Tensor) -> bool:
+    """Whether some Python code keeps its storage object."""
+    return sys.getrefcount(storage(tensor)) > sys.getrefcount(storage(_UNSHARED))
+
+
+def held_by_python(tensors: Mapping[int, torch.Tensor], key: int) -> bool:
+    """Whether any Python object but `tensors` refers to one of them. C++ that holds it takes one reference too."""
+    return sys.getrefcount(tensors[key]) > 2 + bool(holders(tensors[key]))
+
+
+def shared_between_processes(tensor: torch.Tensor) -> bool:
+    """After `share_memory_`, in this process or another. A private mapping of a file, as of a checkpoint, is not."""
+    memory = storage(tensor)
+    if not (tensor.is_cpu and memory.is_shared()):
+        return False
+    if memory.filename is not None:
+        return not memory.filename.startswith("/proc/self/fd/")  # a file without a name is one of ours
+    try:
+        return bool(memory._get_shared_fd() >= 0)
+    except RuntimeError:  # the "file_system" strategy keeps no descriptor
+        return True
 
 
 def storage_at(address: int, device: torch.device, nbytes: int) -> torch.UntypedStorage:
@@ -156,16 +204,69 @@ def no_modes() -> Iterator[None]:
         yield
 
 
+def _dispatch_modes() -> list[Any]:
+    return [_C._get_dispatch_stack_at(i) for i in range(_C._len_torch_dispatch_stack())]
+
+
 def recording() -> bool:
-    """Whether a dispatch mode would see an op called here."""
-    return bool(_C._len_torch_dispatch_stack())
+    """Whether an op called here would be recorded."""
+    return bool(_C._len_torch_dispatch_stack()) and any(isinstance(mode, RecordingMode) for mode in _dispatch_modes())
+
+
+def other_modes() -> bool:
+    """While recording: whether a dispatch mode of someone else's would see an op first."""
+    return bool(_C._len_torch_dispatch_stack() > 1)
+
+
+@contextlib.contextmanager
+def underneath(mode: DispatchMode) -> Iterator[None]:
+    """Enter a mode below those that are active, so that they go on seeing each op as it is called."""
+    with _disable_current_modes() as outer, mode, contextlib.ExitStack() as stack:
+        for other in reversed(outer):
+            _push_mode(other)
+            stack.callback(_pop_mode, getattr(other, "_mode_key", None))
+        yield
 
 
 @contextlib.contextmanager
 def unrecorded() -> Iterator[None]:
-    """Run real ops as written: no mode, autograd, autocast or inference mode."""
-    with no_modes(), torch.inference_mode(False), torch.no_grad(), _C._DisableAutocast():
+    """Run real ops as written: no mode, autograd, autocast, inference mode or `torch.func` transform."""
+    with no_modes(), torch.inference_mode(False), torch.no_grad(), _C._DisableAutocast(), _C._DisableFuncTorch():
         yield
+
+
+def saved_tensors_hooks() -> Any:
+    """The innermost pair that packs and unpacks, or None."""
+    return _C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def script_module_savers() -> list[tuple[Any, str]]:
+    """The methods with which C++ writes a TorchScript module, tensors included."""
+    names = "save", "save_to_buffer", "_save_for_mobile", "_save_to_buffer_for_mobile"
+    return [(_C.ScriptModule, name) for name in names if hasattr(_C.ScriptModule, name)]
+
+
+def script_tensors(module: Any) -> list[torch.Tensor]:
+    """All that a TorchScript module's C++ object holds, with its submodules."""
+    values = [
+        module.getattr(name) for name, _ in _C.ConcreteModuleType.from_jit_type(module._type()).get_attributes().items()
+    ]
+    own = [*values, *(t for _, t in (*_C.ParameterDict(module).items(), *_C.BufferDict(module).items()))]
+    return [*tree_tensors(own), *(t for _, part in _C.ModuleDict(module).items() for t in script_tensors(part))]
+
+
+def scaler_state(scaler: Any) -> Callable[[], None]:
+    """A function that puts back what a `GradScaler` now believes of each optimizer. Its tensors are not copied."""
+    attributes = dict(vars(scaler))
+    states = {key: dict(state) for key, state in getattr(scaler, "_per_optimizer_states", {}).items()}
+
+    def restore() -> None:
+        vars(scaler).update(attributes)
+        if "_per_optimizer_states" in attributes:
+            scaler._per_optimizer_states.clear()
+            scaler._per_optimizer_states.update(states)
+
+    return restore
 
 
 def below_autograd() -> contextlib.AbstractContextManager[None]:
@@ -211,6 +312,11 @@ def in_backward() -> bool:
     return bool(_C._current_graph_task_id() != -1)
 
 
+def backward_number() -> int:
+    """Which backward pass is running, or -1."""
+    return int(_C._current_graph_task_id())
+
+
 def autograd_number() -> int:
     """The number of the node that backward is running, else of the node that forward made last."""
     node = _C._current_autograd_node()
@@ -242,7 +348,7 @@ def callers_of(owner: Any, name: str) -> list[Callable[..., Any]]:
         checkpoint_generator()[1]: [torch.utils.checkpoint.checkpoint],
         backward_entry()[1]: [torch.autograd.backward, torch.autograd.grad],
         state_dict_entry()[1]: [torch.nn.Module.state_dict],
-        "default_generator": [torch.get_rng_state, torch.initial_seed],
+        conversion_entry()[1]: [torch.nn.Module.to, torch.nn.Module.double],
         "adam": [optim.Adam.step],
         "sgd": [optim.SGD.step],
     }
@@ -261,6 +367,7 @@ class Flags(NamedTuple):
     cuda_matmul: str
     cudnn_conv: str
     mkldnn_matmul: str
+    flush_denormal: bool
 
 
 def current_flags() -> tuple[Any, ...]:
@@ -276,6 +383,7 @@ def current_flags() -> tuple[Any, ...]:
         precision("cuda", "matmul"),
         precision("cuda", "conv"),
         precision("mkldnn", "matmul"),
+        _DENORMAL * 1.0 == 0.0,  # PyTorch has no getter. The flag is the processor's, so Python's floats obey it too.
     )
 
 
@@ -292,6 +400,7 @@ def set_flags(flags: Flags) -> None:
         _set_cuda_matmul,
         lambda value: precision("cuda", "conv", value),
         lambda value: precision("mkldnn", "matmul", value),
+        torch.set_flush_denormal,
     )
     for setter, wanted, current in zip(setters, flags, current_flags(), strict=True):
         if wanted != current:
@@ -337,10 +446,13 @@ def state_dict_entry() -> tuple[Any, str]:
     return torch.nn.Module, "_save_to_state_dict"
 
 
-def compiler_entry() -> tuple[Any, str] | None:
-    """What each call of a `torch.compile`d function asks for its compiler, if that is loaded."""
-    module = sys.modules.get("torch._dynamo.eval_frame")
-    return module and (module, "_callback_from_stance")  # type: ignore[return-value]
+def conversion_entry() -> tuple[Any, str]:
+    """The method behind a module's `to`, `half` and their kind."""
+    return torch.nn.Module, "_apply"
+
+
+# What each call of a `torch.compile`d function asks for its compiler.
+COMPILER_ENTRY = "torch._dynamo.eval_frame", "_callback_from_stance"
 
 
 def wrap_optimizer_steps(kind: type, wrap: Callable[[Any], Any]) -> None:
@@ -374,7 +486,8 @@ def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
     return torch.utils._pytree.tree_map(function, tree)
 
 
-PACKING = (torch._pack_padded_sequence, torch._pad_packed_sequence)  # behind `torch.nn.utils.rnn`
+PACKING = "_pack_padded_sequence _pad_packed_sequence"  # in `torch`, behind `torch.nn.utils.rnn`
+assert_later = torch._assert_async
 FLEX_ATTENTION_CHECK = "_validate_sdpa_input"  # the first thing that `flex_attention` looks up and calls
 
 

@@ -28,7 +28,7 @@ class Box(NamedTuple):
 def own_boxes(tensor: torch.Tensor, first: bool) -> list[Box]:
     """Between them the processes list each element once. The `first` has what all of them have whole."""
     origin, shape = (0,) * tensor.dim(), tuple(tensor.shape)
-    if type(tensor) is not Managed:
+    if not isinstance(tensor, Managed):
         return [Box(origin, shape, tensor.detach().cpu)] * first
     version, layout, device = tensor._cell.version, tensor._layout, tensor._cell.keeper.device
     spread = version.spread

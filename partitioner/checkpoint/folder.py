@@ -117,7 +117,7 @@ def _tensors() -> Any:
 
 
 def _folder(path: Where) -> Path:
-    if any_in_call():
+    if any_in_call() and private.recording():  # a signal's handler may
         raise UnsupportedError("a checkpoint cannot be saved or loaded inside a compiled step. Do it between steps.")
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise TypeError(f"a checkpoint's path must name a folder, not be {path!r}.")
@@ -157,7 +157,7 @@ def _outline(tree: Any, key: str, named: dict[str, torch.Tensor], known: dict[in
         return saved_tables.in_files(tree, tables.setdefault(tree, f"rows-{len(tables)}"))
     if isinstance(tree, torch.Tensor):
         if not tree.dim() or not tree.numel() or tree.layout is not torch.strided:
-            return read(tree) if type(tree) is Managed else tree.detach().cpu().clone()
+            return read(tree) if isinstance(tree, Managed) else tree.detach().cpu().clone()
         if id(tree) not in known:
             known[id(tree)] = key if key not in named else f"{key}#{len(named)}"
             named[known[id(tree)]] = tree

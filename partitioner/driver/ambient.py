@@ -1,52 +1,35 @@
 """What happens to our tensors outside any compiled call: backward, optimizer steps, saving and loading.
 
-These hooks are installed once, when the first device is opened. Each leaves other tensors alone.
+These are the gates of the lasting rows in `patch_table.py`. Each leaves other tensors alone.
 """
 
 from __future__ import annotations
 
 import concurrent.futures
+import contextlib
 import functools
 import itertools
-import os
 import threading
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.multiprocessing.reductions import reduce_tensor
 
 from partitioner.driver.owner import OWNERS, Owner, any_in_call
 from partitioner.runtime import private
-from partitioner.trace import patches, recurrent
+from partitioner.trace.entries import Entry
 from partitioner.trace.replicas import nodes_behind
-from partitioner.trace.tensor import Managed, is_delayed
+from partitioner.trace.storage import Cell
+from partitioner.trace.tensor import Managed, Wrapper, dress, is_delayed, managed_class
+from partitioner.trace.turning import become
+
+# Mirrors that another process may hold. Nothing says when it lets go.
+_SENT: weakref.WeakKeyDictionary[Cell, torch.Tensor] = weakref.WeakKeyDictionary()
 
 
-@functools.cache
-def install() -> None:
-    _patch(*private.backward_entry(), _backward)
-    _patch(*private.state_dict_entry(), _save_to_state_dict)
-    _patch(torch.optim.Optimizer, "load_state_dict", _load_optimizer)
-    _patch(torch.nn.RNNBase, "flatten_parameters", recurrent.flatten_parameters)
-    register_optimizer_step_pre_hook(_before_step)
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(before=_before_fork)
-
-
-def _around(original: Any, gate: Callable[..., Any]) -> Any:
-    @functools.wraps(original)
-    def gated(*args: Any, **kwargs: Any) -> Any:
-        return gate(original, *args, **kwargs)
-
-    return gated
-
-
-def _patch(owner: Any, name: str, gate: Callable[..., Any]) -> None:
-    setattr(owner, name, _around(patches.original(owner, name), gate))
-
-
-def _backward(original: Any, roots: Any, *args: Any, **kwargs: Any) -> Any:
+def backward(original: Any, roots: Any, *args: Any, **kwargs: Any) -> Any:
     """A backward pass that leads into a compiled forward pass is compiled too."""
     run = functools.partial(_marking_gradients, original, roots, *args, **kwargs)
     if not any_in_call():
@@ -71,13 +54,11 @@ def _marking_gradients(original: Any, roots: Any, *args: Any, **kwargs: Any) -> 
 def _owners(optimizer: torch.optim.Optimizer) -> Iterator[Owner]:
     for group in optimizer.param_groups:
         for param in group["params"]:
-            if type(param) is Managed:
-                keeper = param._cell.keeper
-                assert isinstance(keeper, Owner)
-                yield keeper
+            if isinstance(param, Managed):
+                yield _owner_of(param)
 
 
-def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+def before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     if not any_in_call() and next(_owners(optimizer), None):
         private.wrap_optimizer_steps(type(optimizer), _compiled_step)
 
@@ -85,7 +66,7 @@ def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
 def _compiled_step(body: Any) -> Any:
     if getattr(body, "compiled_by_partitioner", False):
         return body
-    gated = _around(body, _step)
+    gated: Any = functools.wraps(body)(lambda *args, **kwargs: _step(body, *args, **kwargs))
     gated.compiled_by_partitioner = True
     return gated
 
@@ -106,7 +87,7 @@ def _step(original: Any, optimizer: torch.optim.Optimizer, *args: Any, **kwargs:
     return owner.resume(step, keep_open=False)
 
 
-def _load_optimizer(original: Any, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+def load_optimizer(original: Any, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
     """Loading moves all state to the parameters' device. Recorded, that leaves it in host memory."""
     owner = next(_owners(optimizer), None)
     if owner is None or owner.device.reported.type == "cpu":
@@ -119,7 +100,7 @@ def _load_optimizer(original: Any, optimizer: torch.optim.Optimizer, *args: Any,
     return owner.resume(load, keep_open=False)
 
 
-def _save_to_state_dict(original: Any, module: torch.nn.Module, destination: Any, prefix: str, keep_vars: bool) -> None:
+def save_to_state_dict(original: Any, module: torch.nn.Module, destination: Any, prefix: str, keep_vars: bool) -> None:
     before = len(destination)
     original(module, destination, prefix, keep_vars)
     if any(map(is_delayed, module.parameters(recurse=False))):
@@ -129,11 +110,68 @@ def _save_to_state_dict(original: Any, module: torch.nn.Module, destination: Any
         return
     for name in list(itertools.islice(reversed(destination), len(destination) - before)):
         tensor = destination[name]
-        if type(tensor) is Managed:
-            destination[name] = tensor._cell.keeper.mirror(tensor)
+        if isinstance(tensor, Managed):
+            destination[name] = _owner_of(tensor).state_entry(tensor)
 
 
-def _before_fork() -> None:
+def _owner_of(tensor: Wrapper) -> Owner:
+    keeper = (tensor._source if isinstance(tensor, Entry) else tensor)._cell.keeper  # type: ignore[attr-defined]
+    assert isinstance(keeper, Owner)
+    return keeper
+
+
+def set_data(original: Any, tensor: torch.Tensor, source: Any) -> None:
+    ours = [one for one in (tensor, source) if isinstance(one, Wrapper)]
+    if not ours or not isinstance(source, torch.Tensor) or tensor.is_meta or source.is_meta:
+        original(tensor, source)
+    else:
+        _owner_of(ours[0]).rebind(tensor, source)
+
+
+def new_parameter(original: Any, kind: type, data: Any = None, requires_grad: bool = True) -> Any:
+    """PyTorch would give a subclass of `nn.Parameter` the class of its data."""
+    parameter = original(kind, data, requires_grad)
+    if isinstance(parameter, Managed) and kind is not torch.nn.Parameter:
+        parameter.__class__ = managed_class(kind)
+    return parameter
+
+
+def convert_module(original: Any, module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """What `half` or `to` makes of our tensors is ours again at once, so that a whole model is never outside the budget."""
+    own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)] if OWNERS else []
+    ours = [
+        (name, _owner_of(t), t._cell.version.value.label, t._cell.home) for name, t in own if isinstance(t, Managed)
+    ]
+    del own
+    result = original(module, *args, **kwargs)
+    for name, owner, label, home in () if any_in_call() else ours:
+        tensor = getattr(module, name)
+        if owner.take_over(tensor, label):
+            tensor._cell.home = home
+    return result
+
+
+def save_script(original: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+    """C++ writes a TorchScript module from its tensors' memory, so they are plain CPU tensors meanwhile."""
+    ours = {id(tensor): tensor for tensor in private.script_tensors(module) if isinstance(tensor, Wrapper)}
+    with private.unrecorded(), contextlib.ExitStack() as stack:
+        for tensor in ours.values():
+            source = tensor._source if isinstance(tensor, Entry) else tensor
+            assert isinstance(source, Managed)
+            stack.callback(become, tensor, tensor.data)
+            become(tensor, source._cell.keeper.read(source._cell, source._layout, may_map=True))
+        return original(module, *args, **kwargs)
+
+
+def reduce_for_process(tensor: Wrapper) -> Any:
+    """`torch.multiprocessing` shares what it sends. The other process gets a CPU tensor that follows this one."""
+    with private.unrecorded():
+        mirror = tensor._mirror()
+        _SENT[tensor._source._cell if isinstance(tensor, Entry) else tensor._cell] = mirror  # type: ignore[attr-defined]
+        return reduce_tensor(dress(mirror, tensor, dict))
+
+
+def before_fork() -> None:
     """A child has no worker threads, so an update that is still running would never end there."""
     for owner in OWNERS.values():
         concurrent.futures.wait([owner.device.workers.last])

@@ -21,8 +21,8 @@ from partitioner.driver.filling import Filler
 from partitioner.driver.initialising import initialise
 from partitioner.runtime import private
 from partitioner.runtime.errors import UnsupportedError
-from partitioner.trace.ownership import become
 from partitioner.trace.tensor import Managed, wrap
+from partitioner.trace.turning import become
 
 Weights = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 _INDEX = "model.safetensors.index.json"
@@ -194,8 +194,8 @@ def _load_hugging_face(model: Any, filler: Filler, source: str, dtype: torch.dty
                 "first, and then change or wrap it."
             )
         if id(tensor) not in taken:
-            shared = type(values) is Managed and any(values is other for other in taken.values())
-            if type(values) is Managed and not shared:
+            shared = isinstance(values, Managed) and any(values is other for other in taken.values())
+            if isinstance(values, Managed) and not shared:
                 filled = wrap(values._cell, values._layout)
             else:
                 filled = filler.copy(values, values.clone() if shared else values)

@@ -24,12 +24,12 @@ from partitioner.runtime.memory import collector_paused
 from partitioner.runtime.staging import download
 from partitioner.trace.as_cuda import as_cuda
 from partitioner.trace.origins import user_line
-from partitioner.trace.ownership import become
 from partitioner.trace.recorder import Recorder
 from partitioner.trace.shapes import flatten, map_leaves, meta_tensor
 from partitioner.trace.storage import Cell, Version
 from partitioner.trace.tape import Taped
 from partitioner.trace.tensor import wrap
+from partitioner.trace.turning import exchange
 
 MAX_ASSUMED_BYTES = 1 << 20  # a larger value that depends on weights is not worked out from assumed ones
 
@@ -103,7 +103,7 @@ class DryRun:
                 generator.set_state(state)
             with private.unrecorded():
                 for tensor, layout in self._from_meta:
-                    become(tensor, meta_tensor(layout))
+                    exchange(tensor, meta_tensor(layout))
 
     def _leave_meta(self, item: Any) -> None:
         with private.unrecorded():
@@ -111,7 +111,7 @@ class DryRun:
                 if tensor.is_meta:
                     layout = Layout.of(tensor)
                     value = Value(layout.end_bytes, layout.dtype, weight=isinstance(tensor, torch.nn.Parameter))
-                    become(tensor, wrap(Cell(self.recorder.keeper, value), layout))
+                    exchange(tensor, wrap(Cell(self.recorder.keeper, value), layout))
                     self._from_meta.append((tensor, layout))
 
     def read(self, version: Version, layout: Layout) -> torch.Tensor:

@@ -25,7 +25,7 @@ from partitioner.passes.split import FRAMES
 from partitioner.passes.tiles import tears
 from partitioner.report.parts import Part
 from partitioner.runtime import private
-from partitioner.runtime.errors import BudgetError, format_bytes
+from partitioner.runtime.errors import BudgetError, UnsupportedError, format_bytes
 from partitioner.runtime.machine import Machine
 from partitioner.runtime.timing import TimedMachine
 from partitioner.trace.recorder import Recorder
@@ -59,6 +59,7 @@ class Executor:
         request = Request(needed, deliver, everything, everything and not keep_open, draws, spare_bytes)
         with private.unrecorded():
             self._check_workers()
+            self._check_others()
             self._stuck, scratch, headroom = 0, account.trials.model, account.headroom
             try:
                 while not self._attempt(account, request):
@@ -291,6 +292,15 @@ class Executor:
             assert error is not None
             self._stop_at(self._first_pending(), error, interrupted=True)
             raise error
+
+    def _check_others(self) -> None:
+        try:
+            self.recorder.stream.check()
+            self.recorder.ownership.check_unwritten()
+        except UnsupportedError:
+            if any(self.tape.waiting()):
+                recovery.cancel_from(self.recorder, self.last_sync)
+                raise
 
     def _first_pending(self) -> int:
         return min((record.time for record in self.tape.pending()), default=self.tape.tick())

@@ -12,9 +12,9 @@ from partitioner.passes.ir import Value
 from partitioner.runtime import memory, private
 from partitioner.runtime.layout import Layout
 from partitioner.runtime.staging import PART_BYTES, stage_parts
-from partitioner.trace.ownership import become
 from partitioner.trace.storage import Cell
 from partitioner.trace.tensor import Managed, wrap
+from partitioner.trace.turning import exchange
 
 SWEEP_BYTES = 4 * PART_BYTES
 
@@ -59,7 +59,7 @@ class Filler:
     def put(self, tensor: torch.Tensor, filled: Managed, name: str) -> None:
         """Make one of the model's tensors stand for `filled`."""
         with private.unrecorded():
-            become(tensor, filled, name)
+            exchange(tensor, filled, name)
         self._originals.append((tensor, filled))  # which now stands for what `tensor` did
 
     @contextlib.contextmanager
@@ -69,7 +69,7 @@ class Filler:
         except BaseException:
             with private.unrecorded():
                 for tensor, original in reversed(self._originals):
-                    become(tensor, original)
+                    exchange(tensor, original)
             raise
         finally:
             self._originals.clear()

@@ -39,7 +39,7 @@ def initialise(model: torch.nn.Module, filler: Filler, wanted: Mapping[str, torc
     names = {id(tensor): name for name, tensor in wanted.items()}
     for key, tensor in touched.items():
         filler.put(tensor, filler.blank(tensor), names.get(key, ""))
-    before = {key: tensor._cell.version for key, tensor in touched.items() if type(tensor) is Managed}
+    before = {key: tensor._cell.version for key, tensor in touched.items() if isinstance(tensor, Managed)}
 
     def run() -> None:
         with torch.no_grad():
@@ -53,7 +53,7 @@ def initialise(model: torch.nn.Module, filler: Filler, wanted: Mapping[str, torc
     options = parse_options(budget, host_budget=host_budget, spill_dir=device.disk.directory)
     owner.call_aside(owner.open_account(options, Stats(), lambda plan: None), run)
     for tensor in tensors(model):
-        unwritten = type(tensor) is Managed and tensor._cell.version is before.get(id(tensor)) and tensor.numel()
+        unwritten = isinstance(tensor, Managed) and tensor._cell.version is before.get(id(tensor)) and tensor.numel()
         if id(tensor) in ids and (unwritten or tensor.is_meta):
             raise UnsupportedError(
                 f"{names[id(tensor)]} has no values, and no initialiser gave it any. Set it in a reset_parameters "

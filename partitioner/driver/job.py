@@ -175,7 +175,7 @@ class Job:
         self, account: Account, whole: Whole, weights: Mapping[int, Cell], new: Mapping[int, Cell]
     ) -> list[Placement]:
         options = account.planner.options
-        params = {p._cell: p for p in self.recorder.parameters.values() if type(p) is Managed and p.requires_grad}
+        params = {p._cell: p for p in self.recorder.parameters.values() if isinstance(p, Managed) and p.requires_grad}
         trained = {name for name, cell in new.items() if cell in params}
         labels = {n: new[n].version.value.label for n in trained if not getattr(params[new[n]], FULL_STATE, False)}
         may_code = {name for name, label in labels.items() if options.allows(STATE8, label, parameter=True)}

@@ -14,6 +14,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from partitioner import profiles
 from partitioner.driver import budgets, recovery, results
@@ -42,12 +43,14 @@ from partitioner.runtime.layout import Layout
 from partitioner.runtime.virtual import VirtualDevice
 from partitioner.trace import contents, immediate
 from partitioner.trace.dispatch import RECORD_STREAM, dispatch, tensors_in
+from partitioner.trace.entries import entry_of
 from partitioner.trace.gates import Gates
 from partitioner.trace.guard import Guard
 from partitioner.trace.origins import user_line, users_file
 from partitioner.trace.recorder import Recorder
 from partitioner.trace.storage import Cell, Version
 from partitioner.trace.tensor import Managed, is_delayed, wrap
+from partitioner.trace.turning import become
 
 # A loss computed outside the step holds about this many tensors the size of the model's output.
 LOSS_COPIES = 3
@@ -82,7 +85,7 @@ class Owner:
         self.executor = JobExecutor(self.recorder)
         self.optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self.caller: int | None = None  # the thread whose call is in progress
-        self._lock = Guard()
+        self._lock = Guard(self._is_whole)
         self._trials, self._pinned = KernelTrials(device), PinnedWatch(device.pool)
         self._stray = self.open_account(parse_options(), Stats(), lambda plan: None)  # for ops between steps
         self._account = self._last = self._stray
@@ -104,6 +107,10 @@ class Owner:
         planner = Planner(options, replace(profile, fuses=options.fuse, links=options.links), stats)
         precision, trials = Precision(planner, self.recorder), KernelTrials(None) if absent else self._trials
         return Account(planner, precision, *limits, options.spill_dir, stats, publish, trials, absent)
+
+    def _is_whole(self) -> bool:
+        """Whether a signal's handler may run. Under a layout what it reads would involve the other processes."""
+        return self.caller is None or not (self.recorder.torn or self.recorder.staging)
 
     def use(self, account: Account) -> None:
         """Make this the last budget, which covers whatever happens to our tensors outside a call."""
@@ -227,7 +234,7 @@ class Owner:
         if self.device.reported.type == "cpu":
             return
         for item in gc.get_objects():
-            if type(item) is torch.nn.Parameter:
+            if issubclass(type(item), torch.nn.Parameter) and not is_lazy(item):
                 self.recorder.ownership.adopt(item, weight=True)
             elif issubclass(type(item), torch.optim.Optimizer) and hasattr(item, "state"):
                 self.recorder.ownership.adopt_state(item)
@@ -351,7 +358,8 @@ class Owner:
     def _run_for_python(self, needed: Sequence[Version] = (), **request: Any) -> None:
         parts = self._account.parts
         before = len(parts)
-        self.executor.run(self._account, needed, **request)
+        with self._lock.deferring():
+            self.executor.run(self._account, needed, **request)
         if len(parts) > before and self.caller is not None:
             parts[-1] = parts[-1]._replace(syncs=(Sync(user_line()),))
 
@@ -374,7 +382,7 @@ class Owner:
     def gathered(self, tensors: Sequence[torch.Tensor], keep: bool) -> Iterator[None]:
         """Every process enters this. Inside it, one that will `keep` them may read these tensors alone."""
         try:
-            for cell in dict.fromkeys(t._cell for t in tensors if type(t) is Managed and t._cell.version.spread):
+            for cell in dict.fromkeys(t._cell for t in tensors if isinstance(t, Managed) and t._cell.version.spread):
                 data = self.read(cell, Layout.flat(torch.uint8, cell.version.nbytes), may_map=keep)
                 if keep:
                     self._gathered[cell] = Buffer(data.untyped_storage(), len(data))
@@ -465,5 +473,23 @@ class Owner:
     def rebind(self, tensor: torch.Tensor, source: torch.Tensor) -> None:
         with self._lock, private.unrecorded():
             undo = self.recorder.ownership.rebind(tensor, source, in_call=self.caller is not None)
-            if undo is not None and self.caller is not None:
+            if self.caller is not None:
                 self.recorder.journal.add(undo)
+                self.recorder.torn |= isinstance(tensor, torch.nn.Parameter)
+
+    def take_over(self, tensor: torch.Tensor, label: str) -> bool:
+        with self._lock:
+            return self.recorder.ownership.adopt(tensor, label, weight=isinstance(tensor, torch.nn.Parameter))
+
+    def give_back(self, tensor: Managed) -> None:
+        with self._lock, private.unrecorded():
+            become(tensor, self.recorder.ownership.lent_view(tensor))
+
+    def state_entry(self, tensor: Managed) -> torch.Tensor:
+        """What a state dict holds for one of our tensors. One that is divided among processes is gathered now."""
+        job = self.executor.job
+        divided = job is not None and job.mesh.data < job.mesh.world
+        if divided or self._dry is not None or tensor._cell.loan is not None:
+            return self.mirror(tensor)
+        with private.unrecorded():
+            return entry_of(tensor)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from partitioner.driver import checkpoints
 from partitioner.driver.filling import Filler
@@ -17,9 +18,11 @@ from partitioner.runtime.device import Limits
 from partitioner.runtime.errors import UnsupportedError
 from partitioner.runtime.layout import Layout
 from partitioner.runtime.staging import stage
-from partitioner.trace.ownership import become
-from partitioner.trace.storage import Cell
+from partitioner.trace.entries import Entry
+from partitioner.trace.ownership import follow
+from partitioner.trace.storage import Cell, Version
 from partitioner.trace.tensor import Managed, wrap
+from partitioner.trace.turning import become
 
 
 def _tensors(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
@@ -43,15 +46,13 @@ def place(
     """`limits` say how much of the model may stay in RAM, and where the rest goes. The default is the latest."""
     _refuse_in_call("place")
     for name, tensor in _tensors(model):
-        if torch.nn.parameter.is_lazy(tensor):
-            raise UnsupportedError(f"{name} has no shape yet. Call the model once, then place it.")
-        known = type(tensor) is Managed or owner.device.native_tensor(tensor) is not None
+        known = isinstance(tensor, Managed | Entry) or owner.device.native_tensor(tensor) is not None
         if not known or tensor.layout is not torch.strided:
             raise UnsupportedError(f"{name} is not a plain dense tensor, so it cannot be placed.")
     on_meta = any(tensor.is_meta for _, tensor in _tensors(model))
     if weights is not None and not on_meta:
         raise ValueError('weights= is for a model built under torch.device("meta"), and this one has values already.')
-    if any(type(t) is Managed and (dtype or t._cell.keeper is not owner) for _, t in _tensors(model)):
+    if any(isinstance(t, Managed) and (dtype or t._cell.keeper is not owner) for _, t in _tensors(model)):
         release(model)
     if limits is not None:
         owner.finish_all()
@@ -61,17 +62,21 @@ def place(
         model.to(dtype)
     if on_meta:
         _fill(model, owner, dtype, weights)
-    # Tensors that share a storage go on sharing it. A storage is held only while some tensor awaits it.
-    sharers: dict[int, list[tuple[str, torch.Tensor]]] = {}
-    storages = []
+    ownership = owner.recorder.ownership
+    sharers: dict[int, list[tuple[str, torch.Tensor]]] = {}  # tensors that share a storage go on sharing it
     with private.unrecorded():
         for name, tensor in _tensors(model):
-            if type(tensor) is not Managed:
-                storages.append(private.storage(owner.recorder.ownership.native(tensor)))
-                sharers.setdefault(id(storages[-1]), []).append((name, tensor))
-        storages.clear()
+            if isinstance(tensor, Entry):
+                source = tensor._source
+                become(tensor, source if source._cell.keeper is owner else tensor._values())
+            if is_lazy(tensor):  # the first call shapes it, on the device, and takes it over
+                tensor.data = torch.empty(0, dtype=tensor.dtype, device=owner.device.reported)
+            elif not isinstance(tensor, Managed):
+                sharers.setdefault(private.storage_address(ownership.native(tensor)), []).append((name, tensor))
+        ownership.referrers.look_again()
         for group in sharers.values():
             _place_group(owner, group)
+        ownership.referrers.look_again()
 
 
 def _fill(model: torch.nn.Module, owner: Owner, dtype: torch.dtype | None, weights: checkpoints.Weights | None) -> None:
@@ -92,7 +97,13 @@ def _fill(model: torch.nn.Module, owner: Owner, dtype: torch.dtype | None, weigh
 
 
 def _place_group(owner: Owner, group: list[tuple[str, torch.Tensor]]) -> None:
-    natives = [owner.recorder.ownership.native(tensor) for _, tensor in group]
+    """One that is on the device already stays as it is, if something that cannot follow shares its memory."""
+    ownership, tensors = owner.recorder.ownership, [tensor for _, tensor in group]
+    moves = tensors[0].device != owner.device.reported  # which leaves its aliases behind, as `Module.to` does
+    followers = [] if moves else ownership.followers(tensors, None)
+    if followers is None:
+        return
+    natives = list(map(ownership.native, tensors))
     layouts = [Layout.of(native) for native in natives]
     start = min(layout.offset * layout.dtype.itemsize for layout in layouts)
     start -= start % max(layout.dtype.itemsize for layout in layouts)
@@ -104,13 +115,14 @@ def _place_group(owner: Owner, group: list[tuple[str, torch.Tensor]]) -> None:
     cell.home = group[0][1].device
     del natives, source
     for (name, tensor), layout in zip(group, layouts, strict=True):
-        grad = tensor.grad
+        grad, tensor.grad = tensor.grad, None
         become(tensor, wrap(cell, layout._replace(offset=layout.offset - start // layout.dtype.itemsize)), name)
-        if grad is not None and grad.layout is torch.strided:
-            tensor.grad = None
-            if type(grad) is not Managed:
-                _place_group(owner, [(f"{name}.grad", grad)])
-            tensor.grad = grad
+        if grad is not None and grad.layout is not torch.strided:
+            grad = grad.to(tensor.device)
+        elif grad is not None and not isinstance(grad, Managed):
+            _place_group(owner, [(f"{name}.grad", grad)])
+        tensor.grad = grad
+    follow(followers)
 
 
 def release(model: torch.nn.Module) -> None:
@@ -119,15 +131,18 @@ def release(model: torch.nn.Module) -> None:
     storages: dict[Cell, torch.Tensor] = {}
     with private.unrecorded():
         for _, tensor in _tensors(model):
-            home = (tensor._cell.home if type(tensor) is Managed else None) or tensor.device
+            home = (tensor._cell.home if isinstance(tensor, Managed) else None) or tensor.device
             grad, tensor.grad = tensor.grad, None
             states = [optimizer.state[tensor] for optimizer in optimizers if tensor in optimizer.state]
             for item in (tensor, grad, *private.tree_tensors(states)):
-                if type(item) is Managed:
+                if isinstance(item, Managed):
                     become(item, _plain(item, home, storages))
             tensor.grad = grad
     for job in filter(None, (owner.executor.job for owner in OWNERS.values())):
         job.forget(storages)
+    with private.unrecorded():
+        for cell, data in storages.items():
+            _leave_views(cell, data)
     storages.clear()
     for owner in OWNERS.values():
         owner.device.drain()
@@ -142,6 +157,16 @@ def _plain(tensor: Managed, home: torch.device, storages: dict[Cell, torch.Tenso
     native = device.native if home == device.reported else home
     nbytes = cell.version.value.exact.nbytes
     if cell not in storages:
-        storages[cell] = cell.keeper.read(cell, Layout.flat(torch.uint8, nbytes)).to(native)
+        whole = wrap(cell, Layout.flat(torch.uint8, nbytes))
+        storages[cell] = (whole._mirror() if cell.mirrored and native.type == "cpu" else whole._values()).to(native)
     values = Buffer(private.storage(storages[cell]), nbytes).view(layout)
     return device.user_tensor(values) if home == device.reported else values
+
+
+def _leave_views(cell: Cell, data: torch.Tensor) -> None:
+    """Whatever still views a released tensor, such as a state dict, goes on sharing its memory."""
+    owner = cell.keeper
+    if isinstance(owner, Owner) and data.device == owner.device.native:
+        owner.recorder.mirrors.forget(cell)
+        cell.version = Version(cell, cell.version.value.exact)
+        owner.recorder.ownership.lend_at(cell, private.storage(data))

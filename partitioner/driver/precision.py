@@ -68,7 +68,7 @@ class Precision:
             tables = (m for m in item.modules() if isinstance(m, torch.nn.Embedding | torch.nn.EmbeddingBag))
             weights: list[torch.Tensor] = [param for table in tables for param in table.parameters(recurse=False)]
             for weight in weights:
-                if self.recorder.ownership.adopt(weight, weight=True) and type(weight) is Managed:
+                if self.recorder.ownership.adopt(weight, weight=True) and isinstance(weight, Managed):
                     self._tables.add(weight._cell)
             return
         cell = item._cell

@@ -1,4 +1,4 @@
-"""After an error: leave tensors, optimizers and schedulers as eager would have left them."""
+"""After an error: leave tensors, optimizers, schedulers, loss scalers and generators as eager would have left them."""
 
 from __future__ import annotations
 
@@ -20,13 +20,10 @@ def cancel_from(recorder: Recorder, time: int) -> None:
     tape = recorder.tape
     reverted: dict[Version, Version] = {}
     cancelled: list[Taped] = []
-    draws = []
     for unit in tape.units:
         cancelled += [record for record in unit.pending if record.time >= time]
-        draws += [unit.draws[record.index] for record in unit.pending if record.time >= time]
         unit.pending = [record for record in unit.pending if record.time < time]
         cancelled += [op for op in unit.staged if op.time >= time]
-        draws += [op.draw for op in unit.staged if op.time >= time]
         unit.staged = [op for op in unit.staged if op.time < time]
         unit.broken = True
     for record in reversed(cancelled):
@@ -35,9 +32,6 @@ def cancel_from(recorder: Recorder, time: int) -> None:
             cell = new.cell()
             if cell is not None and cell.version is new:
                 cell.version = old
-    first = next((d for d in draws if d is not None and d.generator is recorder.stream.generator), None)
-    if first is not None:
-        recorder.stream.cancel_from(first)
     with private.unrecorded():
         recorder.journal.roll_back(time, reverted)
         possible = {version for op in tape.staged() for version in op.makes}
@@ -45,7 +39,7 @@ def cancel_from(recorder: Recorder, time: int) -> None:
             _drop_impossible(unit, possible)
         for param in recorder.parameters.values():
             grad = param.grad if param.is_leaf else None
-            version = grad._cell.version if type(grad) is Managed else None
+            version = grad._cell.version if isinstance(grad, Managed) else None
             own = version and (version.piece if version.spread else version)
             if own and not (own in possible or obtainable(own)):
                 param.grad = None

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from partitioner.runtime import private
-from partitioner.trace.ownership import become
 from partitioner.trace.recorder import Recorder
 from partitioner.trace.storage import Cell
 from partitioner.trace.tensor import Managed
+from partitioner.trace.turning import exchange
 
 # A tensor that the step stored somewhere, such as a logged loss, becomes plain if it is this small.
 # A larger one stays managed, so that it can leave the device.
@@ -40,12 +40,12 @@ def mark_lasting(recorder: Recorder) -> None:
             for item in entry.values():
                 lasting += item if type(item) is list else [item]
     for tensor in [*lasting, *recorder.parameters.values()]:
-        if type(tensor) is Managed:
+        if isinstance(tensor, Managed):
             tensor._cell.lasting = True
 
 
 def cells_to_return(recorder: Recorder, result: Any, escaped: bool) -> list[Cell]:
-    cells = {t._cell: None for t in returned_tensors(result) if type(t) is Managed and not t._cell.lasting}
+    cells = {t._cell: None for t in returned_tensors(result) if isinstance(t, Managed) and not t._cell.lasting}
     for reference in recorder.cells if escaped else ():
         cell = reference()
         if cell and not cell.lasting and cell.version.nbytes <= MAX_ESCAPED_BYTES and not _held_by_autograd(cell):
@@ -54,7 +54,7 @@ def cells_to_return(recorder: Recorder, result: Any, escaped: bool) -> list[Cell
 
 
 def _wrappers(cell: Cell) -> list[Managed]:
-    tensors = {id(t): t for ref in cell.wrappers if type(t := ref()) is Managed and t._cell is cell}
+    tensors = {id(t): t for ref in cell.wrappers if isinstance(t := ref(), Managed) and t._cell is cell}
     return list(tensors.values())
 
 
@@ -75,10 +75,10 @@ def hand_over(recorder: Recorder, cells: list[Cell], result: Any) -> Any:
             while tensors:  # views go first, since each holds its base
                 tensor = tensors.pop()
                 if not private.holders(tensor) and not private.has_hooks(tensor):
-                    become(tensor, ownership.plain(tensor))
+                    exchange(tensor, ownership.plain(tensor))
 
         def is_left(tensor: torch.Tensor) -> bool:
-            return type(tensor) is Managed and tensor._cell in given
+            return isinstance(tensor, Managed) and tensor._cell in given
 
         if any(map(is_left, private.tree_tensors(result))):
             return private.tree_map_tensors(lambda t: ownership.plain(t) if is_left(t) else t, result)  # type: ignore[arg-type]

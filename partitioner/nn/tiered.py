@@ -247,7 +247,7 @@ def _padded(count: int) -> int:
 
 def _values(tensor: torch.Tensor) -> Array:
     owner = calling_owner()
-    if type(tensor) is Managed:
+    if isinstance(tensor, Managed):
         tensor = read(tensor)
     elif owner is not None and owner.recorder.ownership.lent_cell(tensor):
         tensor = read(tensor.clone())  # type: ignore[arg-type]

@@ -21,7 +21,7 @@ def run(updates: Sequence[Update]) -> None:
     recorded: list[Update] = []
     jobs: list[Job] = []
     for update in updates:
-        kinds = {type(tensor) for tensor in update.tensors}
+        kinds = {Managed if isinstance(tensor, Managed) else type(tensor) for tensor in update.tensors}
         param = update.param
         if recording and kinds == {Managed}:
             recorded.append(update)
@@ -34,7 +34,7 @@ def run(updates: Sequence[Update]) -> None:
         else:
             twin(*update)
     if recorded:
-        assert type(recorded[0].param) is Managed
+        assert isinstance(recorded[0].param, Managed)
         recorded[0].param._cell.keeper.record(functools.partial(record_updates, updates=recorded))
     if jobs:
         updates_cpu.run_jobs(jobs)

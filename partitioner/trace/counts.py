@@ -41,7 +41,7 @@ class Counts:
 
 def _own_version(step: torch.Tensor) -> Version | None:
     """None if it could be written without a new version, or its storage holds other numbers too."""
-    if type(step) is not Managed or step._cell.loan is not None or step._cell.mirrored:
+    if not isinstance(step, Managed) or step._cell.loan is not None or step._cell.mirrored:
         return None
     version = step._cell.version
     return version if version.nbytes == step._layout.dtype.itemsize else None

@@ -37,13 +37,13 @@ def tensors_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tens
 def dispatch(recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     op = _STAND_INS.get(op, op)
     known = facts(op)
-    if known.view and type(args[0]) is Managed:
+    if known.view and isinstance(args[0], Managed):
         return view(recorder, op, args, kwargs)
     recorder.tape.units[-1].seen += 1
     if known.view:
         return op(*args, **kwargs)
     if op is RECORD_STREAM:  # our own tensors never leave the compute stream
-        return None if type(args[0]) is Managed else op(*args)
+        return None if isinstance(args[0], Managed) else op(*args)
     if known.reshapes_in_place:
         return _reshape_in_place(recorder, op, args, kwargs)
     if known.collective and recorder.staging and op.namespace == "c10d":
@@ -57,7 +57,7 @@ def dispatch(recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs: dict[st
     keeper = recorder.keeper
     usual = bool(tensors) and kwargs.get("device") is None
     for tensor in tensors:
-        if type(tensor) is not Managed or tensor._cell.keeper is not keeper:
+        if not isinstance(tensor, Managed) or tensor._cell.keeper is not keeper:
             usual = False
     if not usual:
         result = _unusual(recorder, op, known, args, kwargs, tensors)
@@ -100,7 +100,7 @@ def _record(recorder: Recorder, op: Any, known: Facts, args: tuple[Any, ...], kw
         return immediate.on_device(recorder, op, known, args, kwargs)
     if not call.cells and not known.random and all(r is None or r.layout.shape == () for r in signature.results):
         tensors = tensors_in(args, kwargs)
-        if all(type(t) is not Managed for t in tensors) and (tensors or recorder.device.reported.type == "cpu"):
+        if all(not isinstance(t, Managed) for t in tensors) and (tensors or recorder.device.reported.type == "cpu"):
             return op(*args, **kwargs)  # a scalar from scalars, as in an optimizer's bookkeeping
     return recorder.record(signature, known, call, args, kwargs)
 
@@ -125,7 +125,7 @@ def _unusual(
     """Ops with plain tensors or a device argument. Returns NotImplemented for those that can be recorded."""
     target = kwargs.get("device")
     here = [t for t in tensors if _is_ours(recorder, t.device)]
-    foreign = [t for t in tensors if type(t) is Managed and t._cell.keeper is not recorder.keeper]
+    foreign = [t for t in tensors if isinstance(t, Managed) and t._cell.keeper is not recorder.keeper]
     lands_here = bool(here) if target is None else _is_ours(recorder, target)
     if not tensors and target is None:
         lands_here = recorder.device.reported.type == "cpu" and "device" in known.arguments
@@ -150,7 +150,7 @@ def _unusual(
             return op(args[0], _values(recorder, args[1]))
         dispatch(recorder, op, (args[0], recorder.copy_in(args[1].cpu())), {})
         return args[0]
-    unwatched = all(type(t) is not Managed and recorder.ownership.lent_cell(t) is None for t in tensors)
+    unwatched = all(not isinstance(t, Managed) and recorder.ownership.lent_cell(t) is None for t in tensors)
     if unwatched and tensors and not known.random:
         only_scalars = all(t.dim() == 0 for t in tensors) and (known.written or known.per_item)
         if only_scalars or op is aten._local_scalar_dense.default:
@@ -159,7 +159,7 @@ def _unusual(
 
 
 def _values(recorder: Recorder, tensor: torch.Tensor) -> torch.Tensor:
-    return read(tensor) if type(tensor) is Managed else immediate.settled(recorder, tensor)
+    return read(tensor) if isinstance(tensor, Managed) else immediate.settled(recorder, tensor)
 
 
 def view(recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -178,17 +178,18 @@ def view(recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs: dict[str, A
 def _reshape_in_place(recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     tensor = args[0]
     name = facts(op).name
-    if type(tensor) is not Managed:
-        if name == "set_" and type(args[-1]) is Managed:
+    if not isinstance(tensor, Managed):
+        if name == "set_" and isinstance(args[-1], Managed):
             recorder.keeper.rebind(tensor, args[-1])
             return tensor
+        recorder.ownership.stop_watching(tensor)  # its version moves, though nothing is written
         if name.startswith("resize"):  # it may move the memory
             immediate.settled(recorder, tensor)
         return op(*args, **kwargs)
     if op is aten.set_.source_Tensor:
         recorder.keeper.rebind(tensor, args[1])
     elif name == "set_":  # as unpickling does
-        if any(type(arg) is Managed for arg in args[1:]):
+        if any(isinstance(arg, Managed) for arg in args[1:]):
             raise UnsupportedError(
                 f"{user_line()} calls set_ with a tensor and strides. Assign a view to .data instead."
             )
@@ -205,7 +206,7 @@ def _reshape_in_place(recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs
 
 def _resize(recorder: Recorder, tensor: torch.Tensor, layout: Layout) -> None:
     """Give a tensor another layout, and a larger storage if that needs one."""
-    if type(tensor) is not Managed:
+    if not isinstance(tensor, Managed):
         if tuple(tensor.shape) != layout.shape:
             immediate.settled(recorder, tensor).resize_(layout.shape).as_strided_(layout.shape, layout.stride)
         return

@@ -49,7 +49,7 @@ class Exchange:
 
 
 def _cells(params: Iterable[torch.Tensor]) -> list[Cell]:
-    return [param._cell for param in params if type(param) is Managed]
+    return [param._cell for param in params if isinstance(param, Managed)]
 
 
 def _given(ctx: Any) -> Any:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import sys
 import types
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
 import torch
@@ -13,9 +12,7 @@ import torch
 from partitioner.runtime import private
 from partitioner.runtime.errors import UnsupportedError
 from partitioner.runtime.kernels.raw import Launch, raw_kernel
-from partitioner.trace.guard import Guard
 from partitioner.trace.origins import user_line
-from partitioner.trace.recorder import Recorder
 
 _WRAPPERS = frozenset(
     ["DistributedDataParallel", "DataParallel", "FullyShardedDataParallel", "FSDPModule", "DeepSpeedEngine"]
@@ -38,38 +35,29 @@ def refuse_higher_order(name: str) -> NoReturn:
     )
 
 
-def gates(recorder: Recorder, lock: Guard) -> Iterator[tuple[Any, str, Callable[..., Any]]]:
-    """(owner, attribute, gate) for the libraries that are loaded. A gate gets the original as its first argument."""
+def triton_launcher(gates: Any, original: Any, kernel: Any, grid: Any) -> Any:
+    def record(*args: Any, **kwargs: Any) -> None:
+        launcher = original(kernel, _frozen(grid))
+        # The launch must not hold the tensors, or their memory would never be freed.
+        tensors: list[torch.Tensor] = []
+        holes = private.tree_map_tensors(lambda t: _Hole.at(tensors, t), (args, kwargs))
+        with gates.lock, private.no_function_modes():
+            gates.recorder.record_own(raw_kernel, Launch(lambda real: _Hole.fill(launcher, holes, real)), tensors)
+        tensors.clear()
 
-    def triton_launcher(original: Any, kernel: Any, grid: Any) -> Any:
-        if not private.recording():  # the schedule is launching it
-            return original(kernel, grid)
+    return record
 
-        def record(*args: Any, **kwargs: Any) -> None:
-            launcher = original(kernel, _frozen(grid))
-            # The launch must not hold the tensors, or their memory would never be freed.
-            tensors: list[torch.Tensor] = []
-            holes = private.tree_map_tensors(lambda t: _Hole.at(tensors, t), (args, kwargs))
-            with lock, private.no_function_modes():
-                recorder.record_own(raw_kernel, Launch(lambda real: _Hole.fill(launcher, holes, real)), tensors)
-            tensors.clear()
 
-        return record
+def compiler(_: Any, original: Any, callback: Any) -> None:
+    if callback:
+        warnings.warn(
+            "torch.compile has no effect inside a step that partitioner compiles: its code runs op by op.",
+            stacklevel=1,  # one place, so that it is shown once
+        )
 
-    def compiler(original: Any, callback: Any) -> Any:
-        if callback and private.recording():
-            warnings.warn(
-                "torch.compile has no effect inside a step that partitioner compiles: its code runs op by op.",
-                stacklevel=1,  # one place, so that it is shown once
-            )
-        return None
 
-    if jit := sys.modules.get("triton.runtime.jit"):
-        yield jit.KernelInterface, "__getitem__", triton_launcher
-    if entry := private.compiler_entry():
-        yield *entry, compiler
-    if flex := sys.modules.get("torch.nn.attention.flex_attention"):
-        yield flex, private.FLEX_ATTENTION_CHECK, lambda *args, **kwargs: refuse_higher_order("flex_attention")
+def flex_attention(*_: Any, **__: Any) -> NoReturn:
+    refuse_higher_order("flex_attention")
 
 
 class _Hole:

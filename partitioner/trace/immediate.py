@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from partitioner.passes.ir import Value
-from partitioner.passes.ops import Facts
+from partitioner.passes.ops import Facts, written_tensors
 from partitioner.runtime import private
 from partitioner.runtime.layout import Layout, rounded
 from partitioner.runtime.machine import Machine
@@ -26,21 +26,25 @@ def settled(recorder: Recorder, tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def written_tensors(facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
-    named = {**dict(zip(facts.arguments, args, strict=False)), **kwargs}
-    return [t for t in flatten([named.get(name) for name in facts.written]) if t is not None]
-
-
 def _announce(recorder: Recorder, written: list[torch.Tensor]) -> None:
+    for region in recorder.regions if written else ():
+        region.repeatable = False
     for tensor in written:
-        if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided and not tensor.is_meta:
+        if not private.dispatches(type(tensor)) and tensor.layout is torch.strided and not tensor.is_meta:
             recorder.lossy.watcher.before_write(private.storage(tensor))
+
+
+def _before_draw(recorder: Recorder, args: tuple[Any, ...], default: torch.Generator) -> None:
+    generator = next((arg for arg in args if isinstance(arg, torch.Generator)), default)
+    recorder.journal.add(recorder.before_draw(generator))
 
 
 def as_written(recorder: Recorder, op: Any, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """An op that is none of the device's business, or one on scalars such as an optimizer's step count."""
-    if facts.random and recorder.stream.pending and recorder.stream.generator.device.type == "cpu":
-        recorder.keeper.finish_draws()
+    if facts.random:
+        if recorder.stream.pending and recorder.stream.generator.device.type == "cpu":
+            recorder.keeper.finish_draws()
+        _before_draw(recorder, (*args, *kwargs.values()), torch.default_generator)
     if facts.written:
         written = written_tensors(facts, args, kwargs)
         recorder.journal.save_scalars([t for t in written if t.dim() == 0])
@@ -51,12 +55,13 @@ def as_written(recorder: Recorder, op: Any, facts: Facts, args: tuple[Any, ...],
 def on_cpu(recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], plain: bool = False) -> Any:
     """An op whose result, or its size, depends on data. No budget could be promised for it on the device."""
     cells = [
-        t._cell if type(t) is Managed else recorder.ownership.lent_cell(t) for t in private.tree_tensors((args, kwargs))
+        t._cell if isinstance(t, Managed) else recorder.ownership.lent_cell(t)
+        for t in private.tree_tensors((args, kwargs))
     ]
     recorder.keeper.sync([cell.version for cell in cells if cell is not None])
 
     def values(leaf: Any) -> Any:
-        if type(leaf) is Managed:
+        if isinstance(leaf, Managed):
             return read(leaf)
         return recorder.ownership.native(leaf).cpu() if isinstance(leaf, torch.Tensor) else leaf
 
@@ -76,14 +81,16 @@ def on_device(recorder: Recorder, op: Any, facts: Facts, args: tuple[Any, ...], 
     keeper, device = recorder.keeper, recorder.device
     written = written_tensors(facts, args, kwargs)
     for tensor in private.tree_tensors((args, kwargs)):
-        if type(tensor) is Managed and (written or tensor._cell.version.value.coding is not None):
+        if isinstance(tensor, Managed) and (written or tensor._cell.version.value.coding is not None):
             recorder.lossy.make_exact(tensor._cell)
     _announce(recorder, written)
     if written or facts.random:
         keeper.finish_all()
+    if facts.random:
+        _before_draw(recorder, (*args, *kwargs.values()), recorder.stream.generator)
     cells: dict[int, tuple[Cell, Layout]] = {}
     for tensor in private.tree_tensors((args, kwargs)):
-        if type(tensor) is Managed:
+        if isinstance(tensor, Managed):
             cells[id(tensor)] = tensor._cell, tensor._layout
         elif recorder.ownership.lent_cell(tensor):
             cells[id(tensor)] = recorder.ownership.borrow(tensor)
@@ -122,6 +129,7 @@ def on_device(recorder: Recorder, op: Any, facts: Facts, args: tuple[Any, ...], 
             old, cell.version = cell.version, Version(cell, cell.version.value)
             cell.version.device, old.device = old.device, None
             device.note(cell.version)
+            recorder.note_write(cell)
         recorder.mirrors.refresh(targets)
         named = {**dict(zip(facts.arguments, args, strict=False)), **kwargs}
         if len(facts.returned) == 1 and facts.returned[0]:

@@ -35,7 +35,7 @@ class Journal:
     def save_gradient(self, param: torch.Tensor) -> None:
         """Before `param.grad` is replaced. The old gradient's memory is not kept for this."""
         old = param.grad
-        if type(old) is not Managed:
+        if not isinstance(old, Managed):
             self.add(lambda: setattr(param, "grad", old))
             return
         keeper, layout, reference = old._cell.keeper, old._layout, weakref.ref(old._cell.version)

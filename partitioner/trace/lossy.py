@@ -34,7 +34,7 @@ class Choices:
         self.on_sight: Callable[[Any], None] = lambda _: None  # of a module or a parameter, before its use
 
     def has(self, tensor: torch.Tensor, option: str) -> bool:
-        return type(tensor) is Managed and option in self.options.get(tensor._cell, ())
+        return isinstance(tensor, Managed) and option in self.options.get(tensor._cell, ())
 
 
 class Lossy:

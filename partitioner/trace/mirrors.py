@@ -1,4 +1,4 @@
-"""Plain CPU copies that stay in step with our tensors: the entries of a state dict, and numpy arrays.
+"""Plain CPU copies that stay in step with our tensors, for whoever needs an address: numpy, or safetensors.
 
 In eager those share the tensor's memory. Here an edit to a copy is carried over before the tensor is next
 used, and the copy is refreshed after the tensor is written, for as long as someone holds it.
@@ -43,6 +43,7 @@ class Mirrors:
             if cell not in self._mirrors:
                 layout = Layout.flat(torch.uint8, cell.latest.value.exact.nbytes)
                 data = contents.download(self._device, cell.latest, layout, may_map=True)
+                data.numpy()  # memory that numpy has seen is read and written at once, even inside a step
                 self._mirrors[cell], cell.mirrored = _Mirror(data, weakref.ref(cell.latest)), True
             data = self._mirrors[cell].data
             return Buffer(private.storage(data), len(data)).view(tensor._layout).detach()

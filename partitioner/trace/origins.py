@@ -23,6 +23,10 @@ _OURS = tuple(
 _LIBRARY = (os.path.dirname(torch.__file__) + os.sep, *_OURS)
 
 
+def is_ours(path: str) -> bool:
+    return path.startswith(_OURS)
+
+
 @functools.cache
 def users_file(path: str) -> str | None:
     return None if path.startswith(_LIBRARY) or path.endswith("contextlib.py") else os.path.basename(path)

@@ -1,27 +1,28 @@
-"""Who owns a tensor's memory: taking over weights, borrowing plain tensors, and handing results back.
-
-A tensor changes hands by swapping what its Python object stands for, so every reference to it, in a
-module, an optimizer or a closure, follows.
-"""
+"""Who owns a tensor's memory: taking over weights, borrowing plain tensors, and handing results back."""
 
 from __future__ import annotations
 
 import functools
+import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from partitioner.passes.ir import Value
 from partitioner.runtime import private
 from partitioner.runtime.errors import UnsupportedError
 from partitioner.runtime.layout import Layout
 from partitioner.runtime.staging import stage
+from partitioner.trace.entries import Entry, entry_of
 from partitioner.trace.origins import user_line
+from partitioner.trace.referrers import MustStay, Referrers
 from partitioner.trace.storage import Cell, Keeper, Version
-from partitioner.trace.tensor import OWN_ATTRIBUTES, Managed, on_host, point, repoint, wrap
+from partitioner.trace.tensor import Managed, on_host, repoint, wrap
+from partitioner.trace.turning import become
 
 
 class Ownership:
@@ -29,12 +30,36 @@ class Ownership:
         self._keeper, self._device = keeper, keeper.device
         self._lent: weakref.WeakValueDictionary[int, Cell] = weakref.WeakValueDictionary()  # by id(storage)
         self._spans: dict[Cell, list[tuple[int, int]]] = {}  # what this call has viewed of each
+        self._watched: dict[Cell, tuple[torch.Tensor, int, int, str]] = {}  # see `check_unwritten`
         self.attached: weakref.WeakSet[Any] = weakref.WeakSet()  # where results join recorded autograd graphs
         self.notes: dict[int, str] = {}  # why a weight was left where it is
+        self.referrers = Referrers(self._device)
 
     def end_call(self) -> None:
+        self.referrers.look_again()
+        self.forget_all()
+
+    def forget_all(self) -> None:
         for cell in list(self._spans):
             self.forget(cell)
+
+    def awaited(self, only_writes: bool) -> bool:
+        """Whether the tape may have yet to write a plain tensor, or else to use one."""
+        return any(not cell.version.present for cell in self._spans) if only_writes else bool(self._spans)
+
+    def check_unwritten(self) -> None:
+        """Refuse if someone whose ops we do not see has written a plain tensor since the tape took it."""
+        for cell, (watcher, version, writes, line) in list(self._watched.items()):
+            if cell.writes == writes and private.version(watcher) != version:
+                del self._watched[cell]
+                raise UnsupportedError(
+                    f"another thread wrote to a tensor after {line} had used it, and before that op had run. Hand work "
+                    "over through a queue, an event or a future, or give the step a clone of the tensor."
+                )
+
+    def stop_watching(self, tensor: torch.Tensor) -> None:
+        if (cell := self.lent_cell(tensor)) is not None:
+            self._watched.pop(cell, None)
 
     def native(self, tensor: torch.Tensor) -> torch.Tensor:
         native = self._device.native_tensor(tensor)
@@ -71,6 +96,8 @@ class Ownership:
         if buffer.base % itemsize:
             raise UnsupportedError(f"{user_line()} views one tensor as dtypes that do not align. Clone it first.")
         layout = layout._replace(offset=layout.offset - buffer.base // itemsize)
+        if cell not in self._spans and threading.active_count() > 1 and not tensor.is_inference():
+            self._watched[cell] = private.version_watcher(tensor), private.version(tensor), cell.writes, user_line()
         spans = self._spans.setdefault(cell, [])
         span = start, start + layout.span * itemsize
         if not any(low <= span[0] and span[1] <= high for low, high in spans):
@@ -82,25 +109,26 @@ class Ownership:
     def forget(self, cell: Cell) -> None:
         """Stop counting a plain tensor, unless one of ours views its memory."""
         self._spans.pop(cell, None)
-        if cell.loan is not None and not cell.lasting and not any(type(ref()) is Managed for ref in cell.wrappers):
+        self._watched.pop(cell, None)
+        if cell.loan is not None and not cell.lasting and not any(isinstance(ref(), Managed) for ref in cell.wrappers):
             cell.loan.charge(0)
             self._lent.pop(id(cell.loan.storage), None)
 
     def adopt(self, tensor: torch.Tensor, label: str = "", weight: bool = False) -> bool:
         """Take over a plain tensor on our device, with its gradient. Returns whether the tensor is ours."""
-        if type(tensor) is Managed and (tensor._cell.version.value.label or not label):
+        if isinstance(tensor, Managed) and (tensor._cell.version.value.label or not label):
             with private.no_function_modes():
-                if not tensor.is_leaf or tensor.grad is None or type(tensor.grad) is Managed:
+                if not tensor.is_leaf or tensor.grad is None or isinstance(tensor.grad, Managed):
                     return True
         with private.unrecorded():
-            if type(tensor) is not Managed and not self._adopt(tensor, label, weight):
+            if not isinstance(tensor, Managed) and not self._adopt(tensor, label, weight):
                 return False
-            assert type(tensor) is Managed
+            assert isinstance(tensor, Managed)
             version = tensor._cell.version
             if label and version.value.label != label and not version.value.label:
                 version.value = replace(version.value, label=label)
             grad = tensor.grad if tensor.is_leaf else None
-            if grad is not None and type(grad) is not Managed:
+            if grad is not None and not isinstance(grad, Managed):
                 tensor.grad = None
                 self._adopt(grad, f"{label}.grad", weight=False)
                 tensor.grad = grad
@@ -111,7 +139,7 @@ class Ownership:
         for entry in optimizer.state.values():
             for name, item in entry.items():
                 if (
-                    type(item) is not Managed
+                    not isinstance(item, Managed)
                     and isinstance(item, torch.Tensor)
                     and not (name == "step" and item.is_cpu)
                 ):
@@ -119,20 +147,19 @@ class Ownership:
 
     def _adopt(self, tensor: torch.Tensor, label: str, weight: bool) -> bool:
         device = self._device
+        if isinstance(tensor, Entry) and tensor._source.is_cpu:  # as after `load_state_dict(..., assign=True)`
+            become(tensor, tensor._source)
+            return True
         native = device.native_tensor(tensor)
         if native is None or tensor.device != device.reported or tensor.layout is not torch.strided:
             return False
-        if tensor.is_quantized or not tensor.is_leaf or tensor.is_inference():
+        if tensor.is_quantized or tensor.is_nested or not tensor.is_leaf or tensor.is_inference():
             return False
-        if private.holders(tensor) or private.aliases(native) or self.lent_cell(tensor):
-            if weight and native.numel():
-                self.notes[id(tensor)] = (
-                    f"{label or 'a parameter'} cannot leave the device: another tensor or an autograd graph "
-                    "refers to its memory. Drop that reference, or use partitioner.place."
-                )
+        followers = self.followers([tensor], label if weight else None)
+        if followers is None:
             return False
-        self.notes.pop(id(tensor), None)
-        if device.reported.type == "cpu":  # it has no device to be on yet
+        # On the CPU it has no device to be on yet. An old graph would keep its memory from being freed.
+        if device.reported.type == "cpu" or private.aliases(native) > len(followers):
             wrapper = on_host(self._keeper, native, weight)
         else:
             storage = private.storage(native)
@@ -142,7 +169,23 @@ class Ownership:
             wrapper = wrap(cell, Layout.of(native))
         wrapper._cell.home = tensor.device
         become(tensor, wrapper, label)
+        follow(followers)
         return True
+
+    def followers(self, group: list[torch.Tensor], label: str | None) -> list[tuple[torch.Tensor, Any]] | None:
+        """What `follow` takes, once these are ours. None if they must stay; the plan then explains any `label`."""
+        try:
+            if self.lent_cell(group[0]):
+                raise MustStay("the step has used another tensor that shares its memory")
+            followers = self.referrers.followers(group)
+        except MustStay as stay:
+            if label is not None:
+                self.notes[id(group[0])] = (
+                    f"{label or 'a parameter'} cannot leave the device: {stay}. Drop that reference, or give it a copy."
+                )
+            return None
+        self.notes.pop(id(group[0]), None)
+        return followers
 
     def lend(self, cell: Cell) -> None:
         """Give a value that is on the device to the user. Tensors that still view the cell share its memory."""
@@ -150,33 +193,40 @@ class Ownership:
         if version.value.lent:
             return
         assert version.device is not None
-        storage = self._device.export(version.device.storage)
+        self.lend_at(cell, self._device.export(version.device.storage))
+
+    def lend_at(self, cell: Cell, storage: torch.UntypedStorage) -> None:
+        """The same, where the user has been given its values in `storage`."""
+        version = cell.version
         version.device = cell.loan = self._device.borrow(storage, 0)
         version.device.nbytes, version.host, version.disk = version.nbytes, None, None
         version.device.charge(version.nbytes)
         version.value = replace(version.value, lent=True)
         self._lent[id(storage)] = cell
 
-    def rebind(self, tensor: torch.Tensor, source: torch.Tensor, in_call: bool) -> Callable[[], None] | None:
-        """`tensor.data = source`, after which the two share memory. Returns how to undo it, where that is possible."""
-        if not isinstance(source, torch.Tensor):
-            raise TypeError(f"Variable data has to be a tensor, but got {type(source).__name__}")
-        if type(tensor) is not Managed:
-            if type(source) is Managed:
-                cell = source._cell
-                self._keeper.record(lambda recorder: recorder.lossy.make_exact(cell))
-                self._keeper.finish_all()
-                self._keeper.sync([source._cell.version], on_device=True)
-                self.lend(source._cell)
-                source = self.plain(source).detach()
-            private.set_data(tensor, source)
-            return None
-        if type(source) is not Managed and not (in_call and source.device == tensor.device):
-            become(tensor, source.detach())  # plain, until a step can take it over again
-            return None
-        undo = functools.partial(repoint, tensor, tensor._cell, tensor._layout)
-        repoint(tensor, *((source._cell, source._layout) if type(source) is Managed else self.borrow(source)))
-        return undo
+    def lent_view(self, tensor: Managed) -> torch.Tensor:
+        """A plain tensor that shares the memory of one of ours, which from now on stays on the device."""
+        cell = tensor._cell
+        self._keeper.record(lambda recorder: recorder.lossy.make_exact(cell))
+        self._keeper.finish_all()
+        self._keeper.sync([cell.version], on_device=True)
+        self.lend(cell)
+        return self.plain(tensor).detach()
+
+    def rebind(self, tensor: torch.Tensor, source: torch.Tensor, in_call: bool) -> Callable[[], None]:
+        """`tensor.data = source`, after which the two share memory. Returns how to undo it."""
+        if isinstance(source, Entry):
+            source = source._source if source._source.device == tensor.device else source
+        old, weight = tensor.data, isinstance(tensor, torch.nn.Parameter)
+        if isinstance(tensor, Managed) and isinstance(source, Managed):
+            repoint(tensor, source._cell, source._layout)
+        elif isinstance(tensor, Managed) and in_call and source.device == tensor.device:
+            repoint(tensor, *self.borrow(source))
+        elif isinstance(source, Managed) and (is_lazy(tensor) or not (weight or source._cell.lasting)):
+            become(tensor, self.lent_view(source))
+        else:
+            become(tensor, source)  # if that is plain, a step can take it over again
+        return functools.partial(_point_back, tensor, old)
 
     def detach_from_user(self, version: Version) -> bool:
         """Give a lent version a copy of its own, so that the user may write to the tensor. False if we cannot."""
@@ -206,14 +256,26 @@ class Ownership:
             return result.requires_grad_(tensor.requires_grad)
 
 
+def _point_back(tensor: torch.Tensor, old: torch.Tensor) -> None:
+    if isinstance(tensor, Managed) and isinstance(old, Managed):
+        repoint(tensor, old._cell, old._layout)
+    else:
+        become(tensor, old)
+
+
+def follow(followers: list[tuple[torch.Tensor, Managed]]) -> None:
+    """Make each entry of an earlier state dict stand for its tensor, on the device that it reports."""
+    for entry, tensor in followers:
+        become(entry, entry_of(tensor) if entry.is_cpu else wrap(tensor._cell, tensor._layout))
+
+
 class _Attached(torch.autograd.Function):
     """Joins a plain result to the recorded graph, and passes on the news if it is then written in place."""
 
     @staticmethod
     def forward(ctx: Any, recorded: Managed, real: list[torch.Tensor]) -> torch.Tensor:
         result = real.pop()
-        ctx.cell, ctx.watcher = weakref.ref(recorded._cell), result.detach()
-        ctx.watcher.data = result.new_empty(0)  # it shares the version counter, and no memory
+        ctx.cell, ctx.watcher = weakref.ref(recorded._cell), private.version_watcher(result)
         ctx.version = private.version(ctx.watcher)
         return result
 
@@ -222,7 +284,7 @@ class _Attached(torch.autograd.Function):
         cell = ctx.cell()
         if cell is not None and private.version(ctx.watcher) != ctx.version:
             # Autograd then raises, as in eager, if backward needs the old values.
-            torch.autograd.graph.increment_version([t for ref in cell.wrappers if type(t := ref()) is Managed])
+            torch.autograd.graph.increment_version([t for ref in cell.wrappers if isinstance(t := ref(), Managed)])
         return grads[0], None
 
 
@@ -234,41 +296,3 @@ def _merged(spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
         else:
             merged.append((low, high))
     return merged
-
-
-def become(tensor: torch.Tensor, other: torch.Tensor, label: str = "") -> None:
-    """Make the Python object `tensor` stand for `other`, keeping its role, attributes, hooks and gradient."""
-    parameter, grad = isinstance(tensor, torch.nn.Parameter), tensor.grad if tensor.is_leaf else None
-    if tensor.is_leaf:
-        if private.holders(tensor) and tensor.requires_grad:
-            with torch.enable_grad():
-                torch.autograd.graph.get_gradient_edge(tensor).node.register_prehook(_stale_graph)
-        if parameter and type(other) is torch.Tensor:
-            other = torch.nn.Parameter(other, tensor.requires_grad)
-        other.requires_grad_(tensor.requires_grad)
-        tensor.grad = None
-    ours, theirs = (_take_attributes(t) for t in (tensor, other))
-    private.swap(tensor, other)
-    tensor.__dict__.update(theirs)
-    other.__dict__.update(ours)
-    if parameter and type(tensor) not in (torch.nn.Parameter, torch.Tensor):
-        private.mark_parameter(tensor)
-    if type(tensor) is Managed:
-        cell = tensor._cell
-        cell.lasting, cell.version.value = True, replace(cell.version.value, label=label)
-        point(tensor, cell, tensor._layout)
-    if grad is not None and grad.device == tensor.device and grad.dtype == tensor.dtype:
-        tensor.grad = grad
-
-
-def _take_attributes(tensor: torch.Tensor) -> dict[str, Any]:
-    """The attributes that belong to a wrapper's kind, rather than to the user."""
-    names = OWN_ATTRIBUTES + getattr(type(tensor), "WRAPPED_ATTRIBUTES", ())
-    return {name: tensor.__dict__.pop(name) for name in names if name in tensor.__dict__}
-
-
-def _stale_graph(grads: Any) -> None:
-    raise UnsupportedError(
-        "this backward pass goes through a graph that was built before its parameters moved into or out of "
-        "partitioner. Run the forward pass again."
-    )

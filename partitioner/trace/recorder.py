@@ -13,7 +13,6 @@ from partitioner.passes.ir import Input, Phase, Ref
 from partitioner.passes.ops import RUNNING_STATISTICS, TRAINING, Facts, facts
 from partitioner.runtime import private
 from partitioner.runtime.draws import Draw
-from partitioner.runtime.errors import UnsupportedError
 from partitioner.runtime.kernels.books import Book
 from partitioner.runtime.kernels.raw import Launch
 from partitioner.runtime.kernels.updates import AdamStep, SgdStep
@@ -25,8 +24,9 @@ from partitioner.trace.generators import Stream
 from partitioner.trace.journal import Journal
 from partitioner.trace.lossy import Lossy
 from partitioner.trace.mirrors import Mirrors
-from partitioner.trace.origins import Origin, Origins
+from partitioner.trace.origins import Origins
 from partitioner.trace.ownership import Ownership
+from partitioner.trace.regions import Region
 from partitioner.trace.replicas import Replicas
 from partitioner.trace.shapes import Result, Same, Shapes, Signature, map_leaves
 from partitioner.trace.storage import Cell, Keeper, Version, Watcher
@@ -75,7 +75,9 @@ class Recorder:
         self.updating: torch.optim.Optimizer | None = None  # the one whose step is running
         self.handed_over = False  # its delayed weights have had their last update
         self.copied_bytes = 0
-        self.inlined_checkpoints = 0  # how many are running
+        self.regions: list[Region] = []  # the checkpointed functions that are running
+        self.torn = False  # an update has begun, and neither the call's end nor the next forward pass has come
+        self.stepped = False  # an optimizer has, since the last forward pass began
         self.kernels_of = self.device.native.type  # a dry run may be for another kind of device
         self.staging = False  # the device is one of a layout's
         self.replicas: Replicas | None = None  # if other processes see other data
@@ -99,7 +101,7 @@ class Recorder:
         self.cells, self.optimizers, self.updating = [], {}, None
         self.lossy.moments.clear()
         self.origins.stack.clear()
-        self.inlined_checkpoints = 0
+        self.torn = self.stepped = False
         if not unit_stays_open:
             self.tape.units[:] = [Unit()]
             self.forget_modules()
@@ -110,7 +112,7 @@ class Recorder:
 
     def enter_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         self.optimizers[id(optimizer)] = self.updating = optimizer
-        self.handed_over = False
+        self.handed_over, self.torn, self.stepped = False, True, True
         if not private.in_backward():
             self.tape.units[-1].phase = Phase.UPDATE
         self.journal.updates.append([self.tape.tick(), STILL_OPEN])
@@ -191,7 +193,7 @@ class Recorder:
 
     def _take(self, call: Call, arg: Any, written: bool, free: bool) -> Any:
         kind = type(arg)
-        if kind is Managed:
+        if isinstance(arg, Managed):
             cell, layout = arg._cell, arg._layout
             if cell.mirrored:
                 self.mirrors.take_edits([cell])
@@ -255,16 +257,16 @@ class Recorder:
             returns = self._result(made, returns)
         else:
             returns = map_leaves(functools.partial(self._returned, made, facts, args, kwargs), returns)
-        draw = None
-        if facts.random:
-            generator = next((item for item in call.inputs if type(item) is torch.Generator), None)
-            draw = self._draw(facts, args, kwargs, generator)
+        draw, undo = self._draw(facts, args, kwargs, call) if facts.random else (None, None)
+        for region in self.regions:
+            region.on_op(call.cells, call.written, made)
         written = tuple({call.cells[i]: i for i in call.written}.values()) if call.written else ()
         for i in written:
             cell = call.cells[i]
             self.lossy.watcher.before_change(cell)
             cell.version = Version(cell, cell.version.value)
             made.append(cell.version)
+            self.note_write(cell)
         origin = self.origins.current(backward)
         time, versions, count = self.tape.tick(), (*operands, *made), len(operands)
         if self.staging:
@@ -272,13 +274,15 @@ class Recorder:
         else:
             record = Record(unit, time, signature, versions, count, written, origin, draw is not None, unit.phase)
             unit.append(record, call.inputs, draw)
+        if undo is not None:
+            self.journal.add(undo)
         if draw is not None and draw.generator is not self.stream.generator:
             # Nothing tells us when its owner reads or reseeds it, so it cannot be left behind.
             self.keeper.finish_draws()
             if draw.after is not None:  # a dry run draws nothing
                 draw.generator.set_state(draw.after)
         for i in written:
-            self._after_write(call.cells[i], origin)
+            self._after_write(call.cells[i])
         if len(unit.records) + len(unit.staged) > MAX_UNIT_OPS or self.copied_bytes > MAX_COPIED_BYTES:
             self.copied_bytes = 0
             self.tape.start_unit(unit.phase)
@@ -300,27 +304,36 @@ class Recorder:
             return kwargs[leaf.argument] if leaf.argument in kwargs else args[facts.arguments.index(leaf.argument)]
         return self._result(made, leaf) if type(leaf) is Result else leaf
 
-    def _after_write(self, cell: Cell, origin: Origin) -> None:
+    def note_write(self, cell: Cell) -> None:
+        cell.writes += 1
+        self.torn |= cell.version.value.weight or (cell.loan is not None and self.tape.units[-1].phase is Phase.UPDATE)
+
+    def is_default(self, generator: torch.Generator) -> bool:
+        return self.stream.owns(generator) or private.same_generator(generator, torch.default_generator)
+
+    def before_draw(self, generator: torch.Generator) -> Callable[[], object]:
+        """Returns how to undo the draw."""
+        for region in self.regions:
+            region.on_draw(self.is_default(generator))
+        return self.stream.saved(generator)
+
+    def _after_write(self, cell: Cell) -> None:
         if cell.shared_with_numpy:
             self.keeper.finish_all()
-        elif cell.mirrored and not self.optimizers:  # after an update, the end of the call is soon enough
+        elif cell.mirrored:
             self.mirrors.refresh([cell])
-        if self.inlined_checkpoints and (cell.lasting or cell.loan is not None):
-            raise UnsupportedError(
-                f"{origin[1]} writes to a weight, a buffer or an input inside torch.utils.checkpoint, which eager "
-                "would do twice. Move the write out of the checkpointed function, or pass use_reentrant=True."
-            )
 
     def _draw(
-        self, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any], generator: torch.Generator | None
-    ) -> Draw | None:
+        self, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any], call: Call
+    ) -> tuple[Draw | None, Callable[[], object] | None]:
+        """With how to undo it."""
         if facts.dropout is not None:
             rate = args[facts.dropout] if facts.dropout < len(args) else kwargs.get("dropout_p", 0.0)
             if rate == 0:
-                return None
-        if generator is None or private.same_generator(generator, self.stream.generator):
-            return self.stream.draw()
-        return Draw(generator, None)
+                return None, None
+        generator = next((item for item in call.inputs if type(item) is torch.Generator), self.stream.generator)
+        undo = self.before_draw(generator)
+        return self.stream.draw() if self.stream.owns(generator) else Draw(generator, None), undo
 
     def _unit(self, call: Call, backward: bool) -> Unit:
         """The micro-batch that an op belongs to.

@@ -22,7 +22,7 @@ def unflatten(module: torch.nn.Module) -> None:
         return
     with private.unrecorded():
         weights = list(module.parameters(recurse=False))
-        if len(weights) < 2 or any(type(w) is not torch.nn.Parameter or private.holders(w) for w in weights):
+        if len(weights) < 2 or any(private.dispatches(type(w)) or private.holders(w) for w in weights):
             return
         flat = len({id(storage) for storage in list(map(private.storage, weights))}) == 1
         for weight in weights if flat and private.aliases(weights[0]) == len(weights) - 1 else ():

@@ -67,7 +67,7 @@ class Replicas:
                     param.grad = marked
 
     def _marked(self, param: torch.Tensor, grad: torch.Tensor, due: bool, own: bool) -> torch.Tensor:
-        if type(param) is not Managed or grad.layout is not torch.strided:
+        if not isinstance(param, Managed) or grad.layout is not torch.strided:
             raise UnsupportedError(
                 f"{user_line()} trains a parameter of shape {list(param.shape)} that is sparse, or that another "
                 "tensor or an old autograd graph refers to, so its gradient cannot be averaged over processes. "
@@ -78,7 +78,7 @@ class Replicas:
         def record(recorder: Any) -> None:
             unit = recorder.tape.units[-1]
             phase = unit.phase
-            if not (own and type(grad) is Managed and is_whole(grad)):  # others may read that memory
+            if not (own and isinstance(grad, Managed) and is_whole(grad)):  # others may read that memory
                 marked[0] = recorder.record_own(aten.clone.default, grad)
             recorder.record_own(mark, marked[0], param, due)
             unit.phase = phase

@@ -14,6 +14,11 @@ from partitioner.runtime.kernels.pieces import add_rows
 from partitioner.trace.recorder import Recorder
 from partitioner.trace.tensor import Managed
 
+BAG_KNOWS = frozenset(
+    "input weight offsets max_norm norm_type scale_grad_by_freq mode sparse per_sample_weights include_last_offset "
+    "padding_idx".split()
+)
+
 
 def by_rows(recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], run: Callable[..., Any]) -> Any:
     """What sparse optimizers do to a table and its state. NotImplemented for anything else."""
@@ -36,7 +41,7 @@ def by_rows(recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs: dict[str
 
 def _are_rows_of(table: Any, sparse: Any) -> bool:
     return (
-        type(table) is Managed
+        isinstance(table, Managed)
         and type(sparse) is torch.Tensor
         and sparse.is_sparse
         and (sparse.sparse_dim(), sparse.dense_dim()) == (1, 1)
@@ -44,15 +49,15 @@ def _are_rows_of(table: Any, sparse: Any) -> bool:
     )
 
 
-def embedding_bag(input: torch.Tensor, weight: torch.Tensor, *args: Any, **options: Any) -> torch.Tensor:
+def embedding_bag(_: Any, original: Any, input: torch.Tensor, weight: torch.Tensor, *args: Any, **options: Any) -> Any:
     """With a sparse gradient it is a lookup, which may run on the CPU, and then a bag of the rows that were found."""
     usual = options.get("sparse") and options.get("mode") != "max" and not options.get("scale_grad_by_freq")
     if args or not usual or input.is_nested or weight.dim() != 2 or input.is_floating_point():
-        return functional.embedding_bag(input, weight, *args, **options)
+        return original(input, weight, *args, **options)
     lookup = {name: options.pop(name) for name in ("padding_idx", "max_norm", "norm_type", "sparse") if name in options}
     rows, padding = functional.embedding(input.reshape(-1), weight, **lookup), lookup.get("padding_idx")
     positions = torch.arange(len(rows), dtype=input.dtype, device=input.device).view(input.shape)
     if padding is not None:
         positions, options["padding_idx"] = positions.where(input != padding % len(weight), len(rows)), len(rows)
         rows = functional.pad(rows, (0, 0, 0, 1))
-    return functional.embedding_bag(positions, rows, **options)
+    return original(positions, rows, **options)

@@ -45,7 +45,7 @@ class Cell:
 
     __slots__ = (
         "__weakref__", "home", "keeper", "lasting", "loan", "mirrored", "newer", "updates", "version", "was_coded",
-        "wrappers",
+        "wrappers", "writes",
     )  # fmt: skip
 
     def __init__(self, keeper: Keeper, value: Value) -> None:
@@ -59,6 +59,7 @@ class Cell:
         self.newer: Any = None  # of a weight whose update is delayed: the tensor that has had it
         self.updates = 0  # of a weight, counted where a lossy option is allowed
         self.was_coded = False
+        self.writes = 0  # by the user's ops
 
     @property
     def latest(self) -> Version:
@@ -124,3 +125,6 @@ class Keeper(Protocol):
 
     def rebind(self, tensor: torch.Tensor, source: torch.Tensor) -> None:
         """`tensor.data = source`."""
+
+    def give_back(self, tensor: Any) -> None:
+        """Make one of our tensors plain, on the device. Others that view its memory go on doing so."""

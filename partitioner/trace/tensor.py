@@ -1,10 +1,11 @@
-"""The one tensor subclass: a view on a cell, with no memory of its own."""
+"""Our tensors: views on a cell, with no memory of their own."""
 
 from __future__ import annotations
 
 import copy
+import functools
 import weakref
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import torch
 
@@ -16,33 +17,31 @@ from partitioner.runtime.staging import stage
 from partitioner.trace.origins import user_line
 from partitioner.trace.storage import Cell, Keeper
 
-OWN_ATTRIBUTES = ("_cell", "_layout", private.PARAMETER_MARK)
 _MAX_DEAD_WRAPPERS = 64
 
 
-class Managed(torch.Tensor):
-    """Methods that reach for memory without going through the dispatcher are gated here."""
+class Wrapper(torch.Tensor):
+    """A tensor without memory. Here are the methods that would reach for it without going through the dispatcher."""
 
-    _cell: Cell
-    _layout: Layout
+    WRAPPED_ATTRIBUTES: ClassVar[tuple[str, ...]]  # those that are not the user's
+    PLAIN: ClassVar[type[torch.Tensor] | None] = None  # the user's own subclass, if it stands for one
 
     __torch_function__ = private.NO_TORCH_FUNCTION
 
-    @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        first = next(t for t in private.tree_tensors((args, kwargs)) if type(t) is Managed)
-        return first._cell.keeper.run_outside(op, args, kwargs or {})
+    def __new__(cls, data: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """For libraries that remake a parameter with `type(old)(values, requires_grad=...)`."""
+        return (cls.PLAIN or torch.nn.Parameter)(data, *args, **kwargs)
 
-    @property
-    def data(self) -> torch.Tensor:
-        return super().data
+    def _values(self) -> torch.Tensor:
+        """A CPU copy."""
+        raise NotImplementedError
 
-    @data.setter
-    def data(self, source: torch.Tensor) -> None:
-        self._cell.keeper.rebind(self, source)
+    def _mirror(self) -> torch.Tensor:
+        """A CPU copy that behaves as if it shared the memory."""
+        raise NotImplementedError
 
     def tolist(self) -> Any:
-        values = read(self)
+        values = self._values()
         with private.unrecorded():
             return values.tolist()
 
@@ -51,12 +50,12 @@ class Managed(torch.Tensor):
             raise TypeError(f"can't convert {self.device} device type tensor to numpy. Use Tensor.cpu() first.")
         if not force and self.requires_grad and torch.is_grad_enabled():
             raise RuntimeError("Can't call numpy() on Tensor that requires grad. Use tensor.detach().numpy().")
-        values = self._cell.keeper.mirror(self) if self.device.type == "cpu" else read(self)
+        values = self._mirror() if self.device.type == "cpu" else self._values()
         with private.unrecorded():
             return values.numpy(force=force)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        values = read(self)
+        values = self._values()
         with private.unrecorded():
             text = repr(values).removesuffix(")")
         suffixes = [f"device='{self.device}'"] if self.device.type != "cpu" else []
@@ -69,6 +68,31 @@ class Managed(torch.Tensor):
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if self.dim() == 0 else object.__format__(self, spec)
+
+    def apply_(self, function: Any) -> torch.Tensor:
+        return self.copy_(self._values().apply_(function))
+
+    def map_(self, other: torch.Tensor, function: Any) -> torch.Tensor:  # type: ignore[override]
+        return self.copy_(self._values().map_(other._values() if isinstance(other, Wrapper) else other, function))
+
+
+class Managed(Wrapper):
+    WRAPPED_ATTRIBUTES = ("_cell", "_layout")
+    _cell: Cell
+    _layout: Layout
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if any(issubclass(kind, Wrapper) and not issubclass(kind, Managed) for kind in types):
+            return NotImplemented
+        first = next(t for t in private.tree_tensors((args, kwargs)) if isinstance(t, Managed))
+        return first._cell.keeper.run_outside(op, args, kwargs or {})
+
+    def _values(self) -> torch.Tensor:
+        return read(self)
+
+    def _mirror(self) -> torch.Tensor:
+        return self._cell.keeper.mirror(self)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         values = self._cell.keeper.read(self._cell, self._layout, may_map=True)
@@ -88,6 +112,21 @@ class Managed(torch.Tensor):
             result.grad = copy.deepcopy(self.grad, memo)
         return result
 
+    def as_subclass(self, cls: Any) -> Any:
+        with private.no_function_modes():
+            alias = torch.ops.aten.alias.default(self)
+        alias.__class__ = managed_class(cls)
+        return alias
+
+    def is_shared(self) -> bool:
+        return not self.is_cpu
+
+    def share_memory_(self) -> torch.Tensor:
+        if self.is_cpu:  # as on any GPU, it otherwise does nothing
+            self._cell.keeper.give_back(self)
+            return self.share_memory_()
+        return self
+
     def _refuse_pointer(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise UnsupportedError(
             f"{user_line()} asks for the memory of a tensor that partitioner manages, which has no fixed "
@@ -95,10 +134,33 @@ class Managed(torch.Tensor):
             ".clone() or call partitioner.release(model) first."
         )
 
-    data_ptr = const_data_ptr = untyped_storage = share_memory_ = __dlpack__ = _refuse_pointer
+    data_ptr = const_data_ptr = untyped_storage = __dlpack__ = _refuse_pointer
 
 
 private.register_foreach_type(Managed)
+
+
+@functools.cache
+def managed_class(kind: type[torch.Tensor]) -> type[Managed]:
+    """A subclass of the user's keeps its methods, and `isinstance` still finds it."""
+    if kind in (torch.Tensor, torch.nn.Parameter) or issubclass(kind, Managed):
+        return kind if issubclass(kind, Managed) else Managed
+    own = next(vars(base)["__torch_function__"] for base in kind.__mro__ if "__torch_function__" in vars(base))
+
+    def torch_function(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        types = tuple(getattr(one, "PLAIN", None) or one for one in types)
+        return kind.__torch_function__(func, types, args, kwargs)
+
+    function = own if own is private.NO_TORCH_FUNCTION else classmethod(torch_function)
+    return type(kind)(kind.__name__, (Managed, kind), {"PLAIN": kind, "__torch_function__": function})  # type: ignore[misc, no-any-return]
+
+
+def plain_class(tensor: torch.Tensor) -> type[torch.Tensor]:
+    """What it would be without us."""
+    if not private.dispatches(type(tensor)):
+        return type(tensor)
+    own: type[torch.Tensor] | None = getattr(tensor, "PLAIN", None)
+    return own or (torch.nn.Parameter if isinstance(tensor, torch.nn.Parameter) else torch.Tensor)
 
 
 def wrap(cell: Cell, layout: Layout) -> Managed:
@@ -121,12 +183,13 @@ def point(tensor: Any, cell: Cell, layout: Layout) -> None:
 def repoint(tensor: Managed, cell: Cell, layout: Layout) -> None:
     """Make an existing tensor another view."""
     cell.lasting |= tensor._cell.lasting
-    private.set_data(tensor, wrap(cell, layout._replace(offset=max(layout.offset, 0))))
+    with private.no_modes():
+        private.set_data(tensor, wrap(cell, layout._replace(offset=max(layout.offset, 0))))
     point(tensor, cell, layout)
 
 
 def is_delayed(tensor: torch.Tensor) -> bool:
-    return type(tensor) is Managed and tensor._cell.newer is not None
+    return isinstance(tensor, Managed) and tensor._cell.newer is not None
 
 
 def is_whole(tensor: Managed) -> bool:
@@ -148,10 +211,12 @@ def on_host(keeper: Keeper, values: torch.Tensor, weight: bool = False) -> Manag
     return wrap(cell, layout)
 
 
-def dress(values: torch.Tensor, like: Managed, copy_attributes: Any) -> torch.Tensor:
-    """`values` as the kind of leaf that `like` is, with its attributes."""
-    if isinstance(like, torch.nn.Parameter):
-        values = torch.nn.Parameter(values, like.requires_grad)
-    values.requires_grad_(like.requires_grad)
-    values.__dict__.update(copy_attributes({k: v for k, v in like.__dict__.items() if k not in OWN_ATTRIBUTES}))
+def dress(values: torch.Tensor, like: Wrapper, copy_attributes: Any) -> torch.Tensor:
+    """`values`, which nothing else refers to, as the kind of leaf that `like` is, with its attributes."""
+    kind, values = plain_class(like), values.detach().requires_grad_(like.requires_grad)
+    values.__class__ = managed_class(kind) if isinstance(values, Managed) else kind
+    if isinstance(like, torch.nn.Parameter) and not isinstance(values, torch.nn.Parameter):
+        private.mark_parameter(values)
+    ours = (*like.WRAPPED_ATTRIBUTES, private.PARAMETER_MARK)
+    values.__dict__.update(copy_attributes({k: v for k, v in like.__dict__.items() if k not in ours}))
     return values

@@ -21,9 +21,24 @@ from partitioner.runtime.kernels.updates_cpu import PARAM_DTYPES
 from partitioner.trace.recorder import Recorder
 from partitioner.trace.tensor import Managed, is_whole, wrap
 
-_LACKING = ("differentiable", "has_complex", "has_sparse_grad")
 _ADAM_NUMBERS = ("lr", "beta1", "beta2", "eps", "weight_decay")
 _SGD_NUMBERS = ("lr", "momentum", "dampening", "weight_decay")
+_SHARED = {"params", "foreach", "fused", "grad_scale", "found_inf", "maximize"}
+ADAM_KNOWS = frozenset({*_SHARED, *_ADAM_NUMBERS, "grads", "exp_avgs", "exp_avg_sqs", "max_exp_avg_sqs", "state_steps"})
+ADAM_KNOWS |= {"amsgrad", "capturable", "decoupled_weight_decay"}
+SGD_KNOWS = frozenset({*_SHARED, *_SGD_NUMBERS, "d_p_list", "momentum_buffer_list", "nesterov"})
+
+
+def adam(gates: Any, original: Callable[..., None], *lists: Any, **options: Any) -> None:
+    """Stands in for `torch.optim.adam.adam`."""
+    with gates.lock:
+        _record_adam(gates.recorder, original, *lists, **options)
+
+
+def sgd(gates: Any, original: Callable[..., None], *lists: Any, **options: Any) -> None:
+    """Stands in for `torch.optim.sgd.sgd`."""
+    with gates.lock:
+        _record_sgd(gates.recorder, original, *lists, **options)
 
 
 def _flags(options: dict[str, Any], params: list[torch.Tensor]) -> tuple[bool, bool, bool]:
@@ -44,12 +59,11 @@ def _unscaled(grads: list[torch.Tensor], options: dict[str, Any]) -> bool:
     return True
 
 
-def record_adam(recorder: Recorder, original: Callable[..., None], *lists: Any, **options: Any) -> None:
-    """Stands in for `torch.optim.adam.adam`."""
+def _record_adam(recorder: Recorder, original: Callable[..., None], *lists: Any, **options: Any) -> None:
     _warn_of_narrow(recorder, lists[0] if lists else [])
     # Eager refuses `capturable` on the CPU. A dry run may be for a GPU.
     refused = options.get("capturable") and not options.get("fused") and not recorder.dry
-    if len(lists) != 6 or any(map(options.get, _LACKING)) or (refused and recorder.device.reported.type == "cpu"):
+    if len(lists) != 6 or (refused and recorder.device.reported.type == "cpu"):
         return original(*lists, **options)
     params, grads, means, squares, largest, steps = lists
     if not _unscaled(grads, options):
@@ -84,9 +98,8 @@ def _warn_of_narrow(recorder: Recorder, params: Iterable[torch.Tensor]) -> None:
         )
 
 
-def record_sgd(recorder: Recorder, original: Callable[..., None], *lists: Any, **options: Any) -> None:
-    """Stands in for `torch.optim.sgd.sgd`."""
-    if len(lists) != 3 or any(map(options.get, _LACKING)):
+def _record_sgd(recorder: Recorder, original: Callable[..., None], *lists: Any, **options: Any) -> None:
+    if len(lists) != 3:
         return original(*lists, **options)
     params, grads, buffers = lists
     numbers = [float(options[name]) for name in _SGD_NUMBERS]
@@ -112,10 +125,12 @@ def record_sgd(recorder: Recorder, original: Callable[..., None], *lists: Any, *
 
 def _supported(recorder: Recorder, param: torch.Tensor, *others: torch.Tensor | None) -> bool:
     return (
-        type(param) is Managed
+        isinstance(param, Managed)
         and param._cell.keeper is recorder.keeper
         and param.dtype in PARAM_DTYPES
-        and all(t is None or (type(t) is Managed and (t.dtype, t.shape) == (param.dtype, param.shape)) for t in others)
+        and all(
+            t is None or (isinstance(t, Managed) and (t.dtype, t.shape) == (param.dtype, param.shape)) for t in others
+        )
     )
 
 
@@ -124,11 +139,11 @@ def record_updates(recorder: Recorder, updates: Sequence[Update]) -> None:
     _warn_of_narrow(recorder, (update.param for update in updates if isinstance(update.h, AdamStep)))
     if optimizer is not None and not recorder.handed_over and lossy.delayed:
         # All of them go first, so that the next forward pass waits for no update.
-        weights = (p for group in optimizer.param_groups for p in group["params"] if type(p) is Managed)
+        weights = (p for group in optimizer.param_groups for p in group["params"] if isinstance(p, Managed))
         lossy.hand_over(dict.fromkeys(p._cell for p in weights if p._cell.newer is not None))
     recorder.handed_over = True
     for update in updates:
-        recorded = _with_choices(recorder, update) if type(update.weight) is Managed else update
+        recorded = _with_choices(recorder, update) if isinstance(update.weight, Managed) else update
         recorder.record_own(update.target, *recorded)
         written = update.param, update.first, update.second, update.shown, update.third
         torch.autograd.graph.increment_version([tensor for tensor in written if tensor is not None])
@@ -136,13 +151,13 @@ def record_updates(recorder: Recorder, updates: Sequence[Update]) -> None:
 
 def _with_choices(recorder: Recorder, update: Update) -> Update:
     lossy, weight = recorder.lossy, update.weight
-    assert type(weight) is Managed
+    assert isinstance(weight, Managed)
     cell, choices = weight._cell, lossy.choices
     if choices.allowed:
         count = int(update.h.step) if isinstance(update.h, AdamStep) else cell.updates + 1
         recorder.journal.save_attribute(cell, "updates")
         cell.updates = count
-    moments = tuple(t for t in (update.first, update.second) if type(t) is Managed)
+    moments = tuple(t for t in (update.first, update.second) if isinstance(t, Managed))
     codable = choices.allowed and moments and weight.numel() >= MIN_CODED_NUMEL and moments[0].dtype in CODED_DTYPES
     if codable and all(map(is_whole, moments)) and aligned(update.param, update.grad, update.third, *moments):
         lossy.moments[cell] = moments

@@ -22,6 +22,7 @@ from partitioner.passes.residency import NEVER
 from partitioner.runtime import private
 from partitioner.runtime.errors import BudgetError, format_bytes
 from partitioner.steps import CompiledStep, disabled
+from partitioner.trace.tensor import Managed
 from partitioner.tuning import feedback
 from partitioner.tuning.result import Candidate, Point, Tuning
 from partitioner.tuning.trials import Trials
@@ -64,7 +65,7 @@ def _plain_afterwards() -> Iterator[None]:
         if module not in plain:
             with private.no_modes():
                 plain.update(dict.fromkeys(module.modules(), False))
-                plain[module] = all(type(param) is torch.nn.Parameter for param in module.parameters())
+                plain[module] = not any(isinstance(param, Managed) for param in module.parameters())
 
     try:
         with register_module_forward_pre_hook(note):

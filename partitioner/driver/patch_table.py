@@ -1,0 +1,97 @@
+"""Everything that we replace in PyTorch and in Python. `trace/patches.py` says when a row applies."""
+
+from __future__ import annotations
+
+import _thread
+import concurrent.futures
+import functools
+import os
+import queue
+import signal
+import threading
+from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import torch
+from torch.nn import functional
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from partitioner.driver import ambient
+from partitioner.runtime import private
+from partitioner.trace import checkpointing, foreign, guard, readers, recurrent, sparse, states, threads, updates
+from partitioner.trace.entries import Entry
+from partitioner.trace.gates import Gates
+from partitioner.trace.patches import Kind, Patch, Table
+from partitioner.trace.tensor import Managed
+
+LASTING, IN_CALL, FUNCTION = Kind
+
+
+def _rows(kind: Kind, owner: Any, names: str, gate: Callable[..., Any]) -> list[Patch]:
+    return [Patch(kind, owner, name, gate) for name in names.split()]
+
+
+def rows() -> list[Patch]:
+    tensor, generator = torch.Tensor, torch.Generator
+    newer_readers = "philox_state" * hasattr(generator, "philox_state")
+    return [
+        # Our tensors outside a compiled call
+        Patch(LASTING, *private.backward_entry(), ambient.backward),
+        Patch(LASTING, *private.state_dict_entry(), ambient.save_to_state_dict),
+        Patch(LASTING, *private.conversion_entry(), ambient.convert_module),
+        Patch(LASTING, torch.optim.Optimizer, "load_state_dict", ambient.load_optimizer),
+        Patch(LASTING, torch.nn.RNNBase, "flatten_parameters", recurrent.flatten_parameters),
+        Patch(LASTING, tensor, "data", ambient.set_data),
+        Patch(LASTING, torch.nn.Parameter, "__new__", ambient.new_parameter),
+        *(Patch(LASTING, *saver, ambient.save_script) for saver in private.script_module_savers()),
+        # Memory that is used without an op
+        *_rows(IN_CALL, tensor, "numpy tolist __repr__ __deepcopy__ __reduce_ex__ __dlpack__", readers.plain_reader),
+        *_rows(IN_CALL, tensor, "data_ptr untyped_storage apply_ map_", readers.plain_reader),
+        *_rows(FUNCTION, torch, "tensor as_tensor asarray", readers.from_data),
+        *_rows(FUNCTION, tensor, "new_tensor", readers.from_data),
+        *_rows(FUNCTION, torch, f"tensor_split ctc_loss {private.PACKING}", readers.real_sizes),
+        *_rows(FUNCTION, tensor, "tensor_split", readers.real_sizes),
+        *_rows(FUNCTION, functional, "ctc_loss", readers.real_sizes),
+        *_rows(FUNCTION, torch, "lstm gru rnn_tanh rnn_relu", readers.recurrent),
+        # Where PyTorch takes another path for a subclass or a mode
+        Patch(FUNCTION, functional, "one_hot", readers.one_hot),
+        Patch(IN_CALL, torch.nn.TransformerEncoder, "forward", readers.encoder),
+        # State outside tensors
+        *_rows(IN_CALL, generator, "get_state initial_seed get_offset clone_state", states.generator_reader),
+        *_rows(IN_CALL, generator, f"graphsafe_get_state __reduce__ {newer_readers}", states.generator_reader),
+        *_rows(IN_CALL, generator, "set_state manual_seed seed set_offset", states.generator_writer),
+        Patch(IN_CALL, torch.optim.lr_scheduler.LRScheduler, "step", states.scheduler_step, subclasses=True),
+        *_rows(IN_CALL, torch.amp.GradScaler, "scale unscale_ step update", states.scaler_method),
+        Patch(FUNCTION, tensor.grad, "__set__", states.set_gradient),
+        *_rows(IN_CALL, torch.cuda.Event, "record wait", states.cuda_event),
+        # Work that we do in another way
+        Patch(IN_CALL, "torch.optim.adam", "adam", updates.adam, updates.ADAM_KNOWS),
+        Patch(IN_CALL, "torch.optim.sgd", "sgd", updates.sgd, updates.SGD_KNOWS),
+        Patch(IN_CALL, *private.checkpoint_generator(), checkpointing.checkpoint, checkpointing.KNOWS),
+        Patch(FUNCTION, functional, "embedding_bag", sparse.embedding_bag, sparse.BAG_KNOWS),
+        # Other people's kernels and compilers
+        Patch(IN_CALL, "triton.runtime.jit:KernelInterface", "__getitem__", foreign.triton_launcher),
+        Patch(IN_CALL, *private.COMPILER_ENTRY, foreign.compiler),
+        Patch(IN_CALL, "torch.nn.attention.flex_attention", private.FLEX_ATTENTION_CHECK, foreign.flex_attention),
+        # Other threads, and signals. Events, queues, semaphores and futures all wake a thread through a condition.
+        Patch(IN_CALL, threading.Thread, "start", threads.wake),
+        Patch(IN_CALL, threading.Condition, "notify", threads.wake),
+        Patch(IN_CALL, concurrent.futures.ThreadPoolExecutor, "submit", threads.wake),
+        *_rows(IN_CALL, queue.SimpleQueue, "put put_nowait", threads.wake),
+        Patch(IN_CALL, _thread.LockType, "release", threads.wake),
+        Patch(IN_CALL, signal, "signal", guard.set_handler),
+        Patch(IN_CALL, signal, "getsignal", guard.get_handler),
+    ]
+
+
+@functools.cache
+def install() -> None:
+    """When the first device is opened."""
+    Gates.table = Table(rows())
+    Gates.table.install_lasting()
+    register_optimizer_step_pre_hook(ambient.before_step)
+    for kind in (Managed, Entry):
+        ForkingPickler.register(kind, ambient.reduce_for_process)
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=ambient.before_fork)

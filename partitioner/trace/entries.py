@@ -1,0 +1,130 @@
+"""The entries of a state dict: CPU tensors that stand for ours, and have no memory until someone asks for it.
+
+An op that writes an entry, or mixes it with tensors on the device, runs on the tensor that it stands for, in program
+order. Any other op gets that tensor's present values. Code that takes a pointer, as safetensors does, gets a mirror.
+"""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import torch
+
+from partitioner.passes.ops import facts, written_tensors
+from partitioner.runtime import private
+from partitioner.runtime.buffers import Buffer
+from partitioner.runtime.layout import Layout
+from partitioner.trace.shapes import map_leaves
+from partitioner.trace.tensor import Managed, Wrapper, dress, read, wrap
+from partitioner.trace.turning import become
+
+_CPU = torch.device("cpu")
+
+
+class Entry(Wrapper):
+    WRAPPED_ATTRIBUTES = ("_source", "_memory")
+    _source: Managed
+    _memory: torch.Tensor  # the mirror, once its address is known outside
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return run(op, args, kwargs or {})
+
+    def _values(self) -> torch.Tensor:
+        return read(self._source)
+
+    def _mirror(self) -> torch.Tensor:
+        source = self._source
+        mirror = source._cell.keeper.mirror(source)
+        return mirror if mirror.is_cpu else _whole_copy(source).view(source._layout)  # its model has been released
+
+    def _addressable(self) -> torch.Tensor:
+        self._memory = self._mirror()
+        return self._memory
+
+    def data_ptr(self) -> int:
+        return self._addressable().data_ptr()
+
+    const_data_ptr = data_ptr
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return private.storage(self._addressable())
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self._mirror().__dlpack__(**options)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        mirror = self._mirror()
+        with private.unrecorded():
+            return dress(mirror, self, dict).__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        source = self._source
+        if source._cell.loan is not None:
+            values = self._values()
+        else:
+            if id(source._cell) not in memo:  # tied entries stay tied
+                memo[id(source._cell)] = _whole_copy(source)
+            with private.unrecorded():
+                values = memo[id(source._cell)].view(source._layout).detach()
+        with private.unrecorded():
+            return dress(values, self, lambda attributes: copy.deepcopy(attributes, memo))
+
+    def cpu(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return self.to("cpu", *args, **kwargs)
+
+    def to(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """A script for a GPU says `.cpu()` to keep a copy, so that must not give back an entry that follows the weight."""
+        named = "device" in kwargs or any(isinstance(arg, str | int | torch.device | torch.Tensor) for arg in args[:1])
+        return self._source.to(*args, **kwargs) if named and not self._source.is_cpu else super().to(*args, **kwargs)
+
+
+def entry_of(tensor: Managed) -> Entry:
+    entry: Entry = private.make_wrapper(Entry, tensor._layout, _CPU)
+    entry._source = wrap(tensor._cell, tensor._layout)
+    return entry
+
+
+def _whole_copy(source: Managed) -> Buffer:
+    cell = source._cell
+    nbytes = cell.version.value.exact.nbytes
+    data = cell.keeper.read(cell, Layout.flat(torch.uint8, nbytes), may_map=True)
+    return Buffer(private.storage(data), nbytes)
+
+
+def run(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    known, first = facts(op), args[0]
+    if "cpu" in known.composite_on:
+        return private.decompose(op, args, kwargs)
+    if known.view and isinstance(first, Entry):
+        with torch.inference_mode(first.is_inference()):
+            return map_leaves(entry_of, op(first._source, *args[1:], **kwargs))
+    if op is torch.ops.aten.set_.source_Tensor:
+        first.data = args[1]
+        return first
+    tensors = private.tree_tensors((args, kwargs))
+    written = [tensor for tensor in written_tensors(known, args, kwargs) if isinstance(tensor, Entry)]
+    device = written[0]._source.device if written else _device_among(tensors, kwargs.get("device"))
+    entries: dict[int, Entry] = {}
+
+    def operand(leaf: Any) -> Any:
+        if isinstance(leaf, Entry):
+            if leaf._source.device == device:
+                entries[id(leaf._source)] = leaf
+                return leaf._source
+            leaf = leaf._values()
+        follows = written and isinstance(leaf, torch.Tensor) and leaf.is_cpu and leaf.dim()
+        return leaf.to(device) if follows and op is not torch.ops.aten.copy_.default else leaf
+
+    result = op(*map_leaves(operand, args), **{name: map_leaves(operand, arg) for name, arg in kwargs.items()})
+    for entry in written:
+        if Layout.of(entry) != entry._source._layout:  # as after `t_` or `resize_`
+            become(entry, entry_of(entry._source))
+    return map_leaves(lambda leaf: entries.get(id(leaf), leaf), result)
+
+
+def _device_among(tensors: list[torch.Tensor], target: torch.device | None) -> torch.device | None:
+    """Where an op that only reads entries meets their tensors. None if it is plain work for the CPU."""
+    ours = (t.device for t in tensors if isinstance(t, Managed) or not t.is_cpu)
+    return next(ours, None) or (_CPU if private.recording() and target in (None, _CPU) else None)
