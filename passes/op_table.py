@@ -65,6 +65,8 @@ class Traits:
     view: bool = False  # its schema may not say so
     batch_norm: bool = False  # in training it writes its running statistics, though its schema says not
     writes_statistics: bool = False  # the same, in any mode
+    checks_values: bool = False  # it can raise for its operands' values, and on CUDA it waits for the device to do so
+    sizes_result: int | None = None  # a result that C++ reads through its pointer later, so it must be plain
     normalizes: bool = False
     norm: bool = False
     sums: bool = False  # in pieces, it adds up in another order
@@ -232,9 +234,18 @@ _row(aten.cudnn_affine_grid_generator, fake=shapes.affine_grid, **_COPIES)
 _row(aten.cudnn_affine_grid_generator_backward, fake=shapes.affine_grid_backward, **_COPIES)
 
 # Recurrent cells
+_row(aten._pack_padded_sequence, sizes_result=1)
 _row(aten._thnn_fused_lstm_cell, aten._thnn_fused_lstm_cell_backward_impl, **_BARE)
 _row(aten._thnn_fused_gru_cell, fake=shapes.gru_cell, **_BARE)
 _row(aten._thnn_fused_gru_cell_backward, fake=shapes.gru_cell_backward, **_BARE)
+
+# Checks that a script can catch where they happen. A factorization with `check_errors=True` is one too.
+_row(
+    aten._linalg_check_errors, aten._linalg_svd, aten._linalg_eigh, aten.linalg_eig, aten._linalg_eigvals,
+    aten.linalg_pinv, aten.linalg_ldl_solve, aten.cholesky, aten.cholesky_inverse, aten.triangular_solve, aten.histc,
+    aten.normal.Tensor_Tensor, aten.normal.float_Tensor, aten.segment_reduce,
+    aten.fake_quantize_per_channel_affine_cachemask, checks_values=True,
+)  # fmt: skip
 
 # Tables
 _row(aten.embedding.default, traffic=Traffic.LOOKUP, tiles=Tiles.TABLE, shards=Shards.LOOKUP, **_COPIES)

@@ -31,6 +31,7 @@ class Facts(Traits):
     random: bool = False
     dropout: int | None = None  # the argument that, at zero, means nothing is drawn
     needs_values: bool = False  # its result, or that result's shape, depends on data
+    may_resize: bool = False  # it writes state besides its first argument, which it may size on first use
     composite_on: frozenset[str] = frozenset()  # the kinds of device on which it is written in terms of other ops
     usual: bool = False  # recording it takes nothing special
 
@@ -86,6 +87,7 @@ def _of_op(target: Any) -> Facts:
         like=known.like and not written,
         fusible=known.fusible and set(written) <= set(arguments[:1]),
         foreign=foreign,
+        may_resize=not known.streaming and any(a.name in written and not a.is_out for a in schema.arguments[builtin:]),
         # Someone else's op may draw without saying so, unless they have said that it can be run again.
         random=torch.Tag.nondeterministic_seeded in tags or (foreign and not known.replayable),
         dropout=arguments.index("dropout_p") if "dropout_p" in arguments else None,
@@ -95,4 +97,5 @@ def _of_op(target: Any) -> Facts:
         composite_on=private.composite_on(target),
     )
     special = known.view, known.reshapes_in_place, known.like, known.per_item, known.needs_values, known.batch_norm
-    return replace(known, usual=builtin and not any(special))
+    immediate = known.checks_values, known.may_resize, "check_errors" in arguments
+    return replace(known, usual=builtin and not any((*special, *immediate)))

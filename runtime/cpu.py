@@ -15,6 +15,7 @@ import torch
 from partitioner.runtime import memory, private
 from partitioner.runtime.arena import Arena
 from partitioner.runtime.buffers import Buffer, DeviceBuffer, Operand
+from partitioner.runtime.device import CACHE_SHARE, MIN_CACHE_BYTES
 from partitioner.runtime.fusion import fused, in_use
 from partitioner.runtime.kernels import convolutions
 from partitioner.runtime.kernels.updates import adam, sgd, together
@@ -94,10 +95,14 @@ class CpuDevice(LedgerDevice):
         return max(1, memory.share_bytes() + self.own.nbytes)
 
     def reserve_bytes(self, budget: int) -> int:
-        return min(RESERVE_BYTES + COMPILER_BYTES * in_use(), int(budget * RESERVE_SHARE))
+        return min(self._wanted_reserve(budget), int(budget * RESERVE_SHARE))
+
+    def _wanted_reserve(self, budget: int) -> int:
+        caches = max(0, budget // CACHE_SHARE - MIN_CACHE_BYTES) + self.excess_cache_bytes
+        return RESERVE_BYTES + COMPILER_BYTES * in_use() + caches
 
     def caveats(self, budget: int) -> list[str]:
-        if self.reserve_bytes(budget) == RESERVE_BYTES + COMPILER_BYTES * in_use():
+        if self.reserve_bytes(budget) == self._wanted_reserve(budget):
             return []
         return ["a budget this small bounds the tensors only. Plans, and kernels' code and scratch, may take more RAM."]
 

@@ -26,6 +26,8 @@ from partitioner.runtime.network import Network
 from partitioner.runtime.pool import HostPool
 from partitioner.runtime.workers import Workers
 
+# What plans, tapes and shapes may take of RAM: this share of the budget for it, where that is more than the minimum.
+CACHE_SHARE, MIN_CACHE_BYTES = 32, 32 << 20
 STREAMS = (Queue.COPY_IN, Queue.COPY_OUT, Queue.COMPUTE)
 Stamp = Callable[[], float]  # waits for a moment on a queue, and gives it by `time.perf_counter`
 
@@ -58,6 +60,7 @@ class Device(abc.ABC):
         self.bytes_to_device = 0
         self.bytes_to_host = 0
         self.runs = 0
+        self.excess_cache_bytes = 0  # what a large step's plans take beyond `cache_bytes`
         self.network: Network | None = None  # once a step with a layout has run
 
     # Memory
@@ -100,8 +103,15 @@ class Device(abc.ABC):
 
     def limit_host(self, host_budget: int, spill_dir: Path | None) -> None:
         room = host_budget - self.disk.configure(spill_dir, host_budget)
+        if host_budget >= CACHE_SHARE * MIN_CACHE_BYTES and not self.shares_host:  # a smaller one bounds tensors only
+            room = max(room // 2, room - host_budget // CACHE_SHARE - self.excess_cache_bytes)
         self.host_room = 0 if self.shares_host else room
         self.pool.limit = room
+
+    def cache_bytes(self) -> int:
+        return max(
+            MIN_CACHE_BYTES, (self.limits.budget if self.shares_host else self.limits.host_budget) // CACHE_SHARE
+        )
 
     def host_peak_bytes(self) -> int:
         return self.pool.most_held + self.disk.ram_bytes if self.host_room else 0

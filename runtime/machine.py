@@ -111,8 +111,16 @@ class Machine(Transfers):
         self.finished.append(op)
 
     def _run_inside(self, draw: Draw | None, watch: Watch | None, *call: Any) -> Any:
+        target, args, *_ = call
+        shapes = [(arg, arg.shape) for arg in args if type(arg) is torch.Tensor]
         with draw.active() if draw else contextlib.nullcontext(), watch() if watch else contextlib.nullcontext():
-            return self.device.run(*call)
+            returned = self.device.run(*call)
+        if any(arg.shape != shape for arg, shape in shapes):
+            raise UnsupportedError(
+                f"{target} resized an argument that was not empty, which its fake kernel does not do. Resize it before "
+                "the call, or return a new tensor."
+            )
+        return returned
 
     def join(
         self,

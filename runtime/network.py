@@ -152,10 +152,10 @@ class Network:
                 dist.all_reduce(extremes, dist.ReduceOp.MAX, self._groups[company])
         return not int(extremes.sum())
 
-    def from_first(self, data: torch.Tensor, what: str) -> None:
-        """Overwrite a CPU tensor with rank 0's."""
+    def from_first(self, data: torch.Tensor, what: str, company: str = "all") -> None:
+        """Overwrite a CPU tensor with that of the company's first process."""
         with talking(what):
-            dist.broadcast(data, 0, self._groups["all"])
+            dist.broadcast(data, group=self._groups[company], group_src=0)
 
     # Device memory. Each of these starts its work, and returns the way to wait for it.
 

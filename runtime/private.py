@@ -301,7 +301,9 @@ def decompose(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 
 def fake_mode() -> FakeTensorMode:
-    return FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+    mode = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+    mode.cache_enabled = False  # that cache is never emptied, and we keep our own
+    return mode
 
 
 def fake_tensor(mode: FakeTensorMode, meta: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -609,3 +611,8 @@ def inductor(
         graph = make_fx(function, tracing_mode="fake")(*fakes)
         compiled: Any = compile_fx(graph, fakes, inner_compile=inner, config_patches=options)
     return compiled, "\n".join(sources)
+
+
+def unsaved_buffers(module: torch.nn.Module) -> set[str]:
+    """The names of those that were registered with `persistent=False`."""
+    return module._non_persistent_buffers_set

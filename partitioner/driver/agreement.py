@@ -10,16 +10,17 @@ from typing import TypeVar
 import torch
 
 from partitioner.driver.retaping import Marks, Template, Whole, digest_of
+from partitioner.passes.ir import Phase
 from partitioner.runtime import staging
 from partitioner.runtime.device import Device
 from partitioner.runtime.errors import BudgetError, PeerError
+from partitioner.runtime.kernels.updates import AdamStep, SgdStep
 from partitioner.runtime.network import Network
 from partitioner.trace.storage import Version
+from partitioner.trace.tape import Staged
 
 T = TypeVar("T")
-SAMPLE_BYTES = 64 << 10  # of each input
-# Reading an input waits for the device, so that is done for a graph's first runs, and then now and again.
-FIRST_RUNS, EVERY = 3, 64
+_NUMBERS = (int, float, bool, complex, AdamStep, SgdStep)
 _SAME_CALLS = "Every process must run the same ops on the same shapes, and read the same tensors in the same places."
 
 
@@ -50,18 +51,38 @@ def start_alike(device: Device, network: Network, weights: Sequence[Version], de
     return first_decision
 
 
-def marks_of(device: Device, whole: Whole, template: Template, runs: int) -> Marks:
-    """`runs` counts those of this graph."""
+def marks_of(device: Device, whole: Whole, template: Template) -> Marks:
+    updates = _updates(whole)
+    update = digest_of(sorted({text for op in updates for text in _numbers(op)})) if updates else 0
+    if not template.model:
+        return Marks(update=update)
     draw = next((op.draw for op in whole.ops if op.draw is not None), None)
     generator = zlib.crc32(draw.start().numpy().data) if draw else 0
-    sums = []
-    for version in whole.inputs.values() if runs <= FIRST_RUNS or not runs % EVERY else ():
+    sums: list[object] = [text for op in whole.ops if op not in updates for text in _numbers(op)]
+    for version in whole.inputs.values():
         cell = version.cell()
         if version.value.lent and version.device is not None:
-            sums.append(_checksum(device, version, min(version.device.nbytes, SAMPLE_BYTES)))
+            sums.append(_checksum(device, version, version.device.nbytes))
         elif version.present and version.unit < 0 and not (version.value.weight or (cell and cell.lasting)):
-            sums.append(_checksum(device, version, min(version.nbytes, SAMPLE_BYTES)))
-    return Marks(digest_of(sums), generator)
+            sums.append(_checksum(device, version, version.nbytes))
+    return Marks(digest_of(sums), generator, update)
+
+
+def _updates(whole: Whole) -> set[Staged]:
+    """The ops after backward that write weights, and those that lead up to them."""
+    found, wanted = set(), set[Version]()
+    for op in reversed(whole.ops):
+        writes = any(old.value.weight for old, _ in op.writes)
+        if op.phase is Phase.UPDATE and (writes or not wanted.isdisjoint(op.makes)):
+            found.add(op)
+            wanted.update(op.reads)
+    return found
+
+
+def _numbers(op: Staged) -> list[str]:
+    """What an op is given at run time, such as a learning rate."""
+    given = (item.tolist() if isinstance(item, torch.Tensor) else item for item in op.inputs)
+    return [repr(item) for item in given if isinstance(item, (*_NUMBERS, list))]
 
 
 def shake_hands(network: Network, template: Template, marks: Marks, refusal: BudgetError | None) -> None:
@@ -71,11 +92,11 @@ def shake_hands(network: Network, template: Template, marks: Marks, refusal: Bud
     for company, lines, digest in zip(
         ("model", "replicas"), (template.model, template.replicas), template.digests, strict=True
     ):
-        own = marks if company == "model" else Marks()
-        if not lines or network.agree(company, digest ^ digest_of(own) ^ (network.mesh.rank + 1) * bool(error), what):
-            continue
-        told = network.everyone(company, (network.mesh.rank, error, lines, own), what)
-        error = error or _explain(company, *zip(*told, strict=True))
+        own = marks if company == "model" else Marks(update=marks.update)
+        number = digest ^ digest_of(own) ^ (network.mesh.rank + 1) * bool(error)
+        if (lines or marks.update) and not network.agree(company, number, what):
+            told = network.everyone(company, (network.mesh.rank, error, lines, own), what)
+            error = error or _explain(company, *zip(*told, strict=True))
     if error is not None:
         raise error
 
@@ -97,6 +118,11 @@ def _explain(
         return PeerError(
             f"process {ranks[0]} and process {ranks[index]} {kind}. One has {first}, where the other has {other}. "
             + (_SAME_CALLS if company == "model" else "Every process must train the same weights in each step.")
+        )
+    if len({mark.update for mark in marks}) > 1:
+        return PeerError(
+            f"processes {list(ranks)} would update the same weights with different learning rates or other numbers. "
+            "If those follow the loss or the batch, take its mean over the processes first, with all_reduce."
         )
     if len({mark.inputs for mark in marks}) > 1:
         return PeerError(

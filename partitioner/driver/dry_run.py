@@ -50,7 +50,7 @@ class DryRun:
         recorder, first = self.recorder, 0
         if account.absent:
             record = as_cuda(account.planner.hardware.capability)(record)
-        with self._undone(account.absent):
+        with recorder.ownership.on_trial(), self._undone(account.absent):
             for tensor in private.tree_tensors(arguments):
                 self._leave_meta(tensor)
             result = record()

@@ -108,6 +108,15 @@ class Expectations:
         self._previous: Expectation | None = None
         self._successors: dict[Expectation | None, Expectation] = {}
 
+    @property
+    def kept_ops(self) -> int:
+        return sum(len(expectation.trail) for expectation in self._known)
+
+    def limit_to(self, ops: int) -> None:
+        while len(self._known) > 1 and self.kept_ops > ops:
+            gone = self._known.pop()
+            self._successors = {a: b for a, b in self._successors.items() if gone is not a and gone is not b}
+
     def match(self, unit: Unit) -> Expectation | None:
         """What a unit that has only begun is likely to become."""
         count = len(unit.trail)

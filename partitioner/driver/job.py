@@ -10,6 +10,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 from partitioner.driver import agreement
 from partitioner.driver.account import Account
+from partitioner.driver.buffers import Buffers
 from partitioner.driver.retaping import WHOLE, Marks, Retaped, Template, Whole
 from partitioner.passes.cost import Costs
 from partitioner.passes.ir import Graph, Phase, Value
@@ -29,7 +30,7 @@ from partitioner.trace.recorder import Recorder
 from partitioner.trace.storage import Cell, Version
 from partitioner.trace.tensor import Managed
 
-MAX_TEMPLATES, MAX_COUNTED = 32, 1 << 16
+MAX_TEMPLATES = 32
 BUCKET_BYTES, BUCKET_SHARE = 25 << 20, 16  # DDP's, but no more than this fraction of the budget
 _SHARDED = {SHARDS_STATE: "state", SHARDS_GRADIENT: "state and gradients", SHARDS_WEIGHT: "everything"}
 
@@ -44,7 +45,7 @@ class Job:
         self._modules: dict[str, int] = {}  # the stages of the weights in each
         self._bucket_bytes = BUCKET_BYTES
         self._templates: OrderedDict[Hashable, Template] = OrderedDict()
-        self._runs: Counter[int] = Counter()  # by graph, and so the same in each process of a model
+        self.buffers = Buffers(recorder)
         self._description: tuple[tuple[tuple[str, str], ...], tuple[str, ...], list[str]] = (), (), []
 
     @property
@@ -114,10 +115,7 @@ class Job:
         self._templates[key] = template
         if len(self._templates) > MAX_TEMPLATES:
             self._templates.popitem(last=False)
-        marks = Marks()
-        if template.model and not self.dry:
-            self._runs[slot := template.digests[0] % MAX_COUNTED] += 1
-            marks = agreement.marks_of(self.device, whole, template, self._runs[slot])
+        marks = Marks() if self.dry else agreement.marks_of(self.device, whole, template)
         return Retaped(self.recorder, whole, template, stand_ins, marks)
 
     def _refuse_batch_statistics(self, graph: Graph) -> None:

@@ -19,6 +19,7 @@ from torch.nn.parameter import is_lazy
 from partitioner import profiles
 from partitioner.driver import budgets, recovery, results
 from partitioner.driver.account import Account
+from partitioner.driver.caches import Caches
 from partitioner.driver.dry_run import DryRun
 from partitioner.driver.job import Job
 from partitioner.driver.job_executor import JobExecutor
@@ -54,6 +55,7 @@ from partitioner.trace.turning import become
 
 # A loss computed outside the step holds about this many tensors the size of the model's output.
 LOSS_COPIES = 3
+STRAY_OPS = 20_000  # the room for plans of ops between steps, which are tiny but counted as a hundred
 MAX_PARTS = 10_000  # schedules that a plan remembers
 OWNERS: dict[str, Owner] = {}
 _CALLS = threading.RLock()  # the gates are process-wide, so one step records at a time
@@ -86,10 +88,12 @@ class Owner:
         self.optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self.caller: int | None = None  # the thread whose call is in progress
         self._lock = Guard(self._is_whole)
+        self._caches = Caches(device, self.recorder.shapes)
         self._trials, self._pinned = KernelTrials(device), PinnedWatch(device.pool)
         self._stray = self.open_account(parse_options(), Stats(), lambda plan: None)  # for ops between steps
         self._account = self._last = self._stray
         self._stray.impose(device)
+        self._stray.planner.limit_to(STRAY_OPS, 1)
         # A step may span calls: a model's forward, then backward, then the optimizer. Its unit stays open meanwhile.
         self._open = False
         self._dry: DryRun | None = None
@@ -137,7 +141,7 @@ class Owner:
             try:
                 self._begin(account, resumed)
                 try:
-                    result = self._record(step)
+                    result = self._record(functools.partial(self._with_buffers, step))
                 except BaseException as error:
                     self._after_error(error)
                     raise
@@ -188,6 +192,16 @@ class Owner:
                 self.recorder.end_call()
                 self.caller, self._dry, self._open, self._account = None, None, False, self._stray
 
+    def _with_buffers(self, step: Callable[[], Any]) -> Any:
+        replicas, job = self.recorder.replicas, self.executor.job
+        if replicas is None or job is None:
+            return step()
+        replicas.trained = False
+        result = step()
+        if replicas.trained:
+            job.buffers.make_alike(job.network)
+        return result
+
     def _record(self, step: Callable[[], Any]) -> Any:
         try:
             with Gates(self.recorder, self._lock).recording(), self._lock.released():
@@ -207,6 +221,7 @@ class Owner:
         self._take_choices(account)
         with private.unrecorded():
             account.impose(device)
+        self._caches.share_out(account.planner)
         recorder.mirrors.take_edits()
         in_forward = recorder.tape.units[-1].phase is Phase.FORWARD and bool(recorder.ownership.attached)
         if not (self._open and (resumed or in_forward)):
@@ -294,6 +309,7 @@ class Owner:
     def _end(self, account: Account) -> None:
         recorder, stats = self.recorder, account.stats
         self.device.end_call()
+        stats.resident_peak_bytes = memory.peak_resident_bytes()
         stats.bytes_to_device, stats.bytes_to_host = self.device.bytes_to_device, self.device.bytes_to_host
         notes = [note for key, note in recorder.ownership.notes.items() if key in recorder.parameters]
         notes += self.device.caveats(account.budget)

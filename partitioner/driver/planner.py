@@ -31,6 +31,7 @@ from partitioner.trace.tape import Unit
 SMALL_OPS = 200  # a smaller graph is not worth solving until it comes again
 MAX_SOLVED_OPS = 50_000
 MAX_CACHED_OPS = 300_000  # over all graphs
+OP_BYTES = 3 << 10  # what keeping an op costs: its record, its place in a graph, and its line of a schedule
 MIN_SHARE = 4  # values that a graph does not use may crowd it down to this fraction of the room
 MAX_VARIANTS = 8  # schedules of one graph
 # Other memory that creeps, such as a list of losses, would otherwise cost a new schedule on every call.
@@ -111,7 +112,24 @@ class Planner:
         self.solves = 0
         self.conditions = Conditions(NEVER, NO_SCRATCH)
         self._entries: OrderedDict[Hashable, Entry] = OrderedDict()
-        self._cached_ops = 0
+        self._room_ops, self._steps_kept = MAX_CACHED_OPS, 1
+        self._largest = 0  # the weight of the largest micro-batch so far
+
+    def limit_to(self, ops: int, steps_kept: int) -> None:
+        self._room_ops, self._steps_kept = min(ops, MAX_CACHED_OPS), steps_kept
+        self._evict()
+
+    @property
+    def kept_ops(self) -> int:
+        return sum(map(_weight, self._entries.values())) + self.expectations.kept_ops
+
+    def _evict(self) -> None:
+        """The least recently used go first. Graphs and expectations each get half of the room."""
+        room = max(self._room_ops // 2, self._steps_kept * self._largest)
+        self.expectations.limit_to(room)
+        excess = sum(map(_weight, self._entries.values())) - room
+        while excess > 0 and len(self._entries) > 1:
+            excess -= _weight(self._entries.popitem(last=False)[1])
 
     def entry(self, segment: Segment) -> Entry:
         key = segment.key, self.conditions
@@ -119,9 +137,8 @@ class Planner:
         if entry is None:
             forms = build_forms(segment.recording, self.conditions)
             entry = Entry(self.conditions, forms, *forms.least_floor())
-            self._cached_ops += _weight(entry)
-            while self._entries and self._cached_ops > MAX_CACHED_OPS:
-                self._cached_ops -= _weight(self._entries.popitem(last=False)[1])
+            self._largest = max(self._largest, _weight(entry), len(segment.unit.records) * len(forms.graphs))
+            self._evict()
         self._entries[key] = entry
         return entry
 

@@ -139,10 +139,11 @@ def _frozen(item: Any) -> Any:
 
 
 class Marks(NamedTuple):
-    """Checksums of what the processes of one model must share, besides their graph."""
+    """Checksums of what processes must share, besides their graph: those of one model all, and replicas the last."""
 
     inputs: int = 0
     generator: int = 0
+    update: int = 0  # the numbers that go into changing the weights. Zero if none changes.
 
 
 class Piece(NamedTuple):

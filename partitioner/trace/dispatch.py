@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from partitioner.passes.ops import CAST, Facts, aten, facts
+from partitioner.passes.ops import CAST, Facts, aten, facts, written_tensors
 from partitioner.runtime import private
 from partitioner.runtime.errors import UnsupportedError
 from partitioner.runtime.layout import Layout
@@ -65,6 +65,8 @@ def dispatch(recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs: dict[st
             return result
     if known.per_item and (count := len(next(arg for arg in args if type(arg) in (list, tuple)))) > 1:
         return _item_by_item(recorder, op, args, kwargs, count)
+    if known.may_resize and not recorder.dry and not all(t.numel() for t in written_tensors(known, args, kwargs)):
+        return _sizing_its_state(recorder, op, known, args, kwargs)
     if known.needs_values:
         if op is aten.index.Tensor:
             args = args[0], _without_masks(recorder, args[0], args[1])
@@ -98,11 +100,32 @@ def _record(recorder: Recorder, op: Any, known: Facts, args: tuple[Any, ...], kw
         return _record(recorder, op, known, args, kwargs)
     if signature is None:
         return immediate.on_device(recorder, op, known, args, kwargs)
+    if (known.checks_values or kwargs.get("check_errors")) and not recorder.dry:
+        nbytes = sum(result.value.size for result in signature.results if result)
+        return immediate.on_device(recorder, op, known, args, kwargs, nbytes)
     if not call.cells and not known.random and all(r is None or r.layout.shape == () for r in signature.results):
         tensors = tensors_in(args, kwargs)
         if all(not isinstance(t, Managed) for t in tensors) and (tensors or recorder.device.reported.type == "cpu"):
             return op(*args, **kwargs)  # a scalar from scalars, as in an optimizer's bookkeeping
     return recorder.record(signature, known, call, args, kwargs)
+
+
+def _sizing_its_state(recorder: Recorder, op: Any, known: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """No shape function tells what a kernel makes of an empty buffer, so it runs at once, on plain ones."""
+    written, device = written_tensors(known, args, kwargs), recorder.device
+    plain = {id(tensor): _values(recorder, tensor) for tensor in written}
+    ours = [tensor for tensor in written if isinstance(tensor, Managed)]
+    with private.unrecorded():
+        plain |= {id(t): device.user_tensor(plain[id(t)].to(device.native, copy=True)) for t in ours}
+    result = immediate.on_device(
+        recorder, op, known, *private.tree_map_tensors(lambda t: plain.get(id(t), t), (args, kwargs))
+    )
+    for tensor in ours:
+        if tensor.shape != plain[id(tensor)].shape:
+            _resize(recorder, tensor, Layout.of(plain[id(tensor)]))
+        dispatch(recorder, aten.copy_.default, (tensor, plain[id(tensor)]), {})
+    originals = {id(plain[id(tensor)]): tensor for tensor in ours}
+    return map_leaves(lambda leaf: originals.get(id(leaf), leaf), result)
 
 
 def _is_ours(recorder: Recorder, device: torch.device) -> bool:
@@ -138,7 +161,10 @@ def _unusual(
         return immediate.as_written(recorder, op, known, args, kwargs)
     if known.like and not lands_here:
         return op(meta_tensor(Layout.of(args[0])), *args[1:], **kwargs)
-    if any(t.layout is not torch.strided for t in tensors) or kwargs.get("layout") not in (None, torch.strided):
+    if any(t.layout is not torch.strided or t.is_nested for t in tensors) or kwargs.get("layout") not in (
+        None,
+        torch.strided,
+    ):
         result = sparse.by_rows(recorder, op, args, kwargs, dispatch)
         return immediate.on_device(recorder, op, known, args, kwargs) if result is NotImplemented else result
     if op is CAST and not lands_here:

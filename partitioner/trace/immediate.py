@@ -76,8 +76,10 @@ def on_cpu(recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs: dict[str,
     return map_leaves(returned, result)
 
 
-def on_device(recorder: Recorder, op: Any, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """An op with sparse operands, without a shape function, or that is about to raise."""
+def on_device(
+    recorder: Recorder, op: Any, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any], nbytes: int | None = None
+) -> Any:
+    """An op with sparse or nested operands, without a shape function, or that may raise. `nbytes` is what it returns."""
     keeper, device = recorder.keeper, recorder.device
     written = written_tensors(facts, args, kwargs)
     for tensor in private.tree_tensors((args, kwargs)):
@@ -99,7 +101,7 @@ def on_device(recorder: Recorder, op: Any, facts: Facts, args: tuple[Any, ...], 
                 settled(recorder, part)
     versions = [cell.version for cell, _ in cells.values()]
     guess = 0 if written else max((version.value.size for version in versions), default=0)
-    keeper.sync(versions, on_device=True, spare_bytes=guess)
+    keeper.sync(versions, on_device=True, spare_bytes=guess if nbytes is None else nbytes)
 
     def operand(leaf: Any) -> Any:
         if id(leaf) in cells:
@@ -134,6 +136,8 @@ def on_device(recorder: Recorder, op: Any, facts: Facts, args: tuple[Any, ...], 
         named = {**dict(zip(facts.arguments, args, strict=False)), **kwargs}
         if len(facts.returned) == 1 and facts.returned[0]:
             return named[facts.returned[0]]
+        if facts.sizes_result is not None:
+            return tuple(leaf if i == facts.sizes_result else _take(recorder, leaf) for i, leaf in enumerate(result))
         if any(facts.returned):
             pairs = zip(facts.returned, result, strict=True)
             return tuple(named[name] if name else _take(recorder, leaf) for name, leaf in pairs)
@@ -143,7 +147,7 @@ def on_device(recorder: Recorder, op: Any, facts: Facts, args: tuple[Any, ...], 
 def _take(recorder: Recorder, result: Any) -> Any:
     if not isinstance(result, torch.Tensor) or result.device != recorder.device.native:
         return result
-    if result.layout is not torch.strided or result.is_quantized:
+    if result.layout is not torch.strided or result.is_quantized or result.is_nested:
         return result.clone()  # it stays the user's, so it must not share memory with an operand
     if private.aliases(result) or result.storage_offset():
         result = result.clone()

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -34,6 +35,7 @@ class Ownership:
         self.attached: weakref.WeakSet[Any] = weakref.WeakSet()  # where results join recorded autograd graphs
         self.notes: dict[int, str] = {}  # why a weight was left where it is
         self.referrers = Referrers(self._device)
+        self._on_trial: list[tuple[torch.Tensor, torch.Tensor]] | None = None  # taken over, with what each was
 
     def end_call(self) -> None:
         self.referrers.look_again()
@@ -60,6 +62,19 @@ class Ownership:
     def stop_watching(self, tensor: torch.Tensor) -> None:
         if (cell := self.lent_cell(tensor)) is not None:
             self._watched.pop(cell, None)
+
+    @contextlib.contextmanager
+    def on_trial(self) -> Iterator[None]:
+        """Tensors that are taken over inside keep their memory where it is, and get it back at the end."""
+        self._on_trial = taken = []
+        try:
+            yield
+        finally:
+            self._on_trial = None
+            with private.unrecorded():
+                for tensor, old in taken:
+                    become(tensor, old)
+                    self._device.borrow(private.storage(self.native(old)), 0)  # the device stops counting it as ours
 
     def native(self, tensor: torch.Tensor) -> torch.Tensor:
         native = self._device.native_tensor(tensor)
@@ -159,7 +174,7 @@ class Ownership:
         if followers is None:
             return False
         # On the CPU it has no device to be on yet. An old graph would keep its memory from being freed.
-        if device.reported.type == "cpu" or private.aliases(native) > len(followers):
+        if self._on_trial is None and (device.reported.type == "cpu" or private.aliases(native) > len(followers)):
             wrapper = on_host(self._keeper, native, weight)
         else:
             storage = private.storage(native)
@@ -168,6 +183,8 @@ class Ownership:
             device.note(cell.version)
             wrapper = wrap(cell, Layout.of(native))
         wrapper._cell.home = tensor.device
+        if self._on_trial is not None:
+            self._on_trial += [(one, one.data) for one in (tensor, *(entry for entry, _ in followers))]
         become(tensor, wrapper, label)
         follow(followers)
         return True

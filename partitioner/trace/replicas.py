@@ -33,6 +33,7 @@ class Replicas:
         self._keeper = keeper
         self.passes = self.expected = 0  # backward passes since the last update, and before it
         self._reached: dict[int, torch.Tensor] = {}
+        self.trained = False  # a backward pass has ended since the buffers were last made alike
 
     def backward(self, run: Callable[[], Any], roots: Any, create_graph: bool) -> Any:
         if create_graph:
@@ -47,7 +48,7 @@ class Replicas:
         result = run()
         if not private.in_backward():
             self._keeper.record(lambda recorder: recorder.journal.save_attribute(self, "passes"))
-            self.passes += 1
+            self.passes, self.trained = self.passes + 1, True
             reached, self._reached = self._reached, {}
             self.mark_gradients(reached.values(), due=self.passes == self.expected)
         return result
@@ -56,6 +57,7 @@ class Replicas:
         """What `torch.autograd.grad` is to return."""
         pairs = zip(inputs, grads, strict=True)
         ours = [isinstance(given, torch.nn.Parameter) and grad is not None for given, grad in pairs]
+        self.trained |= any(ours)
         return tuple(self._marked(inputs[i], g, due=True, own=False) if ours[i] else g for i, g in enumerate(grads))
 
     def mark_gradients(self, params: Iterable[torch.Tensor], due: bool) -> None:
@@ -70,8 +72,8 @@ class Replicas:
         if not isinstance(param, Managed) or grad.layout is not torch.strided:
             raise UnsupportedError(
                 f"{user_line()} trains a parameter of shape {list(param.shape)} that is sparse, or that another "
-                "tensor or an old autograd graph refers to, so its gradient cannot be averaged over processes. "
-                "Make it dense, and call partitioner.place on its model."
+                "tensor shares memory with, so its gradient cannot be averaged over processes. "
+                "Make it dense, and give whatever shares its memory a copy."
             )
         marked = [grad]
 

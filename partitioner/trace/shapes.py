@@ -12,9 +12,11 @@ import torch
 from partitioner.passes.ir import Input, Ref, Value
 from partitioner.passes.ops import facts
 from partitioner.runtime import private
+from partitioner.runtime.errors import UnsupportedError
 from partitioner.runtime.kernels.raw import raw_kernel
 from partitioner.runtime.layout import Layout
 from partitioner.runtime.machine import HERE, ShapeOf
+from partitioner.trace.origins import user_line
 from partitioner.trace.strides import Call, Order, Strides, in_order, order_of
 
 MAX_SIGNATURES = 100_000
@@ -71,6 +73,14 @@ class Shapes:
         self._strides = Strides(native)
         self._views: dict[Hashable, Any] = {}
 
+    @property
+    def count(self) -> int:
+        return len(self.known) + len(self._views)
+
+    def clear(self) -> None:
+        self.known.clear()
+        self._views.clear()
+
     def view(self, op: Any, layout: Layout, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The layout, or layouts, of a view."""
         key: Hashable = id(op), layout
@@ -78,6 +88,11 @@ class Shapes:
             key = key, *[tuple(arg) if type(arg) is list else arg for arg in args], *kwargs.items()
         found = self._views.get(key)
         if found is None:
+            if "nested" in facts(op).name:
+                raise UnsupportedError(
+                    f"{user_line()} makes a nested tensor that is a view, or has the jagged layout, and neither can be "
+                    "planned. Pad the batch, or use torch.nested.nested_tensor with the strided layout."
+                )
             if len(self._views) >= MAX_SIGNATURES:
                 self._views.clear()
             with private.unrecorded():
@@ -199,7 +214,7 @@ def _describe(returns: Any, returned: tuple[str | None, ...]) -> Any:
     def result(leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor):
             return leaf
-        if leaf.layout is not torch.strided or leaf.is_quantized:
+        if leaf.layout is not torch.strided or leaf.is_quantized or leaf.is_nested:
             raise NotImplementedError("only strided results can be planned")
         layout = Layout.of(leaf)
         nbytes = layout.end_bytes
