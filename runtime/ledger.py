@@ -77,7 +77,8 @@ class LedgerDevice(Device):
         return torch.default_generator
 
     def access(self, queue: Queue, reads: Sequence[Memory], writes: Sequence[Memory]) -> None:
-        self._measure()
+        if writes:  # so a plain tensor counts from the first op that uses it, and not from when that was recorded
+            self._measure()
 
     def copy(self, queue: Queue, target: torch.Tensor, source: torch.Tensor) -> None:
         target.copy_(source)

@@ -246,6 +246,9 @@ def script_module_savers() -> list[tuple[Any, str]]:
     return [(_C.ScriptModule, name) for name in names if hasattr(_C.ScriptModule, name)]
 
 
+FREEZE_ENTRY = _C, "_freeze_module"  # behind `torch.jit.freeze`
+
+
 def script_tensors(module: Any) -> list[torch.Tensor]:
     """All that a TorchScript module's C++ object holds, with its submodules."""
     values = [

@@ -88,7 +88,7 @@ class VirtualDevice(LedgerDevice):
         del self._pinned[address]
 
     def access(self, queue: Queue, reads: Sequence[Memory], writes: Sequence[Memory]) -> None:
-        self._measure()
+        super().access(queue, reads, writes)
         clock = self._clocks[queue]
         clock[queue] += 1
         for buffers, side, writing in zip((reads, writes), _SIDES[queue], (False, True), strict=True):

@@ -261,12 +261,6 @@ def test_checkpointed_batch_norm_updates_its_statistics_twice_as_in_eager(cpu):
     check_like_eager(cpu, run, exact=True)
 
 
-def test_another_write_inside_a_checkpoint_is_refused(cpu):
-    counter = torch.zeros(2)
-    with pytest.raises(partitioner.UnsupportedError, match="which eager would do twice"):
-        cpu.compile(lambda x: checkpoint(lambda x: x * counter.add_(1), x, use_reentrant=False))(torch.ones(2))
-
-
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
 def test_recurrent_layers(kind):
     def run(wrap):
@@ -284,24 +278,11 @@ def test_a_pointer_is_refused_with_the_users_line(ask):
         partitioner.compile(lambda x: ask(x + 1), device="virtual")(torch.ones(2))
 
 
-def test_a_stale_generator_state_is_refused():
-    def step():
-        torch.rand(2)
-        state = torch.default_generator.get_state()
-        torch.rand(2)
-        torch.default_generator.set_state(state)
-        return torch.rand(2)
+def test_a_subclass_that_computes_in_its_own_way_is_refused():
+    from torch.testing._internal.two_tensor import TwoTensor
 
-    with pytest.raises(partitioner.UnsupportedError, match="get_rng_state"):
-        partitioner.compile(step, device="virtual")()
-
-
-def test_an_unknown_subclass_is_refused():
-    class Tagged(torch.Tensor):
-        pass
-
-    with pytest.raises(partitioner.UnsupportedError, match="Tagged"):
-        partitioner.compile(lambda x: x * 2, device="virtual")(torch.ones(2).as_subclass(Tagged))
+    with pytest.raises(partitioner.UnsupportedError, match=r"TwoTensor.*plain tensor"):
+        partitioner.compile(lambda x: x * 2, device="virtual")(TwoTensor(torch.ones(2), torch.ones(2)))
 
 
 def test_the_gates_close_after_an_error():

@@ -6,7 +6,6 @@ These are the gates of the lasting rows in `patch_table.py`. Each leaves other t
 from __future__ import annotations
 
 import concurrent.futures
-import contextlib
 import functools
 import itertools
 import threading
@@ -23,7 +22,6 @@ from partitioner.trace.entries import Entry
 from partitioner.trace.replicas import nodes_behind
 from partitioner.trace.storage import Cell
 from partitioner.trace.tensor import Managed, Wrapper, dress, is_delayed, managed_class
-from partitioner.trace.turning import become
 
 # Mirrors that another process may hold. Nothing says when it lets go.
 _SENT: weakref.WeakKeyDictionary[Cell, torch.Tensor] = weakref.WeakKeyDictionary()
@@ -128,6 +126,18 @@ def set_data(original: Any, tensor: torch.Tensor, source: Any) -> None:
         _owner_of(ours[0]).rebind(tensor, source)
 
 
+def set_view(original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """`set_` with an offset and strides would take the source's storage, past the dispatcher."""
+    given = dict(zip(("source", "storage_offset", "size", "stride"), args, strict=False)) | kwargs
+    source = given.get("source")
+    if not isinstance(source, Wrapper) or "size" not in given:
+        return original(tensor, *args, **kwargs)
+    if not source.is_contiguous():
+        raise RuntimeError("passed in tensor to be used as storage must be contiguous")
+    stride = given.get("stride") or torch.empty(given["size"], device="meta").stride()
+    return original(tensor, source.as_strided(given["size"], stride, source.storage_offset() + given["storage_offset"]))
+
+
 def new_parameter(original: Any, kind: type, data: Any = None, requires_grad: bool = True) -> Any:
     """PyTorch would give a subclass of `nn.Parameter` the class of its data."""
     parameter = original(kind, data, requires_grad)
@@ -149,18 +159,6 @@ def convert_module(original: Any, module: torch.nn.Module, *args: Any, **kwargs:
         if owner.take_over(tensor, label):
             tensor._cell.home = home
     return result
-
-
-def save_script(original: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
-    """C++ writes a TorchScript module from its tensors' memory, so they are plain CPU tensors meanwhile."""
-    ours = {id(tensor): tensor for tensor in private.script_tensors(module) if isinstance(tensor, Wrapper)}
-    with private.unrecorded(), contextlib.ExitStack() as stack:
-        for tensor in ours.values():
-            source = tensor._source if isinstance(tensor, Entry) else tensor
-            assert isinstance(source, Managed)
-            stack.callback(become, tensor, tensor.data)
-            become(tensor, source._cell.keeper.read(source._cell, source._layout, may_map=True))
-        return original(module, *args, **kwargs)
 
 
 def reduce_for_process(tensor: Wrapper) -> Any:

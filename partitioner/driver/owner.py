@@ -97,6 +97,7 @@ class Owner:
         # A step may span calls: a model's forward, then backward, then the optimizer. Its unit stays open meanwhile.
         self._open = False
         self._dry: DryRun | None = None
+        self._refusal: BudgetError | None = None  # of this call, which has dropped ops that eager would have run
         self._gathered: dict[Cell, Buffer] = {}
 
     def open_account(
@@ -141,7 +142,7 @@ class Owner:
             try:
                 self._begin(account, resumed)
                 try:
-                    result = self._record(functools.partial(self._with_buffers, step))
+                    result = self._record_whole(step)
                 except BaseException as error:
                     self._after_error(error)
                     raise
@@ -191,6 +192,17 @@ class Owner:
                 self.optimizers.update(self.recorder.optimizers.values())
                 self.recorder.end_call()
                 self.caller, self._dry, self._open, self._account = None, None, False, self._stray
+
+    def _record_whole(self, step: Callable[[], Any]) -> Any:
+        """A `BudgetError` ends the call, even if the step or a library has caught it."""
+        try:
+            result = self._record(functools.partial(self._with_buffers, step))
+        except Exception:
+            if self._refusal is None:
+                raise
+        if self._refusal is not None:
+            raise self._refusal
+        return result
 
     def _with_buffers(self, step: Callable[[], Any]) -> Any:
         replicas, job = self.recorder.replicas, self.executor.job
@@ -257,7 +269,7 @@ class Owner:
     def _after_error(self, error: BaseException) -> None:
         """The step's Python raised. What it had recorded still runs, as it would have by now in eager."""
         update = recovery.update_around(self.recorder, self.recorder.tape.tick())
-        if self.recorder.staging:  # the other processes may have recorded more
+        if self.recorder.staging or self._refusal:  # under a layout the other processes may have recorded more
             recovery.cancel_from(self.recorder, self.executor.last_sync)
         elif update is not None and not update[1] and not isinstance(error, Exception):
             recovery.cancel_from(self.recorder, update[0])  # Ctrl-C must not leave half an update
@@ -309,6 +321,7 @@ class Owner:
     def _end(self, account: Account) -> None:
         recorder, stats = self.recorder, account.stats
         self.device.end_call()
+        self._refusal = None
         stats.resident_peak_bytes = memory.peak_resident_bytes()
         stats.bytes_to_device, stats.bytes_to_host = self.device.bytes_to_device, self.device.bytes_to_host
         notes = [note for key, note in recorder.ownership.notes.items() if key in recorder.parameters]
@@ -361,7 +374,7 @@ class Owner:
         due = any(unit.start_at <= start <= len(unit.records) for start in starts)
         unit.start_at = min((start for start in starts if start > len(unit.records)), default=NEVER)
         if due:
-            self.executor.run(self._account, everything=True, keep_open=True)
+            self._run_in_step(everything=True, keep_open=True)
 
     def finish_draws(self) -> None:
         with self._lock:
@@ -375,9 +388,18 @@ class Owner:
         parts = self._account.parts
         before = len(parts)
         with self._lock.deferring():
-            self.executor.run(self._account, needed, **request)
+            self._run_in_step(needed, **request)
         if len(parts) > before and self.caller is not None:
             parts[-1] = parts[-1]._replace(syncs=(Sync(user_line()),))
+
+    def _run_in_step(self, needed: Sequence[Version] = (), **request: Any) -> None:
+        if self._refusal is not None:
+            raise self._refusal
+        try:
+            self.executor.run(self._account, needed, **request)
+        except BudgetError as error:
+            self._refusal = error if self.caller is not None else None
+            raise
 
     def read(self, cell: Cell, layout: Layout, may_map: bool = False) -> torch.Tensor:
         with self._lock:

@@ -19,7 +19,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from partitioner.driver import ambient
 from partitioner.runtime import private
-from partitioner.trace import checkpointing, foreign, guard, readers, recurrent, sparse, states, threads, updates
+from partitioner.trace import checkpointing, foreign, guard, readers, recurrent, sparse, states, threads, torchscript, updates
 from partitioner.trace.entries import Entry
 from partitioner.trace.gates import Gates
 from partitioner.trace.patches import Kind, Patch, Table
@@ -43,8 +43,11 @@ def rows() -> list[Patch]:
         Patch(LASTING, torch.optim.Optimizer, "load_state_dict", ambient.load_optimizer),
         Patch(LASTING, torch.nn.RNNBase, "flatten_parameters", recurrent.flatten_parameters),
         Patch(LASTING, tensor, "data", ambient.set_data),
+        Patch(LASTING, tensor, "set_", ambient.set_view),
         Patch(LASTING, torch.nn.Parameter, "__new__", ambient.new_parameter),
-        *(Patch(LASTING, *saver, ambient.save_script) for saver in private.script_module_savers()),
+        *(Patch(LASTING, *saver, torchscript.save) for saver in private.script_module_savers()),
+        Patch(LASTING, torch.ScriptModule, "__deepcopy__", torchscript.copy),
+        Patch(LASTING, *private.FREEZE_ENTRY, torchscript.freeze),
         # Memory that is used without an op
         *_rows(IN_CALL, tensor, "numpy tolist __repr__ __deepcopy__ __reduce_ex__ __dlpack__", readers.plain_reader),
         *_rows(IN_CALL, tensor, "data_ptr untyped_storage apply_ map_", readers.plain_reader),
@@ -64,6 +67,7 @@ def rows() -> list[Patch]:
         Patch(IN_CALL, torch.optim.lr_scheduler.LRScheduler, "step", states.scheduler_step, subclasses=True),
         *_rows(IN_CALL, torch.amp.GradScaler, "scale unscale_ step update", states.scaler_method),
         Patch(FUNCTION, tensor.grad, "__set__", states.set_gradient),
+        Patch(IN_CALL, torch.nn.Module, "__setattr__", states.set_module_attribute),
         *_rows(IN_CALL, torch.cuda.Event, "record wait", states.cuda_event),
         # Work that we do in another way
         Patch(IN_CALL, "torch.optim.adam", "adam", updates.adam, updates.ADAM_KNOWS),

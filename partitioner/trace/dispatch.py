@@ -215,10 +215,6 @@ def _reshape_in_place(recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs
     if op is aten.set_.source_Tensor:
         recorder.keeper.rebind(tensor, args[1])
     elif name == "set_":  # as unpickling does
-        if any(isinstance(arg, Managed) for arg in args[1:]):
-            raise UnsupportedError(
-                f"{user_line()} calls set_ with a tensor and strides. Assign a view to .data instead."
-            )
         with private.unrecorded():
             source = op(torch.empty(0, dtype=tensor.dtype, device=tensor.device), *args[1:], **kwargs)
         recorder.keeper.rebind(tensor, source)

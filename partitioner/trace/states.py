@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from partitioner.runtime import private
 from partitioner.runtime.cuda import CudaDevice
 from partitioner.trace.gates import Gates, is_parameter
 from partitioner.trace.readers import with_values
+from partitioner.trace.tensor import Managed
 
 
 def generator_reader(gates: Gates, original: Any, generator: torch.Generator, *args: Any) -> Any:
@@ -47,6 +49,14 @@ def set_gradient(gates: Gates, original: Any, tensor: torch.Tensor, grad: torch.
     original(tensor, grad)
     if recorder.replicas is not None and grad is not None and is_parameter(tensor):
         recorder.replicas.mark_gradients([tensor], due=False)
+
+
+def set_module_attribute(gates: Gates, original: Any, module: torch.nn.Module, name: str, value: Any) -> None:
+    """After `self.mean = ...`, an error must not leave the module with a tensor that was never computed."""
+    old = getattr(module, name, None) if isinstance(value, Managed) else None
+    if isinstance(old, torch.Tensor) and (not isinstance(old, Managed) or old._cell.version.present):
+        gates.recorder.journal.add(functools.partial(original, module, name, old))
+    original(module, name, value)
 
 
 def cuda_event(gates: Gates, original: Any, event: Any, stream: Any = None) -> None:
