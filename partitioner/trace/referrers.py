@@ -56,7 +56,9 @@ class _Census:
     def arrays(self) -> list[tuple[int, int]]:
         """The bounds of each numpy array's memory. The collector does not list arrays, only what holds them."""
         kinds = family(np.ndarray) | {dict}
-        held = [item for item in _referents([*gc.get_objects(), *_users_locals()]) if type(item) in kinds]
+        holders = gc.get_objects()  # a list that was made before this call would hold itself, and so keep all alive
+        holders += _users_locals()
+        held = [item for item in _referents(holders) if type(item) in kinds]
         held += gc.get_referents(*(item for item in held if type(item) is dict and not gc.is_tracked(item)))
         arrays = {id(item): item for item in held if issubclass(type(item), np.ndarray)}
         return [(array.ctypes.data, array.ctypes.data + array.nbytes) for array in arrays.values()]

@@ -121,7 +121,7 @@ FORWARD = [
     "{a} = {b} + F.instance_norm({b}.reshape(B, 4, -1), *self.statistics).reshape(B, D) * 0.1",
     "{a} = {a} + F.embedding(y % len(self.bank), self.bank, max_norm=1.0)",
     "torch.set_flush_denormal(True); v = x * 1e-30 * 1e-10; torch.set_flush_denormal(False); note((v != 0).sum())",
-    # generators, modes, threads and signals
+    # generators, modes and threads
     "s = torch.default_generator.get_state(); {a} = {a} + torch.rand(D, generator=torch.Generator().set_state(s))",
     "note(torch.default_generator.get_state()[:256])",
     "note(torch.initial_seed() % 1000)",
@@ -130,7 +130,6 @@ FORWARD = [
     "staging[:B] = {b}.detach(); note(pool.submit(lambda: staging.sum().item()).result())",
     "{a} = F.dropout({b}, 0.1); {a} = {a} + 0.1 * pool.submit(torch.rand, D).result()",
     "note(pool.submit(lambda t: t.detach().sum().item(), {b}).result())",
-    "signal.raise_signal(signal.SIGUSR1)",
     "if held: {a} = {b} + held['lin.{k}.bias']",
     # errors
     "if i == 2 and self.training: raise Skip",
@@ -155,6 +154,7 @@ BACKWARD = [
     "(loss + 1e-3 * sum(p.square().sum() for p in params[:5])).backward()",
     "loss.backward(torch.tensor(0.5 + i))",
     "note(loss.item()); loss.backward()",
+    "whole.append(gain_now()); signal.raise_signal(signal.SIGUSR1); loss.backward()",
     "loss.backward(inputs=[p for p in params[::2] if p.requires_grad])",
 ]
 UPDATE = ["for opt in opts: opt.step()"] * 6 + [
