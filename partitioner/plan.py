@@ -37,9 +37,7 @@ class Stats:
     plans_built: int = 0
     bytes_sent: int = 0  # to other processes, in the latest call
     reserved_peak_bytes: int = 0  # `peak_bytes` with the CUDA allocator's cache, which is what the budget covers
-    resident_peak_bytes: int = (
-        0  # the most RAM that the whole process has had, libraries included, by the kernel's count
-    )
+    resident_peak_bytes: int = 0  # the most RAM that the whole process has had, by the kernel's count
 
 
 def writer_for(path: Path) -> Callable[[data.Report], bytes]:

@@ -277,6 +277,7 @@ def below_autograd() -> contextlib.AbstractContextManager[None]:
 
 
 no_function_modes: Callable[[], contextlib.AbstractContextManager[None]] = _C.DisableTorchFunction
+no_subclass_functions: Callable[[], contextlib.AbstractContextManager[None]] = _C.DisableTorchFunctionSubclass
 
 
 def schema(op: OpOverload) -> Any:

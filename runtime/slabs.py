@@ -69,6 +69,8 @@ class Slabs:
         size = max(nbytes, memory.whole_pages(min(REGION_BYTES, limit, memory.system_bytes()[0] // 4)))
         region = memory.map_pages(size + memory.PAGE)  # the spare page keeps its ranges apart from a neighbour's
         start = memory.storage_over(region, 1).data_ptr()
+        # The kernel would merge neighbours, and refuses to fork a process that has one mapping larger than its RAM.
+        memory.advise(start + size, memory.PAGE, memory.MADV_DONTFORK)
         bisect.insort(self._regions, (start, region), key=lambda entry: entry[0])
         self.untouched.add(start, start + size)
         return start

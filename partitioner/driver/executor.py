@@ -296,7 +296,7 @@ class Executor:
     def _check_others(self) -> None:
         try:
             self.recorder.stream.check()
-            self.recorder.ownership.check_unwritten()
+            self.recorder.ownership.watch.check_unwritten()
         except UnsupportedError:
             if any(self.tape.waiting()):
                 recovery.cancel_from(self.recorder, self.last_sync)

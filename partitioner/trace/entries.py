@@ -7,6 +7,7 @@ order. Any other op gets that tensor's present values. Code that takes a pointer
 from __future__ import annotations
 
 import copy
+import weakref
 from typing import Any
 
 import torch
@@ -16,10 +17,12 @@ from partitioner.runtime import private
 from partitioner.runtime.buffers import Buffer
 from partitioner.runtime.layout import Layout
 from partitioner.trace.shapes import map_leaves
+from partitioner.trace.storage import Version
 from partitioner.trace.tensor import Managed, Wrapper, dress, read, wrap
 from partitioner.trace.turning import become
 
 _CPU = torch.device("cpu")
+_PICKLED: weakref.WeakKeyDictionary[Version, weakref.ref[torch.UntypedStorage]] = weakref.WeakKeyDictionary()
 
 
 class Entry(Wrapper):
@@ -55,9 +58,22 @@ class Entry(Wrapper):
         return self._mirror().__dlpack__(**options)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        mirror = self._mirror()
+        """Tied entries stay tied. A mirror would be kept up to date for as long as the pickler's garbage lives."""
+        source = self._source
+        if source._cell.loan is not None or source._cell.mirrored or source._cell.newer is not None:
+            values = self._mirror()
+        else:
+            reference = _PICKLED.get(source._cell.version)
+            storage = reference() if reference else None
+            copied = _whole_copy(source) if storage is None else Buffer(storage, storage.nbytes())
+            _PICKLED[source._cell.version] = weakref.ref(copied.storage)
+            with private.unrecorded():
+                values = copied.view(source._layout)
         with private.unrecorded():
-            return dress(mirror, self, dict).__reduce_ex__(protocol)
+            return dress(values, self, dict).__reduce_ex__(protocol)
+
+    def __copy__(self) -> Entry:
+        return entry_of(self._source)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         source = self._source

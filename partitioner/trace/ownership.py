@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import threading
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -24,6 +23,7 @@ from partitioner.trace.referrers import MustStay, Referrers
 from partitioner.trace.storage import Cell, Keeper, Version
 from partitioner.trace.tensor import Managed, on_host, repoint, wrap
 from partitioner.trace.turning import become
+from partitioner.trace.watching import Awaited, Watch
 
 
 class Ownership:
@@ -31,7 +31,7 @@ class Ownership:
         self._keeper, self._device = keeper, keeper.device
         self._lent: weakref.WeakValueDictionary[int, Cell] = weakref.WeakValueDictionary()  # by id(storage)
         self._spans: dict[Cell, list[tuple[int, int]]] = {}  # what this call has viewed of each
-        self._watched: dict[Cell, tuple[torch.Tensor, int, int, str]] = {}  # see `check_unwritten`
+        self.watch = Watch(keeper)
         self.attached: weakref.WeakSet[Any] = weakref.WeakSet()  # where results join recorded autograd graphs
         self.notes: dict[int, str] = {}  # why a weight was left where it is
         self.referrers = Referrers(self._device)
@@ -49,19 +49,9 @@ class Ownership:
         """Whether the tape may have yet to write a plain tensor, or else to use one."""
         return any(not cell.version.present for cell in self._spans) if only_writes else bool(self._spans)
 
-    def check_unwritten(self) -> None:
-        """Refuse if someone whose ops we do not see has written a plain tensor since the tape took it."""
-        for cell, (watcher, version, writes, line) in list(self._watched.items()):
-            if cell.writes == writes and private.version(watcher) != version:
-                del self._watched[cell]
-                raise UnsupportedError(
-                    f"another thread wrote to a tensor after {line} had used it, and before that op had run. Hand work "
-                    "over through a queue, an event or a future, or give the step a clone of the tensor."
-                )
-
     def stop_watching(self, tensor: torch.Tensor) -> None:
         if (cell := self.lent_cell(tensor)) is not None:
-            self._watched.pop(cell, None)
+            self.watch.stop(cell)
 
     @contextlib.contextmanager
     def on_trial(self) -> Iterator[None]:
@@ -111,8 +101,8 @@ class Ownership:
         if buffer.base % itemsize:
             raise UnsupportedError(f"{user_line()} views one tensor as dtypes that do not align. Clone it first.")
         layout = layout._replace(offset=layout.offset - buffer.base // itemsize)
-        if cell not in self._spans and threading.active_count() > 1 and not tensor.is_inference():
-            self._watched[cell] = private.version_watcher(tensor), private.version(tensor), cell.writes, user_line()
+        if cell not in self._spans:
+            self.watch.on_first_use(cell, tensor)
         spans = self._spans.setdefault(cell, [])
         span = start, start + layout.span * itemsize
         if not any(low <= span[0] and span[1] <= high for low, high in spans):
@@ -124,7 +114,7 @@ class Ownership:
     def forget(self, cell: Cell) -> None:
         """Stop counting a plain tensor, unless one of ours views its memory."""
         self._spans.pop(cell, None)
-        self._watched.pop(cell, None)
+        self.watch.stop(cell)
         if cell.loan is not None and not cell.lasting and not any(isinstance(ref(), Managed) for ref in cell.wrappers):
             cell.loan.charge(0)
             self._lent.pop(id(cell.loan.storage), None)
@@ -234,6 +224,8 @@ class Ownership:
         """`tensor.data = source`, after which the two share memory. Returns how to undo it."""
         if isinstance(source, Entry):
             source = source._source if source._source.device == tensor.device else source
+        if type(tensor) is Awaited:
+            tensor.__class__ = torch.Tensor
         old, weight = tensor.data, isinstance(tensor, torch.nn.Parameter)
         if isinstance(tensor, Managed) and isinstance(source, Managed):
             repoint(tensor, source._cell, source._layout)

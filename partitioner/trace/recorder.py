@@ -267,6 +267,8 @@ class Recorder:
             cell.version = Version(cell, cell.version.value)
             made.append(cell.version)
             self.note_write(cell)
+            if cell.loan is not None and not self.staging:
+                self.ownership.watch.on_write(cell, call.tensors[i])
         origin = self.origins.current(backward)
         time, versions, count = self.tape.tick(), (*operands, *made), len(operands)
         if self.staging:

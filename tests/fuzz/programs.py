@@ -12,8 +12,8 @@ from fuzz import lines
 
 SCRIPT = Path(__file__).with_name("script.txt").read_text()
 INDENTS = {"forward": 12, "setup": 4, "before_update": 8, "after_update": 8, "between": 12}
-# Width, classes and rows. The last has a loss that is large enough to be cut in pieces.
-SIZES = [*[(16, 10, 8)] * 4, *[(64, 10, 64)] * 4, (160, 50, 128), (128, 2200, 128)]
+# Width, classes and rows, with their odds. The last has a loss that is cut in pieces, and takes ten times as long.
+SIZES = {(16, 10, 8): 40, (64, 10, 64): 40, (160, 50, 128): 19, (128, 2200, 128): 1}
 PLAIN = {
     "optimizers": "optim.SGD(params, 0.02)",
     "loss": lines.LOSS[0],
@@ -65,7 +65,7 @@ def generate(seed):
             (a, b), (k, j) = rng.choices(["h0", "h1", "h2"], k=2), rng.sample(range(4), 2)
             yield section, line.format(a=a, b=b, k=k, j=j, n=rng.randrange(4))
 
-    width, classes, rows = rng.choice(SIZES)
+    [(width, classes, rows)] = rng.choices(list(SIZES), SIZES.values())
     parts = ["params"] if rng.random() < 0.6 else ["params[::2]", "params[1::2]"]
     fields = {
         "width": width,

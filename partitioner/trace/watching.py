@@ -1,0 +1,67 @@
+"""Watch the plain tensors that the tape uses, while other threads exist. Their ops are not recorded, and run at once.
+
+`threads.py` covers a thread that the step wakes. For one that polls: its use of a tensor that the tape has yet to write
+makes the tape run first, and a write to one that the tape has yet to read is refused.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from typing import Any
+
+import torch
+
+from partitioner.runtime import private
+from partitioner.runtime.errors import UnsupportedError
+from partitioner.trace.origins import user_line
+from partitioner.trace.storage import Cell, Keeper
+
+_WRITERS: dict[int, tuple[int, Keeper]] = {}  # by the id of an awaited tensor: the thread that records its write
+
+
+class Awaited(torch.Tensor):
+    """The class of a plain tensor until a recorded write to it has run."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for tensor in private.tree_tensors((args, kwargs)):
+            thread, keeper = _WRITERS.get(id(tensor), (None, None))
+            if keeper is not None and thread != threading.get_ident():
+                keeper.finish_all()
+        with private.no_subclass_functions():
+            return func(*args, **(kwargs or {}))
+
+
+class Watch:
+    def __init__(self, keeper: Keeper) -> None:
+        self._keeper = keeper
+        self._read: dict[Cell, tuple[torch.Tensor, int, int, str]] = {}  # a watcher, its version, writes and the line
+        self._written: dict[Cell, list[tuple[int, weakref.ref[torch.Tensor]]]] = {}
+
+    def on_first_use(self, cell: Cell, tensor: torch.Tensor) -> None:
+        if threading.active_count() > 1 and not tensor.is_inference():
+            self._read[cell] = private.version_watcher(tensor), private.version(tensor), cell.writes, user_line()
+
+    def on_write(self, cell: Cell, tensor: torch.Tensor) -> None:
+        for one in (tensor, private.view_base(tensor)) if cell in self._read else ():
+            if type(one) is torch.Tensor:
+                _WRITERS[id(one)] = threading.get_ident(), self._keeper
+                self._written.setdefault(cell, []).append((id(one), weakref.ref(one)))
+                one.__class__ = Awaited
+
+    def stop(self, cell: Cell) -> None:
+        self._read.pop(cell, None)
+        for key, reference in self._written.pop(cell, ()):
+            _WRITERS.pop(key, None)
+            if type(tensor := reference()) is Awaited:
+                tensor.__class__ = torch.Tensor
+
+    def check_unwritten(self) -> None:
+        for cell, (watcher, version, writes, line) in list(self._read.items()):
+            if cell.writes == writes and private.version(watcher) != version:
+                del self._read[cell]
+                raise UnsupportedError(
+                    f"another thread wrote to a tensor after {line} had used it, and before that op had run. Hand work "
+                    "over through a queue, an event or a future, or give the step a clone of the tensor."
+                )

@@ -1,0 +1,61 @@
+"""`torch.func` over a model, from its very first call, and nested tensors."""
+
+import pytest
+import torch
+from torch import func
+
+import partitioner
+from forms import check, every_form, layers
+
+
+def per_sample(model, x):
+    def loss(weights, row):
+        return func.functional_call(model, weights, (row,)).square().sum()
+
+    return func.vmap(func.grad(loss), in_dims=(None, 0))(dict(model.named_parameters()), x)["0.weight"]
+
+
+TRANSFORMS = {
+    "vmap": lambda model, x: func.vmap(model)(x),
+    "grad": lambda model, x: func.vmap(func.grad(lambda row: model(row).sum()))(x),
+    "jvp": lambda model, x: func.jvp(model, (x,), (x * 2,))[1],
+    "jacrev": lambda model, x: func.jacrev(model)(x[0]),
+    "hessian": lambda model, x: func.hessian(lambda row: model(row).square().sum())(x[0]),
+    "per_sample": per_sample,
+    "nested": lambda model, x: torch.nested.as_nested_tensor([model(x), model(x[:3])]).to_padded_tensor(0.0),
+}
+
+
+@every_form
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_a_transform_matches_eager(cpu, form, name):
+    def script(use):
+        model = use.model(layers())
+        step = use.step(lambda x: TRANSFORMS[name](model, x).square().mean().backward())
+        for _ in range(2):
+            step(use.batch())
+        return model[0].weight.grad
+
+    check(cpu, form, script)
+
+
+def test_forward_mode_autograd(cpu):
+    from torch.autograd import forward_ad
+
+    def script(use):
+        model = use.model(layers())
+
+        @use.step
+        def step(x):
+            with forward_ad.dual_level():
+                return forward_ad.unpack_dual(model(forward_ad.make_dual(x, x * 2))).tangent.detach()
+
+        return step(use.batch())
+
+    check(cpu, "step", script)
+
+
+def test_a_jagged_tensor_is_refused_by_name(cpu):
+    step = cpu.compile(lambda x: torch.nested.as_nested_tensor([x * 2, x[:3]], layout=torch.jagged).sin())
+    with pytest.raises(partitioner.UnsupportedError, match=r"(?i)nested.*(Pad the batch|plain tensor)"):
+        step(torch.ones(4, 2))
