@@ -114,7 +114,7 @@ class Runner:
             raise UnsupportedError(
                 "PARTITIONER_DISABLE would have each process of the layout train alone. Unset it, or run one process."
             )
-        if disabled() or any_in_call() or torch.jit.is_tracing():  # a trace is of the user's ops, and not of ours
+        if disabled() or any_in_call() or private.being_traced():  # a trace is of the user's ops, and not of ours
             return function(*args, **kwargs)
         owner, account = self.open((args, kwargs) if self.owner is None else ())
         owner.take_layout(self.options)

@@ -1,4 +1,4 @@
-"""Three changes that PyTorch and Python have no call for, made by writing to their objects' memory.
+"""Changes that PyTorch and Python have no call for, made by writing to their objects' memory.
 
 Each finds its place by comparing objects that were made through ordinary calls, so no offset is written down here.
 A version in which that fails is refused. `tests/test_private.py` tests each on every version that we support.
@@ -9,6 +9,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import gc
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from partitioner.runtime.errors import unknown_version
 
 _C: Any = torch._C
 _TENSOR_WORDS, _STORAGE_BYTES = 24, 72  # less than the size of a `TensorImpl`, and of a `StorageImpl`
+_POINTER_FLAGS = 3  # in a row: whether to check at all, then to refuse writable and read-only pointers
 _IMMUTABLE_TYPE = 1 << 8
 MISSING = object()
 
@@ -61,7 +63,7 @@ def _read_only_flag() -> int:
     _C._set_throw_on_mutable_data_ptr(probe)
     after = ctypes.string_at(address, _STORAGE_BYTES)
     changed = [i for i in range(_STORAGE_BYTES - 1) if before[i] != after[i]]
-    if changed and not after[changed[-1] + 1]:
+    if changed and changed[0] + _POINTER_FLAGS - 2 >= changed[-1] and not after[changed[-1] + 1]:
         ctypes.c_bool.from_address(address + changed[-1] + 1).value = True
         try:
             _C._data_address(probe)
@@ -74,6 +76,14 @@ def forbid_pointers(wrapper: torch.Tensor) -> None:
     """Make C++ that asks for its memory raise, instead of getting null. Only CUDA builds have a call for all of it."""
     _C._set_throw_on_mutable_data_ptr(wrapper)
     ctypes.c_bool.from_address(_C._storage_address(wrapper) + _read_only_flag()).value = True
+
+
+def suspend_pointers(tensor: torch.Tensor) -> Callable[[], object]:
+    """The same for a tensor that has memory. Returns how to undo it, which must be done while its storage lives."""
+    flags = _C._storage_address(tensor) + _read_only_flag() + 1 - _POINTER_FLAGS
+    before = ctypes.string_at(flags, _POINTER_FLAGS)
+    forbid_pointers(tensor)
+    return functools.partial(ctypes.memmove, flags, before, _POINTER_FLAGS)
 
 
 def set_attribute(owner: Any, name: str, value: Any) -> None:

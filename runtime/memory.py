@@ -19,6 +19,7 @@ import torch
 PAGE = mmap.PAGESIZE
 HUGE_PAGE = 2 << 20
 MADV_DONTNEED = getattr(mmap, "MADV_DONTNEED", 0)
+MADV_DONTFORK = getattr(mmap, "MADV_DONTFORK", 0)
 MADV_PAGEOUT = 21  # reclaim pages now. Unlike MADV_DONTNEED it never loses what was written to them.
 TAPE_OBJECTS = 500_000  # about what 20,000 recorded ops keep alive
 USABLE_SHARE = 0.8  # of available RAM, for a default budget. The rest is for the user's code and the system.

@@ -218,6 +218,12 @@ def other_modes() -> bool:
     return bool(_C._len_torch_dispatch_stack() > 1)
 
 
+def being_traced() -> bool:
+    """By TorchScript, `torch.export`, `make_fx` or fake tensors, none of which trains."""
+    keys = _C._TorchDispatchModeKey.PROXY, _C._TorchDispatchModeKey.FAKE
+    return bool(_C._is_tracing() or torch.compiler.is_exporting() or any(map(_C._get_dispatch_mode, keys)))
+
+
 @contextlib.contextmanager
 def underneath(mode: DispatchMode) -> Iterator[None]:
     """Enter a mode below those that are active, so that they go on seeing each op as it is called."""

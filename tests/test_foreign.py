@@ -1,5 +1,7 @@
 """Other people's kernels and wrappers."""
 
+import ctypes
+
 import pytest
 import torch
 from torch import nn
@@ -65,6 +67,14 @@ def test_an_extension_that_takes_a_pointer_is_refused_by_name():
 
     with pytest.raises(partitioner.UnsupportedError, match=r"test_foreign.py:\d+ \(return extension.*custom_op"):
         partitioner.compile(step, device="virtual")(torch.ones(2))
+
+
+def test_an_extension_never_reads_a_plain_tensor_ahead_of_a_recorded_write():
+    buffer = torch.zeros(4)
+    read = lambda: ctypes.c_float.from_address(torch._C._data_address(buffer)).value  # noqa: E731
+    with pytest.raises(partitioner.UnsupportedError, match="custom_op"):
+        partitioner.compile(lambda: (buffer.add_(1), read()), device="virtual")()
+    assert partitioner.compile(lambda: (buffer.add_(1).sum().item(), read()), device="virtual")() == (8, 2)
 
 
 def test_higher_order_ops_are_refused_by_name():

@@ -45,7 +45,11 @@ def disagreements(layout):
     with pytest.raises(PeerError, match="different random numbers"):
         step(batch)
     changes.append(changes[0])
-    torch.testing.assert_close(step(batch), eager(batch))
+    for _ in range(5):
+        torch.testing.assert_close(step(batch), eager(batch))
+    batch[-1, -1] += odd
+    with pytest.raises(PeerError, match="different inputs"):
+        step(batch)
     jobs.assert_same_weights(model, reference)
 
 

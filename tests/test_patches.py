@@ -1,20 +1,28 @@
 """Each of our patches of PyTorch is reached from the public call that it is for, and one that cannot be is an error."""
 
 import copy
+import io
 import pickle
+import queue
+import signal
 import sys
-from collections import Counter
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 import torch.utils.checkpoint
 from torch import nn
+from torch.nn import functional
+from torch.nn.utils import rnn
 
 import partitioner
-from partitioner.driver import ambient
+from partitioner.driver import patch_table
 from partitioner.runtime import private
-from partitioner.trace import gates, patches
+from partitioner.trace import patches
+from partitioner.trace.gates import Gates
+from partitioner.trace.patches import Kind, Patch, Table
 from support import steps_of
 
 pytestmark = pytest.mark.versions
@@ -53,62 +61,114 @@ def on_a_stream(_):
     torch.cuda.Stream().wait_stream(torch.cuda.current_stream())
 
 
-PLAIN = torch.ones(2)
-# By the name of what is replaced: a public call that must reach the replacement.
-CALLS = {
-    "numpy": lambda _: PLAIN.numpy(),
-    "tolist": lambda _: PLAIN.tolist(),
-    "__repr__": lambda _: repr(PLAIN),
-    "__deepcopy__": lambda _: copy.deepcopy(PLAIN),
-    "__reduce_ex__": lambda _: pickle.dumps(PLAIN),
-    "__dlpack__": lambda _: np.from_dlpack(PLAIN),
-    "data_ptr": lambda _: PLAIN.data_ptr(),
-    "untyped_storage": lambda _: PLAIN.untyped_storage(),
-    "apply_": lambda _: PLAIN.apply_(float),
-    "map_": lambda _: PLAIN.map_(PLAIN, max),
-    "set_rng_state": lambda _: torch.set_rng_state(torch.get_rng_state()),
-    "step": step_of(torch.optim.SGD, torch.optim.lr_scheduler.LinearLR),
-    "adam": step_of(torch.optim.AdamW),
-    "sgd": step_of(torch.optim.SGD),
-    private.checkpoint_generator()[1]: lambda layer: torch.utils.checkpoint.checkpoint(
-        layer, PLAIN, use_reentrant=False
-    ),
-    private.FLEX_ATTENTION_CHECK: flex,
-    "_callback_from_stance": compiled,
-    "__getitem__": triton_launch,
-}
-CUDA_CALLS = {
-    "get_rng_state": lambda _: torch.cuda.get_rng_state(),
-    "initial_seed": lambda _: torch.cuda.initial_seed(),
-    "record": on_a_stream,
-    "wait": on_a_stream,
-}
+def scaled(layer):
+    scaler, optimizer = torch.amp.GradScaler("cpu"), torch.optim.SGD(layer.parameters())
+    scaler.scale(layer(PLAIN).sum()).backward()
+    scaler.unscale_(optimizer)
+    scaler.step(optimizer)
+    scaler.update()
+
+
+def generator_methods(_):
+    generator = torch.Generator()
+    torch.set_rng_state(torch.get_rng_state())
+    pickle.dumps(generator.manual_seed(torch.initial_seed()).clone_state())
+    generator.seed()
+
+
+def cuda_generator_methods(_):
+    generator = torch.cuda.default_generators[0]
+    generator.set_offset(generator.get_offset())
+    generator.graphsafe_get_state()
+    if hasattr(generator, "philox_state"):
+        generator.philox_state(4)
+
+
+def wake_threads(_):
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+    queue.Queue().put(1), queue.SimpleQueue().put(1), queue.SimpleQueue().put_nowait(1)
+    (lock := threading.Lock()).acquire()
+    lock.release()
+
+
+def sequences(_):
+    packed = rnn.pack_padded_sequence(torch.ones(2, 1, 2), [2])
+    for layer in (nn.LSTM(2, 2), nn.GRU(2, 2), nn.RNN(2, 2), nn.RNN(2, 2, nonlinearity="relu")):
+        rnn.pad_packed_sequence(layer(packed)[0])
+    for loss in (functional.ctc_loss, torch.ctc_loss):
+        loss(torch.zeros(2, 1, 2), torch.ones(1, 1, dtype=torch.long), [2], [1])
+
+
+PLAIN, INDEX = torch.ones(2), torch.tensor([1])
+# Public calls that between them must reach every row.
+CALLS = [
+    lambda _: (PLAIN.numpy(), PLAIN.tolist(), repr(PLAIN), copy.deepcopy(PLAIN), pickle.dumps(PLAIN)),
+    lambda _: (np.from_dlpack(PLAIN), PLAIN.data_ptr(), PLAIN.untyped_storage()),
+    lambda _: (PLAIN.apply_(float), PLAIN.map_(PLAIN, max)),
+    lambda _: (torch.tensor([1]), torch.as_tensor([1]), torch.asarray([1]), PLAIN.new_tensor([1])),
+    lambda _: (torch.tensor_split(PLAIN, INDEX), PLAIN.tensor_split(INDEX), functional.one_hot(INDEX, 2)),
+    lambda _: functional.embedding_bag(INDEX[None], torch.ones(2, 2)),
+    lambda _: nn.TransformerEncoder(nn.TransformerEncoderLayer(2, 2, 2), 1, None, False)(torch.ones(1, 1, 2)),
+    lambda _: signal.signal(signal.SIGUSR1, signal.getsignal(signal.SIGUSR1)),
+    lambda layer: torch.utils.checkpoint.checkpoint(layer, PLAIN, use_reentrant=False),
+    lambda layer: layer.zero_grad(),
+    step_of(torch.optim.SGD, torch.optim.lr_scheduler.LinearLR),
+    step_of(torch.optim.AdamW),
+    scaled,
+    generator_methods,
+    wake_threads,
+    sequences,
+    flex,
+    compiled,
+    triton_launch,
+]
+CUDA_ROWS = {"record", "wait", "get_offset", "set_offset", "graphsafe_get_state", "philox_state"}
 
 
 @pytest.fixture
 def reached(monkeypatch):
-    """Counts the calls of each replacement."""
+    """The rows that have been asked about a call."""
     import torch._dynamo.eval_frame
     import torch.nn.attention.flex_attention  # noqa: F401
 
     pytest.importorskip("triton")
-    counts, listed = Counter(), gates.Gates._patches
-
-    def counted(name, replacement):
-        counts[name] += 0
-        if not callable(replacement):
-            return replacement
-        return lambda *args, **kwargs: counts.update([name]) or replacement(*args, **kwargs)
-
-    monkeypatch.setattr(gates.Gates, "_patches", lambda self: ((o, n, counted(n, r)) for o, n, r in listed(self)))
-    return counts
+    rows, call = set(), Table.call
+    monkeypatch.setattr(Table, "call", lambda self, row, *rest: rows.add(row) or call(self, row, *rest))
+    return rows
 
 
-@pytest.mark.parametrize("name", [*CALLS, *(pytest.param(name, marks=pytest.mark.gpu) for name in CUDA_CALLS)])
-def test_a_gate_takes_effect(reached, name):
-    partitioner.compile((CALLS | CUDA_CALLS)[name], device="virtual" if name in CALLS else "cuda")(nn.Linear(2, 2))
-    assert reached[name]
-    assert set(reached) <= {*CALLS, *CUDA_CALLS, "default_generator"}, "a new patch needs a call here"
+def test_every_gate_takes_effect(reached):
+    layer = nn.Linear(2, 2)
+    layer.bias.grad = torch.ones(2)
+    for call in CALLS:
+        partitioner.compile(call, device="virtual")(layer)
+    missed = {row.name for row in Gates.table.rows if row.kind is not Kind.LASTING and row not in reached}
+    assert missed <= CUDA_ROWS, "a new patch needs a call here"
+
+
+@pytest.mark.gpu
+def test_every_gate_for_cuda_takes_effect(reached):
+    for call in (on_a_stream, cuda_generator_methods):
+        partitioner.compile(call, device="cuda")(None)
+    assert {row for row in Gates.table.rows if row.name in CUDA_ROWS} <= reached
+
+
+def test_a_call_with_an_argument_that_a_gate_does_not_know_goes_to_the_original(cpu, monkeypatch):
+    class Library:
+        def function(self, x, known=1, new=None):
+            return "original"
+
+    cpu.compile(int)()
+    row = Patch(Kind.IN_CALL, Library, "function", lambda *_, **__: "gate", frozenset(["self", "x", "known"]))
+    monkeypatch.setattr(Gates, "table", Table([row]))
+    function = lambda **options: Library().function(1, **options)  # noqa: E731
+
+    def step():
+        with ThreadPoolExecutor(1) as pool:
+            return function(known=2), function(new=None), function(new=2), pool.submit(function).result()
+
+    assert cpu.compile(step)() == ("gate", "gate", "original", "original")
 
 
 def test_the_default_generator_is_read_after_pending_draws():
@@ -130,38 +190,32 @@ def test_a_checkpointed_function_runs_once(cpu):
     assert calls == [1] and not any(step.again for step in steps_of(step.plan))
 
 
-@pytest.mark.parametrize(
-    ("gate", "call"),
-    [
-        ("_backward", lambda model, _: model(PLAIN).sum().backward()),
-        ("_backward", lambda model, _: torch.autograd.grad(model(PLAIN).sum(), model.weight)),
-        ("_save_to_state_dict", lambda model, _: model.state_dict()),
-        ("_load_optimizer", lambda _, optimizer: optimizer.load_state_dict(optimizer.state_dict())),
-        ("_step", lambda _, optimizer: optimizer.step()),
-        ("flatten_parameters", lambda *_: nn.GRU(2, 2).to("cpu")),
-    ],
-)
-def test_a_lasting_patch_takes_effect(gate, call):
+def test_every_lasting_patch_takes_effect():
     model, seen = partitioner.compile(nn.Linear(2, 2), device="virtual"), set()
+    optimizer, scripted = torch.optim.SGD(model.parameters()), torch.jit.script(model.eval())
     sys.setprofile(lambda frame, event, _: seen.add(frame.f_code))
     try:
-        call(model, torch.optim.SGD(model.parameters()))
+        model(PLAIN).sum().backward()
+        model.state_dict(), optimizer.load_state_dict(optimizer.state_dict()), nn.GRU(2, 2).to("cpu")
+        torch.jit.save(scripted, io.BytesIO()), copy.deepcopy(scripted), torch.jit.freeze(scripted)
+        torch.ones(2).set_(PLAIN).data = PLAIN
     finally:
         sys.setprofile(None)
-    assert getattr(ambient.recurrent if gate == "flatten_parameters" else ambient, gate).__code__ in seen
+    assert [row.name for row in patch_table.rows() if row.kind is Kind.LASTING and row.gate.__code__ not in seen] == []
 
 
 def test_a_function_that_is_gone_is_an_error(cpu, monkeypatch):
-    monkeypatch.setattr(private, "checkpoint_generator", lambda: (torch.utils.checkpoint, "_gone"))
+    cpu.compile(int)()
+    gone = Patch(Kind.IN_CALL, torch.utils.checkpoint, "_gone", print)
+    monkeypatch.setattr(Gates, "table", Table([*Gates.table.rows, gone]))
     with pytest.raises(partitioner.UnsupportedError, match=r"torch.utils.checkpoint has no _gone"):
         cpu.compile(torch.neg)(PLAIN)
     assert "tolist" not in vars(torch.Tensor)
 
 
-def test_a_function_that_is_no_longer_called_is_an_error(cpu, monkeypatch):
+def test_a_function_that_is_no_longer_called_is_an_error(monkeypatch):
     """As when PyTorch 2.14 kept the old name only for other people's code."""
     monkeypatch.setattr(torch.utils.checkpoint, "_shim", print, raising=False)
     monkeypatch.setattr(private, "checkpoint_generator", lambda: (torch.utils.checkpoint, "_shim"))
     with pytest.raises(partitioner.UnsupportedError, match="checkpoint no longer calls _shim"):
-        cpu.compile(torch.neg)(PLAIN)
-    assert patches.original(torch.Tensor, "tolist") is torch.Tensor.tolist
+        patches.Table([Patch(Kind.FUNCTION, *private.checkpoint_generator(), print)])

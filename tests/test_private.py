@@ -1,4 +1,4 @@
-"""What we assume of PyTorch's private interfaces: one test for each function in `runtime/private.py`."""
+"""What we assume of PyTorch's private interfaces: one test for each function in `private.py` and `internals.py`."""
 
 import inspect
 import sys
@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from partitioner.runtime import private
+from partitioner.runtime import internals, private
 from partitioner.runtime.layout import Layout
 
 pytestmark = pytest.mark.versions
@@ -23,7 +23,7 @@ class Wrapper(torch.Tensor):
         raise NotImplementedError
 
 
-class Ops(private.DispatchMode):
+class Ops(private.RecordingMode):
     def __init__(self):
         super().__init__()
         self.seen = []
@@ -38,10 +38,101 @@ class NoFunctions(TorchFunctionMode):
         raise AssertionError
 
 
-def test_every_function_is_tested():
-    tests = inspect.getsource(sys.modules[__name__])
-    names = [name for name, f in vars(private).items() if inspect.isfunction(f) and f.__module__ == private.__name__]
-    assert [name for name in names if not name.startswith("_") and f"private.{name}(" not in tests] == []
+@pytest.mark.parametrize("module", [private, internals])
+def test_every_function_is_tested(module):
+    tests, prefix = inspect.getsource(sys.modules[__name__]), module.__name__.rpartition(".")[2]
+    names = [name for name, f in vars(module).items() if inspect.isfunction(f) and f.__module__ == module.__name__]
+    assert [name for name in names if not name.startswith("_") and f"{prefix}.{name}(" not in tests] == []
+
+
+def test_set_python_dispatch():
+    tensor = torch.ones(2)
+    tensor.__class__ = Wrapper
+    internals.set_python_dispatch(tensor, True)
+    assert private.dispatches(Wrapper) and not private.dispatches(torch.nn.Parameter)
+    with pytest.raises(NotImplementedError):
+        tensor.neg()
+    internals.set_python_dispatch(tensor, False)
+    assert tensor.neg().tolist() == [-1, -1]
+
+
+def test_pointers_are_forbidden_and_allowed_again():
+    tensor = torch.ones(2)
+    undo = internals.suspend_pointers(tensor)
+    for use in (tensor.sum, tensor.zero_):
+        with pytest.raises(RuntimeError) as error:
+            use()
+        assert str(error.value).startswith(private.NO_POINTER)
+    undo()
+    assert tensor.add_(1).sum() == 4
+    internals.forbid_pointers(tensor)
+    with pytest.raises(RuntimeError, match="data pointer"):
+        tensor.sum()
+
+
+def test_set_attribute():
+    original = vars(torch.Generator)["seed"]
+    internals.set_attribute(torch.Generator, "seed", lambda _: "ours")
+    try:
+        assert torch.Generator().seed() == "ours"
+    finally:
+        internals.set_attribute(torch.Generator, "seed", original)
+    assert isinstance(torch.Generator().seed(), int)
+
+
+def test_who_holds_a_storage(tmp_path):
+    tensor = torch.ones(2)
+    assert private.has_storage(tensor) and not private.has_storage(tensor.to_sparse())
+    assert not private.storage_is_held(tensor)
+    storage = tensor.untyped_storage()
+    assert private.storage_is_held(tensor) and private.storage_address(tensor[1:]) == storage._cdata
+    assert private.held_by_python({0: tensor}, 0) and not private.held_by_python({0: tensor[0]}, 0)
+    torch.save(tensor, tmp_path / "file")
+    assert not private.shared_between_processes(torch.load(tmp_path / "file", mmap=True))
+    assert private.shared_between_processes(tensor.share_memory_())
+
+
+def test_version_watcher():
+    tensor = torch.ones(2)
+    watcher = private.version_watcher(tensor)
+    assert (private.version(tensor.add_(1)), private.version(watcher), private.aliases(tensor)) == (1, 1, 0)
+
+
+def test_a_mode_underneath_another():
+    with Ops() as outer, private.underneath(inner := Ops()):
+        assert private.other_modes() and not private.being_traced()
+        assert torch.utils._python_dispatch._get_current_dispatch_mode_stack() == [inner, outer]
+    with private.fake_mode():
+        assert private.being_traced()
+
+
+def test_saved_tensors_hooks():
+    assert private.saved_tensors_hooks() is None
+    with torch.autograd.graph.saved_tensors_hooks(abs, repr):
+        assert private.saved_tensors_hooks() == (abs, repr)
+
+
+def test_modules():
+    module = torch.nn.Sequential(torch.nn.BatchNorm1d(2))
+    assert set(map(id, private.script_tensors(torch.jit.script(module)._c))) == set(
+        map(id, module.state_dict(keep_vars=True).values())
+    )
+    assert (torch.ScriptModule, "save") in private.script_module_savers()
+    assert getattr(*private.conversion_entry())(module, torch.Tensor.double)[0].weight.dtype is torch.float64
+    module.register_buffer("cache", torch.ones(1), persistent=False)
+    assert private.unsaved_buffers(module) == {"cache"}
+
+
+def test_scaler_state():
+    weight, scaler = torch.ones(1, requires_grad=True), torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.SGD([weight])
+    scaler.scale(weight.sum()).backward()
+    restore = private.scaler_state(scaler)
+    scaler.unscale_(optimizer)
+    with pytest.raises(RuntimeError, match="already been called"):
+        scaler.unscale_(optimizer)
+    restore()
+    scaler.unscale_(optimizer)
 
 
 def test_make_wrapper():
@@ -169,7 +260,7 @@ def test_autograd_state():
     y.grad_fn.register_prehook(lambda _: seen.append((private.in_backward(), private.autograd_number())))
     (y + 1).backward()
     assert seen == [(True, number)]
-    assert not private.in_backward()
+    assert not private.in_backward() and private.backward_number() == -1
 
 
 def test_trees():
@@ -188,7 +279,7 @@ def test_checkpoint_generator(monkeypatch):
 
 def test_flags():
     before = private.Flags(*private.current_flags())
-    changed = private.Flags(torch.float64, False, False, True, True, (True, True), "tf32", "ieee", "bf16")
+    changed = private.Flags(torch.float64, False, False, True, True, (True, True), "tf32", "ieee", "bf16", True)
     try:
         private.set_flags(changed)
         assert private.current_flags() == changed
@@ -238,7 +329,7 @@ def test_compiler_entry(monkeypatch):
         raise AssertionError
 
     compiled = torch.compile(lambda x: x + 1, backend=refuse)
-    monkeypatch.setattr(*private.compiler_entry(), lambda callback: None)
+    monkeypatch.setattr(".".join(private.COMPILER_ENTRY), lambda callback: None)
     assert compiled(torch.ones(())).item() == 2
 
 

@@ -102,7 +102,8 @@ def test_torch_export_is_refused_until_the_model_is_released(cpu):
     with pytest.raises(partitioner.UnsupportedError, match="release"):
         torch.export.export(model, (x,))
     want = model(x)
-    assert torch.equal(torch.export.export(partitioner.release(model), (x,)).module()(x), want)
+    torch.export.save(torch.export.export(partitioner.release(model), (x,)), file := io.BytesIO())
+    assert torch.equal(torch.export.load(file).module()(x), want)
 
 
 def test_a_wrapper_never_hands_cpp_a_null_pointer(cpu):

@@ -57,7 +57,7 @@ class Executor:
     ) -> None:
         """Run what `needed` depends on, or `everything`, which ends the last unit unless `keep_open`."""
         request = Request(needed, deliver, everything, everything and not keep_open, draws, spare_bytes)
-        with private.unrecorded():
+        with private.unrecorded(), self.recorder.ownership.watch.opened():
             self._check_workers()
             self._check_others()
             self._stuck, scratch, headroom = 0, account.trials.model, account.headroom

@@ -225,7 +225,7 @@ class Owner:
             caller = next(frame for frame in reversed(frames) if users_file(frame.filename))
             raise UnsupportedError(
                 f"{users_file(caller.filename)}:{caller.lineno} ({caller.line}) hands a tensor to an extension that "
-                "takes its pointer, and a recorded tensor has none. Wrap the call in torch.library.custom_op."
+                "takes its pointer, before its values are there. Wrap the call in torch.library.custom_op."
             ) from error
 
     def _begin(self, account: Account, resumed: bool) -> None:

@@ -32,7 +32,7 @@ def cancel_from(recorder: Recorder, time: int) -> None:
             cell = new.cell()
             if cell is not None and cell.version is new:
                 cell.version = old
-    with private.unrecorded():
+    with private.unrecorded(), recorder.ownership.watch.opened():
         recorder.journal.roll_back(time, reverted)
         possible = {version for op in tape.staged() for version in op.makes}
         for unit in tape.units:

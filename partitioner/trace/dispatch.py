@@ -43,7 +43,8 @@ def dispatch(recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs: dict[st
     if known.view:
         return op(*args, **kwargs)
     if op is RECORD_STREAM:  # our own tensors never leave the compute stream
-        return None if isinstance(args[0], Managed) else op(*args)
+        with recorder.ownership.watch.opened():
+            return None if isinstance(args[0], Managed) else op(*args)
     if known.reshapes_in_place:
         return _reshape_in_place(recorder, op, args, kwargs)
     if known.collective and recorder.staging and op.namespace == "c10d":
@@ -211,11 +212,12 @@ def _reshape_in_place(recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs
         recorder.ownership.stop_watching(tensor)  # its version moves, though nothing is written
         if name.startswith("resize"):  # it may move the memory
             immediate.settled(recorder, tensor)
-        return op(*args, **kwargs)
+        with recorder.ownership.watch.opened():
+            return op(*args, **kwargs)
     if op is aten.set_.source_Tensor:
         recorder.keeper.rebind(tensor, args[1])
     elif name == "set_":  # as unpickling does
-        with private.unrecorded():
+        with private.unrecorded(), recorder.ownership.watch.opened():
             source = op(torch.empty(0, dtype=tensor.dtype, device=tensor.device), *args[1:], **kwargs)
         recorder.keeper.rebind(tensor, source)
     else:

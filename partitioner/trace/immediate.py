@@ -136,25 +136,40 @@ def on_device(
         named = {**dict(zip(facts.arguments, args, strict=False)), **kwargs}
         if len(facts.returned) == 1 and facts.returned[0]:
             return named[facts.returned[0]]
-        if facts.sizes_result is not None:
-            return tuple(leaf if i == facts.sizes_result else _take(recorder, leaf) for i, leaf in enumerate(result))
-        if any(facts.returned):
-            pairs = zip(facts.returned, result, strict=True)
-            return tuple(named[name] if name else _take(recorder, leaf) for name, leaf in pairs)
-        return map_leaves(lambda leaf: _take(recorder, leaf), tuple(result) if isinstance(result, tuple) else result)
+        if not isinstance(result, tuple):
+            return _take(recorder, result)
+        names = facts.returned if any(facts.returned) else [None] * len(result)
+        fresh = [i for i, name in enumerate(names) if not name and i != facts.sizes_result]
+        taken = dict(zip(fresh, _take(recorder, [result[i] for i in fresh]), strict=True))
+        return tuple(named[name] if name else taken.get(i, result[i]) for i, name in enumerate(names))
 
 
-def _take(recorder: Recorder, result: Any) -> Any:
-    if not isinstance(result, torch.Tensor) or result.device != recorder.device.native:
-        return result
-    if result.layout is not torch.strided or result.is_quantized or result.is_nested:
-        return result.clone()  # it stays the user's, so it must not share memory with an operand
-    if private.aliases(result) or result.storage_offset():
-        result = result.clone()
-    storage = private.storage(result)
-    recorder.keeper.sync((), spare_bytes=rounded(storage.nbytes()))
-    cell = Cell(recorder.keeper, Value(storage.nbytes(), result.dtype))
-    cell.version.device = recorder.device.take(storage, storage.nbytes())
-    recorder.device.note(cell.version)
-    recorder.cells.append(cell.version.cell)
-    return wrap(cell, Layout.of(result))
+def _take(recorder: Recorder, results: Any) -> Any:
+    """Room is made for all of them at once, since none could be moved while the caller holds it."""
+    device = recorder.device
+
+    def is_ours(leaf: Any) -> bool:
+        here = isinstance(leaf, torch.Tensor) and leaf.device == device.native
+        return here and leaf.layout is torch.strided and not (leaf.is_quantized or leaf.is_nested)
+
+    def unshared(leaf: Any) -> Any:
+        """One that stays the user's must not share memory with an operand either."""
+        if not isinstance(leaf, torch.Tensor) or leaf.device != device.native:
+            return leaf
+        alone = is_ours(leaf) and not (private.aliases(leaf) or private.holders(leaf) or leaf.storage_offset())
+        return leaf if alone else leaf.clone()
+
+    def owned(leaf: Any) -> Any:
+        if not is_ours(leaf):
+            return leaf
+        storage = private.storage(leaf)
+        cell = Cell(recorder.keeper, Value(storage.nbytes(), leaf.dtype))
+        cell.version.device = device.take(storage, storage.nbytes())
+        device.note(cell.version)
+        recorder.cells.append(cell.version.cell)
+        return wrap(cell, Layout.of(leaf))
+
+    results = map_leaves(unshared, results)
+    sizes = (rounded(private.storage(leaf).nbytes()) for leaf in flatten(results) if is_ours(leaf))
+    recorder.keeper.sync((), spare_bytes=sum(sizes))
+    return map_leaves(owned, results)

@@ -267,7 +267,7 @@ class Recorder:
             cell.version = Version(cell, cell.version.value)
             made.append(cell.version)
             self.note_write(cell)
-            if cell.loan is not None and not self.staging:
+            if cell.loan is not None and not (self.staging or self.dry):
                 self.ownership.watch.on_write(cell, call.tensors[i])
         origin = self.origins.current(backward)
         time, versions, count = self.tape.tick(), (*operands, *made), len(operands)

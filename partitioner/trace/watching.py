@@ -1,21 +1,25 @@
-"""Watch the plain tensors that the tape uses, while other threads exist. Their ops are not recorded, and run at once.
+"""Watch the plain tensors that the tape uses, since other threads and C++ extensions are not recorded and run at once.
 
-`threads.py` covers a thread that the step wakes. For one that polls: its use of a tensor that the tape has yet to write
-makes the tape run first, and a write to one that the tape has yet to read is refused.
+`threads.py` covers a thread that the step wakes. If one that polls uses a tensor that the tape has yet to write, the
+tape runs first, and if it writes one that the tape has yet to read, that is refused. C++ gets no pointer to memory that
+the tape has yet to write.
 """
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from partitioner.runtime import private
+from partitioner.runtime import internals, private
 from partitioner.runtime.errors import UnsupportedError
 from partitioner.trace.origins import user_line
 from partitioner.trace.storage import Cell, Keeper
+from partitioner.trace.tensor import Managed
 
 _WRITERS: dict[int, tuple[int, Keeper]] = {}  # by the id of an awaited tensor: the thread that records its write
 
@@ -38,6 +42,7 @@ class Watch:
         self._keeper = keeper
         self._read: dict[Cell, tuple[torch.Tensor, int, int, str]] = {}  # a watcher, its version, writes and the line
         self._written: dict[Cell, list[tuple[int, weakref.ref[torch.Tensor]]]] = {}
+        self._closed: dict[Cell, tuple[torch.Tensor, Callable[[], object]]] = {}  # with how to open it again
 
     def on_first_use(self, cell: Cell, tensor: torch.Tensor) -> None:
         if threading.active_count() > 1 and not tensor.is_inference():
@@ -49,9 +54,33 @@ class Watch:
                 _WRITERS[id(one)] = threading.get_ident(), self._keeper
                 self._written.setdefault(cell, []).append((id(one), weakref.ref(one)))
                 one.__class__ = Awaited
+        if cell not in self._closed and not isinstance(tensor, Managed):
+            native = self._keeper.device.native_tensor(tensor)
+            assert native is not None
+            with private.unrecorded():
+                self._close(cell, native.data)
+
+    def _close(self, cell: Cell, alias: torch.Tensor) -> None:
+        self._closed[cell] = alias, internals.suspend_pointers(alias)
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[None]:
+        """For running or cancelling ops. What the tape has then still to write is closed again."""
+        closed, self._closed = self._closed, {}
+        for _, reopen in closed.values():
+            reopen()
+        try:
+            yield
+        finally:
+            for cell, (alias, _) in closed.items():
+                if not cell.version.present:
+                    self._close(cell, alias)
 
     def stop(self, cell: Cell) -> None:
         self._read.pop(cell, None)
+        if cell in self._closed:
+            self._closed[cell][1]()
+            del self._closed[cell]
         for key, reference in self._written.pop(cell, ()):
             _WRITERS.pop(key, None)
             if type(tensor := reference()) is Awaited:

@@ -1,0 +1,39 @@
+"""A share of the fuzzer's seeds. `python -m fuzz` runs any number, and TEST_SEEDS sets those for two processes."""
+
+import os
+
+import pytest
+import torch
+
+import fuzz.jobs
+import jobs
+from fuzz import programs, trials
+from partitioner import Layout
+from support import slow
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@pytest.mark.parametrize("seed", [*range(6), *map(slow, range(6, 40))])
+def test_a_random_script_trains_as_in_eager_inside_three_budgets(seed):
+    program, verdict = trials.check(seed)
+    assert verdict.kind == "ok", f"{verdict}\n{program}"
+
+
+def test_a_wrong_update_is_noticed():
+    program = programs.generate(1)
+    program = programs.Program(program.fields | programs.PLAIN, (), "virtual", "step", None)
+    want = trials.eagerly(program)
+    wrong = programs.Program(program.fields | {"optimizers": "optim.SGD(params, 0.0201)"}, (), "virtual", "step", None)
+    assert [trials.trial(one, want, trials.AMPLE).kind for one in (program, wrong)] == ["ok", "mismatch"]
+
+
+def in_each_process(layout, seeds):
+    torch.distributed.init_process_group("gloo")
+    for seed in seeds:
+        fuzz.jobs.check(layout, seed)
+
+
+@pytest.mark.parametrize("layout", [Layout(data=2), *map(slow, [Layout(shard=2), Layout(tensor=2)])], ids=str)
+def test_random_scripts_in_two_processes(layout):
+    jobs.run(layout, in_each_process, range(*map(int, os.environ.get("TEST_SEEDS", "0:8").split(":"))))
