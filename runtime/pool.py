@@ -7,6 +7,7 @@ every request up to a power of two, which can nearly double the RAM that optimiz
 from __future__ import annotations
 
 import bisect
+import dataclasses
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -15,6 +16,7 @@ from partitioner.runtime.buffers import HostBuffer, Work
 from partitioner.runtime.events import Event, Queue
 from partitioner.runtime.memory import PAGE, whole_pages
 from partitioner.runtime.slabs import Pinner, Ranges, Slabs
+from partitioner.runtime.workers import ended
 
 EARLIER_OWNER = -1  # a `Work.run` that no run has
 GROWTH_SHARE, MAX_GROWTH_BYTES = 32, 64 << 20  # the pool grows by at least this fraction of itself, up to a limit
@@ -127,6 +129,10 @@ class HostPool:
 
     def _make_free(self, used: _Used) -> None:
         self._free.add(used.start, used.stop)
+        for position, event in enumerate(used.events):
+            if event.future is not None and event.future.done() and event.future.exception():
+                # The error's traceback would keep the caller's frames, and with them a whole model.
+                used.events[position] = dataclasses.replace(event, future=ended(), tiles=())
         bisect.insort(self._history, used, key=lambda entry: entry.start)
 
     def _take_history(self, start: int, stop: int) -> list[_Used]:

@@ -16,7 +16,7 @@ def _flush_denormals() -> None:
     torch.set_flush_denormal(True)
 
 
-def _ended() -> Future[None]:
+def ended() -> Future[None]:
     future: Future[None] = Future()
     future.set_result(None)
     return future
@@ -27,7 +27,7 @@ class Workers:
         self.threads = threads or torch.get_num_threads()
         self._queue = ThreadPoolExecutor(1, "partitioner-queue")
         self._tiles = ThreadPoolExecutor(self.threads, "partitioner-tile", initializer=_flush_denormals)
-        self.last = _ended()
+        self.last = ended()
         self.error: BaseException | None = None  # while set, jobs fail with it instead of running
 
     def submit(self, job: Job, note: str = "") -> Future[None]:
@@ -61,19 +61,21 @@ class Workers:
     def drain(self) -> BaseException | None:
         """Wait for every job. Returns the first error, once."""
         wait([self.last])
-        self.last = _ended()
+        self.last = ended()
         error, self.error = self.error, None
         return error
 
     def _run(self, box: list[Job], note: str) -> None:
         # The job leaves its box so that its buffers are released before anyone hears that it ended.
         job = box.pop()
-        if self.error is not None:
-            raise self.error
         try:
+            if self.error is not None:
+                raise self.error
             job()
         except BaseException as error:
-            if note:
+            if note and error is not self.error:
                 error.add_note(note)
-            self.error = error
-            raise
+            self.error = error.with_traceback(None)  # its frames would keep the job's buffers
+            raise self.error  # noqa: B904
+        finally:
+            del job

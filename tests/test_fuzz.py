@@ -1,5 +1,6 @@
 """A share of the fuzzer's seeds. `python -m fuzz` runs any number, and TEST_SEEDS sets those for two processes."""
 
+import dataclasses
 import os
 
 import pytest
@@ -21,11 +22,9 @@ def test_a_random_script_trains_as_in_eager_inside_three_budgets(seed):
 
 
 def test_a_wrong_update_is_noticed():
-    program = programs.generate(1)
-    program = programs.Program(program.fields | programs.PLAIN, (), "virtual", "step", None)
-    want = trials.eagerly(program)
-    wrong = programs.Program(program.fields | {"optimizers": "optim.SGD(params, 0.0201)"}, (), "virtual", "step", None)
-    assert [trials.trial(one, want, trials.AMPLE).kind for one in (program, wrong)] == ["ok", "mismatch"]
+    program = programs.Program(programs.generate(1).fields | programs.PLAIN, (), "virtual", "step", None)
+    wrong = dataclasses.replace(program, fields=program.fields | {"optimizers": "optim.SGD(params, 0.0201)"})
+    assert "off by" in trials.difference(program, trials.eagerly(wrong), trials.eagerly(program))
 
 
 def in_each_process(layout, seeds):

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 import pickle
 import queue
 import signal
@@ -159,7 +160,7 @@ def test_a_call_with_an_argument_that_a_gate_does_not_know_goes_to_the_original(
         def function(self, x, known=1, new=None):
             return "original"
 
-    cpu.compile(int)()
+    cpu.compile(torch.neg)(PLAIN)
     row = Patch(Kind.IN_CALL, Library, "function", lambda *_, **__: "gate", frozenset(["self", "x", "known"]))
     monkeypatch.setattr(Gates, "table", Table([row]))
     function = lambda **options: Library().function(1, **options)  # noqa: E731
@@ -183,11 +184,11 @@ def test_the_default_generator_is_read_after_pending_draws():
 
 
 def test_a_checkpointed_function_runs_once(cpu):
-    layer, calls = nn.Linear(2, 2), []
-    layer.register_forward_pre_hook(lambda *_: calls.append(1))
+    layer, calls = nn.Linear(2, 2), itertools.count()  # a list that grew would be a reason to run it again
+    layer.register_forward_pre_hook(lambda *_: [next(calls)].clear())
     step = cpu.compile(lambda: torch.utils.checkpoint.checkpoint(layer, PLAIN, use_reentrant=False).sum().backward())
     step()
-    assert calls == [1] and not any(step.again for step in steps_of(step.plan))
+    assert next(calls) == 1 and not any(step.again for step in steps_of(step.plan))
 
 
 def test_every_lasting_patch_takes_effect():
@@ -205,7 +206,7 @@ def test_every_lasting_patch_takes_effect():
 
 
 def test_a_function_that_is_gone_is_an_error(cpu, monkeypatch):
-    cpu.compile(int)()
+    cpu.compile(torch.neg)(PLAIN)
     gone = Patch(Kind.IN_CALL, torch.utils.checkpoint, "_gone", print)
     monkeypatch.setattr(Gates, "table", Table([*Gates.table.rows, gone]))
     with pytest.raises(partitioner.UnsupportedError, match=r"torch.utils.checkpoint has no _gone"):

@@ -112,3 +112,21 @@ def test_a_dry_run_names_the_smallest_budget():
     with pytest.raises(partitioner.BudgetError) as caught:
         partitioner.compile(step, budget=1, device="virtual").dry_run(*batch)
     partitioner.compile(step, budget=caught.value.minimum_bytes, device="virtual")(*batch)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.NAdam, torch.optim.ASGD])
+def test_a_dry_run_leaves_an_optimizers_numbers_and_the_choice_of_device_alone(kind):
+    def run(dry):
+        torch.manual_seed(0)
+        model = mlp(1)
+        step = partitioner.compile(plain_step(model, kind(model.parameters(), foreach=True)), hardware="t4")
+        batch = torch.randn(8, 64), torch.randint(10, (8,))
+        for _ in range(2):
+            if dry:
+                step.dry_run(*batch)
+            step(*batch)
+        return on_cpu(model.state_dict()), step._runner.owner.device.name
+
+    (got, device), (want, usual) = run(dry=True), run(dry=False)
+    assert device == usual
+    assert_same(got, want)

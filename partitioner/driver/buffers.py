@@ -18,7 +18,6 @@ from partitioner.trace.storage import Cell
 from partitioner.trace.tensor import Managed
 
 _WHAT = "the end of a step, where buffers are made alike"
-Form = tuple[torch.dtype, torch.Size]
 
 
 class Buffers:
@@ -35,10 +34,11 @@ class Buffers:
             if buffer.layout is torch.strided and not buffer.is_meta
         }
         changed = {name for name, (buffer, _) in buffers.items() if self._has_changed(buffer)}
-        if network.agree("all", digest_of([network.mesh.rank]) if changed else 0, _WHAT):
-            return
         forms = {name: (buffer.dtype, buffer.shape) for name, (buffer, _) in buffers.items()}
-        told = network.everyone("all", (changed, forms), _WHAT)
+        with private.unrecorded():
+            if network.agree("all", digest_of([network.mesh.rank]) if changed else 0, _WHAT):
+                return
+            told = network.everyone("all", (changed, forms), _WHAT)
         for name in sorted(set().union(*(names for names, _ in told))):
             theirs = {others.get(name) for _, others in told}
             if len(theirs) == 1:

@@ -12,6 +12,7 @@ import torch
 from partitioner.trace.storage import Cell, Version
 from partitioner.trace.tape import Tape
 from partitioner.trace.tensor import Managed, wrap
+from partitioner.trace.turning import become
 
 Reverted = Mapping[Version, Version]  # each cancelled write's result, to what it would have overwritten
 
@@ -30,7 +31,12 @@ class Journal:
     def save_scalars(self, tensors: list[torch.Tensor]) -> None:
         """Before a write, made at once, to tensors such as an optimizer's step counts."""
         saved = [tensor.clone() for tensor in tensors]
-        self.add(lambda: [tensor.data.copy_(old) for tensor, old in zip(tensors, saved, strict=True)])
+
+        def undo() -> None:
+            for tensor, old in zip(tensors, saved, strict=True):
+                become(tensor, old) if isinstance(tensor, Managed) else tensor.data.copy_(old)  # taken over since
+
+        self.add(undo)
 
     def save_gradient(self, param: torch.Tensor) -> None:
         """Before `param.grad` is replaced. The old gradient's memory is not kept for this."""

@@ -140,15 +140,13 @@ class Ownership:
         return True
 
     def adopt_state(self, optimizer: torch.optim.Optimizer) -> None:
-        """Take over state that was loaded, or made without us. A step count on the CPU stays as it is."""
-        for entry in optimizer.state.values():
+        """Take over state that was loaded, or made without us. A number on the CPU, such as a count, stays as it is."""
+        for param, entry in optimizer.state.items():
             for name, item in entry.items():
-                if (
-                    not isinstance(item, Managed)
-                    and isinstance(item, torch.Tensor)
-                    and not (name == "step" and item.is_cpu)
-                ):
-                    self.adopt(item, name)
+                if not isinstance(item, Managed) and isinstance(item, torch.Tensor):
+                    number = name == "step" or (isinstance(param, torch.Tensor) and item.dim() == 0 < param.dim())
+                    if not (number and item.is_cpu):
+                        self.adopt(item, name)
 
     def _adopt(self, tensor: torch.Tensor, label: str, weight: bool) -> bool:
         device = self._device

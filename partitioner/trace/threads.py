@@ -17,7 +17,11 @@ from partitioner.trace.gates import Gates
 from partitioner.trace.origins import is_ours
 
 _STANDARD = os.path.dirname(threading.__file__)
-_PLUMBING = (*(os.path.join(_STANDARD, name) for name in ("threading.py", "queue.py", "concurrent")), patches.__file__)
+_PLUMBING = (
+    *(os.path.join(_STANDARD, name) for name in ("threading.py", "queue.py", "concurrent")),
+    patches.__file__,
+    __file__,
+)
 
 
 def wake(gates: Gates, original: Any, *args: Any, **kwargs: Any) -> Any:

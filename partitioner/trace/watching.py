@@ -45,7 +45,7 @@ class Watch:
         self._closed: dict[Cell, tuple[torch.Tensor, Callable[[], object]]] = {}  # with how to open it again
 
     def on_first_use(self, cell: Cell, tensor: torch.Tensor) -> None:
-        if threading.active_count() > 1 and not tensor.is_inference():
+        if threading.active_count() > 1 and tensor.numel() and not tensor.is_inference():
             self._read[cell] = private.version_watcher(tensor), private.version(tensor), cell.writes, user_line()
 
     def on_write(self, cell: Cell, tensor: torch.Tensor) -> None:
