@@ -27,12 +27,12 @@ class _Probe(torch.Tensor):
     __torch_function__ = _C._disabled_torch_function_impl
 
     @classmethod
-    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
         raise NotImplementedError
 
 
 def _probe(kind: type) -> torch.Tensor:
-    return torch.Tensor._make_wrapper_subclass(kind, (1,), device="cpu")
+    return torch.Tensor._make_wrapper_subclass(kind, (1,), device=torch.device("cpu"))
 
 
 @functools.cache

@@ -143,7 +143,7 @@ def held_by_python(tensors: Mapping[int, torch.Tensor], key: int) -> bool:
 
 def shared_between_processes(tensor: torch.Tensor) -> bool:
     """After `share_memory_`, in this process or another. A private mapping of a file, as of a checkpoint, is not."""
-    memory = storage(tensor)
+    memory: Any = storage(tensor)
     if not (tensor.is_cpu and memory.is_shared()):
         return False
     if memory.filename is not None:

@@ -44,6 +44,14 @@ def test_a_compiled_rnn_can_be_moved_and_flattened(kind):
     assert model(torch.ones(3, 2, 8, device="cuda"))[0].isfinite().all()
 
 
+def test_dropout_that_cudnn_would_draw_is_refused_with_a_way_out(cuda):
+    model, x = cuda.compile(nn.LSTM(8, 8, 2, dropout=0.5)), torch.ones(3, 2, 8, device="cuda")
+    with torch.backends.cudnn.flags(enabled=True), pytest.raises(partitioner.UnsupportedError, match="enabled=False"):
+        model(x)
+    with torch.backends.cudnn.flags(enabled=False):
+        assert model(x)[0].shape == x.shape
+
+
 def test_weights_in_cudnns_flat_buffer_can_leave_the_device(cuda):
     model = nn.LSTM(8, 8).cuda()
     flat = torch.cat([weight.detach().flatten() for weight in model.parameters()])

@@ -11,7 +11,7 @@ from partitioner import Layout
 BATCH, STEPS = 8, 4
 
 
-def trainer_for(folder, data_ranks):
+def trainer_for(folder, data_ranks, **options):
     torch.manual_seed(0)
     model, rows = jobs.gpt2(), []
     for number, ids in enumerate(torch.randint(128, (2 * BATCH * STEPS, 16))):
@@ -20,7 +20,7 @@ def trainer_for(folder, data_ranks):
     every = {"logging_steps": 1, "save_steps": 2, "eval_strategy": "steps", "eval_steps": 2, "max_steps": STEPS}
     training = {"learning_rate": 1e-3, "adam_epsilon": 1e-5, "gradient_accumulation_steps": 2}
     quiet = {"use_cpu": True, "report_to": "none", "disable_tqdm": True}
-    settings = hf.TrainingArguments(folder, **sizes, **every, **training, **quiet)
+    settings = hf.TrainingArguments(folder, **sizes, **every, **training, **quiet, **options)
 
     def metrics(predicted):
         return {"rows": len(predicted.label_ids), "first": float(predicted.predictions[:, 0, 0] @ range(13))}
@@ -66,3 +66,17 @@ def test_it_trains_evaluates_saves_and_resumes_as_one_process_does(layout, tmp_p
             torch.testing.assert_close(own_weights, weights, rtol=1e-4, atol=2e-5)
     saved = hf.GPT2LMHeadModel.from_pretrained(tmp_path / "job" / f"checkpoint-{STEPS}")
     jobs.assert_same_weights(saved, alone.model)
+
+
+def train_unaveraged(layout, folder):
+    trainer = trainer_for(folder, 1, average_tokens_across_devices=False)
+    partitioner.attach(trainer, device="virtual", layout=layout).train()
+    return outcome(trainer)[0]
+
+
+@pytest.mark.slow
+def test_the_loss_is_that_of_one_process_when_tokens_are_not_averaged(tmp_path):
+    alone = trainer_for(tmp_path / "alone", 1)
+    alone.train()
+    for history in jobs.run(Layout(tensor=2), train_unaveraged, tmp_path / "job"):
+        torch.testing.assert_close(history, outcome(alone)[0], rtol=1e-4, atol=1e-4)

@@ -6,10 +6,11 @@ import torch
 from torch import nn
 
 import partitioner
-from partitioner.driver import expectations, planner
+from partitioner.driver import caches, expectations, planner
 from partitioner.report import summary
+from partitioner.runtime import device
 from partitioner.trace import recorder, shapes
-from support import plain_step
+from support import mlp, plain_step
 
 
 @pytest.mark.parametrize("whole_step", [True, False], ids=["step", "model"])
@@ -51,6 +52,18 @@ def test_caches_are_bounded_when_every_call_is_new(virtual, monkeypatch):
     assert len(caches._entries) <= 10
     assert len(caches.expectations._known) <= expectations.MAX_EXPECTATIONS
     assert len(virtual.recorder.shapes.known) <= 20
+
+
+def test_plans_and_shapes_of_earlier_lengths_stay_inside_their_share(virtual, monkeypatch):
+    monkeypatch.setattr(device, "MIN_CACHE_BYTES", room := 4 << 20)
+    model = mlp(1)
+    train = plain_step(model, torch.optim.AdamW(model.parameters()))
+    step = partitioner.compile(train, device="virtual", host_budget="64MiB")
+    for rows in range(2, 40):
+        step(torch.ones(rows, 64), torch.ones(rows, dtype=torch.long))
+    virtual._caches.share_out(kept := step._runner.account.planner)
+    assert room / 2 < kept.kept_ops * planner.OP_BYTES + virtual.recorder.shapes.count * caches.SHAPE_BYTES <= room
+    assert step.stats.resident_peak_bytes > step.stats.host_peak_bytes
 
 
 @pytest.mark.parametrize(("limit", "value"), [("MAX_UNIT_OPS", 10), ("MAX_COPIED_BYTES", 4000)])

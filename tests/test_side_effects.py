@@ -130,7 +130,9 @@ def test_a_loss_scaler_and_the_generators_are_rolled_back_after_a_bad_label(cpu)
         @use.step
         def step(x, y):
             optimizer.zero_grad()
-            scaler.scale(nn.functional.cross_entropy(model(x), y) + torch.rand(()) * torch.rand((), generator=own)).backward()
+            scaler.scale(
+                nn.functional.cross_entropy(model(x), y) + torch.rand(()) * torch.rand((), generator=own)
+            ).backward()
             scaler.step(optimizer)
             scaler.update()
 

@@ -1,13 +1,13 @@
 """Results have their real kernel's strides from the first call on, so random ops draw in eager's order."""
 
 import random
-import warnings
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+import partitioner
 from support import check_like_eager
 
 pytestmark = pytest.mark.versions
@@ -63,12 +63,16 @@ def transposing(x: torch.Tensor) -> torch.Tensor:
 transposing.register_fake(torch.empty_like)
 
 
-def test_a_wrong_fake_kernel_of_an_op_that_cannot_be_tried_is_named_once(cpu):
+def test_a_wrong_fake_kernel_that_changes_a_draw_is_refused_and_then_known(cpu):
     step = cpu.compile(lambda x: (lambda y: (y.stride(), F.dropout(y)))(transposing(x)))
-    with pytest.warns(RuntimeWarning, match="tests.transposing .* other strides"):
+    with pytest.raises(partitioner.UnsupportedError, match=r"tests.transposing .* other strides.*pure=True"):
         step(torch.ones(8, 9))
-    with warnings.catch_warnings(action="error"):
-        assert step(torch.ones(10, 11))[0] == (1, 10)
+    assert step(torch.ones(10, 11))[0] == (1, 10)
+
+
+def test_a_wrong_fake_kernel_that_changes_no_draw_is_let_be(cpu):
+    step = cpu.compile(lambda x: (transposing(x), F.dropout(x[0], 1e-9)))
+    assert step(torch.ones(8, 9))[0].all()
 
 
 def reordered(tensor):

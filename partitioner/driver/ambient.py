@@ -147,7 +147,7 @@ def new_parameter(original: Any, kind: type, data: Any = None, requires_grad: bo
 
 
 def convert_module(original: Any, module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """What `half` or `to` makes of our tensors is ours again at once, so that a whole model is never outside the budget."""
+    """What `half` or `to` makes of our tensors is ours again at once, so a whole model is never outside the budget."""
     own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)] if OWNERS else []
     ours = [
         (name, _owner_of(t), t._cell.version.value.label, t._cell.home) for name, t in own if isinstance(t, Managed)

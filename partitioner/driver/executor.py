@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import traceback
-import warnings
 import weakref
 from collections.abc import Collection, Sequence
 
@@ -176,33 +175,31 @@ class Executor:
                 raise _too_small(account, unit, machine.current, short) from error
             raise
         else:
+            misled = _drawn_after(self._correct_strides(unit, program, machine), unit)
             self._mark_run(segment, segment.records, set(program.recipes))
         finally:
             slots.clear()  # a traceback must not keep the temporaries
             private.set_flags(flags)
             self._note_places(segment)
-            self._correct_strides(unit, program, machine)
             self._meter.read(account)
+        if misled is not None:
+            raise UnsupportedError(
+                f"{facts(misled.signature.target).name} ({misled.origin[1]}) returned other strides than its fake "
+                "kernel gives, so a random op on its result drew in another order than eager's in this call. Correct "
+                "the fake kernel, or pass pure=True to partitioner.describe_op."
+            )
         if check is not None:
             runnable.verified = True
             check.compare(program, functools.partial(self.make_room, account), account.budget - outside)
 
-    def _correct_strides(self, unit: Unit, program: Program, machine: Machine) -> None:
-        """A kernel has laid out a result in another order than its fake kernel, or a small trial, foretold."""
+    def _correct_strides(self, unit: Unit, program: Program, machine: Machine) -> list[Record]:
+        """The ops whose kernels laid out a result in another order than a fake kernel, or a small trial, foretold."""
+        wrong = []
         for step, position, layout in machine.strides:
             if (op := program.steps[step].op).covers is None and op.index >= 0:
-                record = unit.records[op.index]
-                self.recorder.shapes.correct(record.signature, position, layout)
-                if any(
-                    later.random and not facts(later.signature.target).foreign for later in unit.records[op.index + 1 :]
-                ):
-                    warnings.warn(
-                        f"{op.describe()} returned other strides than its fake kernel gives, so a random op after it "
-                        "may have drawn in another order than eager's on this call. Correct the fake kernel, or pass "
-                        "pure=True to partitioner.describe_op.",
-                        RuntimeWarning,
-                        stacklevel=2,
-                    )
+                wrong.append(unit.records[op.index])
+                self.recorder.shapes.correct(wrong[-1].signature, position, layout)
+        return wrong
 
     def _mark_run(self, segment: Segment, ran: list[Record], recipes: Collection[int]) -> None:
         unit = segment.unit
@@ -304,6 +301,21 @@ class Executor:
 
     def _first_pending(self) -> int:
         return min((record.time for record in self.tape.pending()), default=self.tape.tick())
+
+
+def _drawn_after(records: list[Record], unit: Unit) -> Record | None:
+    """The first whose result a random op depends on. Such an op draws in the order of its operand's memory."""
+    for record in records:
+        derived, sizes = set(record.makes), {version.nbytes for version in record.makes}
+        for later in unit.records[record.index + 1 :]:
+            known = facts(later.signature.target)
+            made_like = known.like and any(version.nbytes in sizes for version in later.makes)  # it has no operand
+            if made_like or not derived.isdisjoint(later.reads):
+                derived.update(later.makes)
+                sizes.update(version.nbytes for version in later.makes)
+                if later.random and not known.foreign:
+                    return record
+    return None
 
 
 def _too_small(account: Account, unit: Unit, index: int | None, short: int) -> BudgetError:

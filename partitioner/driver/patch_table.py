@@ -19,7 +19,18 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from partitioner.driver import ambient
 from partitioner.runtime import private
-from partitioner.trace import checkpointing, foreign, guard, readers, recurrent, sparse, states, threads, torchscript, updates
+from partitioner.trace import (
+    checkpointing,
+    foreign,
+    guard,
+    readers,
+    recurrent,
+    sparse,
+    states,
+    threads,
+    torchscript,
+    updates,
+)
 from partitioner.trace.entries import Entry
 from partitioner.trace.gates import Gates
 from partitioner.trace.patches import Kind, Patch, Table

@@ -1,7 +1,7 @@
 """`torch.utils.checkpoint` without reentrance, where the solver decides what to recompute.
 
-PyTorch's own machinery is set up as usual, and we keep the saved tensors beside it. Backward is handed those if a second
-run of the function could make no difference. Otherwise the function does run again, as in eager.
+PyTorch's own machinery is set up as usual, and we keep the saved tensors beside it. Backward is handed those if a
+second run of the function could make no difference. Otherwise the function does run again, as in eager.
 """
 
 from __future__ import annotations
@@ -28,7 +28,8 @@ def checkpoint(gates: Gates, original: Any, *args: Any, **kwargs: Any) -> Iterat
     recorder, given = gates.recorder, patches.given(original, args, kwargs)
     theirs = original(*args, **kwargs)
     if private.in_backward() or not torch.is_grad_enabled():
-        return (yield from theirs)
+        yield from theirs
+        return
     try:
         with recorder.stream.promising() as states:
             next(theirs)

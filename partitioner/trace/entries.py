@@ -91,7 +91,7 @@ class Entry(Wrapper):
         return self.to("cpu", *args, **kwargs)
 
     def to(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        """A script for a GPU says `.cpu()` to keep a copy, so that must not give back an entry that follows the weight."""
+        """A script for a GPU says `.cpu()` to keep a copy, so that must not give an entry that follows the weight."""
         named = "device" in kwargs or any(isinstance(arg, str | int | torch.device | torch.Tensor) for arg in args[:1])
         return self._source.to(*args, **kwargs) if named and not self._source.is_cpu else super().to(*args, **kwargs)
 

@@ -127,7 +127,8 @@ class Gates:
                 stack.enter_context(register(self._ours_only(hook)))
             stack.enter_context(register_module_forward_hook(self._leave_module, always_call=True))
             stack.enter_context(self.table.in_call(self))
-            stack.enter_context(torch.jit.optimized_execution(False))  # its fused kernels take pointers
+            # TorchScript's fused kernels take pointers.
+            stack.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
             # A device's backward pass otherwise runs on a thread of its own.
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             stack.enter_context(_Functions(self))

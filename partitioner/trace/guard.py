@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import _signal  # `signal` wraps each answer in an enum, which for 64 signals would take longer than a small op
+import _signal  # type: ignore[import-not-found]  # `signal` would wrap each of 64 answers in an enum, on every call
 import contextlib
 import signal
 import sys
@@ -17,7 +17,7 @@ _SIGNALS = tuple(map(int, signal.valid_signals()))
 
 
 class Guard:
-    """A handler in the middle of recording an op, of a schedule or of an update would lose tensors, or see half of it."""
+    """A handler in the middle of recording an op, of a schedule or of an update would lose tensors, or see half."""
 
     def __init__(self, is_whole: Callable[[], bool]) -> None:
         self._is_whole = is_whole

@@ -79,7 +79,7 @@ def on_cpu(recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs: dict[str,
 def on_device(
     recorder: Recorder, op: Any, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any], nbytes: int | None = None
 ) -> Any:
-    """An op with sparse or nested operands, without a shape function, or that may raise. `nbytes` is what it returns."""
+    """An op with sparse or nested operands, without a shape function, or that may raise. It returns `nbytes`."""
     keeper, device = recorder.keeper, recorder.device
     written = written_tensors(facts, args, kwargs)
     for tensor in private.tree_tensors((args, kwargs)):

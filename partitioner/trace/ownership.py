@@ -23,7 +23,7 @@ from partitioner.trace.referrers import MustStay, Referrers
 from partitioner.trace.storage import Cell, Keeper, Version
 from partitioner.trace.tensor import Managed, on_host, repoint, wrap
 from partitioner.trace.turning import become
-from partitioner.trace.watching import Awaited, Watch
+from partitioner.trace.watching import Watch, make_plain
 
 
 class Ownership:
@@ -56,7 +56,7 @@ class Ownership:
     @contextlib.contextmanager
     def on_trial(self) -> Iterator[None]:
         """Tensors that are taken over inside keep their memory where it is, and get it back at the end."""
-        self._on_trial = taken = []
+        self._on_trial = taken = list[tuple[torch.Tensor, torch.Tensor]]()
         try:
             yield
         finally:
@@ -222,8 +222,7 @@ class Ownership:
         """`tensor.data = source`, after which the two share memory. Returns how to undo it."""
         if isinstance(source, Entry):
             source = source._source if source._source.device == tensor.device else source
-        if type(tensor) is Awaited:
-            tensor.__class__ = torch.Tensor
+        make_plain(tensor)
         old, weight = tensor.data, isinstance(tensor, torch.nn.Parameter)
         if isinstance(tensor, Managed) and isinstance(source, Managed):
             repoint(tensor, source._cell, source._layout)

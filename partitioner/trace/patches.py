@@ -48,7 +48,7 @@ class Table:
     def install_lasting(self) -> None:
         for row, owner in self._places(Kind.LASTING):
             original = _original(owner, row.name)
-            if inspect.isdatadescriptor(original):
+            if hasattr(original, "__set__"):
                 lasting: Any = property(original.__get__, _around(original.__set__, row.gate), doc=original.__doc__)
             else:
                 lasting = _around(original, row.gate)

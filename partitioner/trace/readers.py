@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from partitioner.runtime import private
+from partitioner.runtime.errors import UnsupportedError
 from partitioner.trace import patches
 from partitioner.trace.gates import Gates
 from partitioner.trace.immediate import settled
@@ -51,6 +52,14 @@ def real_sizes(gates: Gates, original: Any, *args: Any, **kwargs: Any) -> Any:
 def recurrent(gates: Gates, original: Any, *args: Any, **kwargs: Any) -> Any:
     """The fused kernels take pointers above the dispatcher, or return a workspace of unknown size."""
     flags = private.Flags(*private.current_flags())
+    if flags.cudnn and args[0].is_cuda:
+        _, layers, dropout, training, *_ = (arg for arg in args if isinstance(arg, int | float))
+        if training and dropout and layers > 1:
+            raise UnsupportedError(
+                f"{user_line()} has dropout inside a recurrent layer. In eager, cuDNN draws those masks in a way that "
+                "we cannot repeat. Call the layer under torch.backends.cudnn.flags(enabled=False), which gives eager "
+                "the same masks as us, or put nn.Dropout between single layers."
+            )
     private.set_flags(flags._replace(mkldnn=False, cudnn=False))
     try:
         return real_sizes(gates, original, *args, **kwargs)

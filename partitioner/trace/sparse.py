@@ -14,10 +14,10 @@ from partitioner.runtime.kernels.pieces import add_rows
 from partitioner.trace.recorder import Recorder
 from partitioner.trace.tensor import Managed
 
-BAG_KNOWS = frozenset(
-    "input weight offsets max_norm norm_type scale_grad_by_freq mode sparse per_sample_weights include_last_offset "
-    "padding_idx".split()
-)
+BAG_KNOWS = frozenset([
+    "input", "weight", "offsets", "max_norm", "norm_type", "scale_grad_by_freq", "mode", "sparse", "per_sample_weights",
+    "include_last_offset", "padding_idx",
+])  # fmt: skip
 
 
 def by_rows(recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], run: Callable[..., Any]) -> Any:

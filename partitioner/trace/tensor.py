@@ -72,7 +72,7 @@ class Wrapper(torch.Tensor):
     def apply_(self, function: Any) -> torch.Tensor:
         return self.copy_(self._values().apply_(function))
 
-    def map_(self, other: torch.Tensor, function: Any) -> torch.Tensor:  # type: ignore[override]
+    def map_(self, other: torch.Tensor, function: Any) -> torch.Tensor:
         return self.copy_(self._values().map_(other._values() if isinstance(other, Wrapper) else other, function))
 
 

@@ -6,8 +6,6 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-
 from partitioner.runtime import private
 from partitioner.trace.entries import Entry
 from partitioner.trace.tensor import Managed, Wrapper, on_host

@@ -1,8 +1,8 @@
 """Make a tensor ours, or plain again, while it stays the same tensor.
 
-Only its memory and its class change. What it carries stays: attributes, hooks, `.grad`, `grad_dtype`, its version and its
-`AccumulateGrad` node. Whatever refers to it follows too, in Python or in C++, such as an autograd graph or TorchScript.
-Tensors that merely share its memory are the business of `referrers.py`.
+Only its memory and its class change. What it carries stays: attributes, hooks, `.grad`, `grad_dtype`, its version and
+its `AccumulateGrad` node. Whatever refers to it follows too, in Python or in C++, such as an autograd graph or
+TorchScript. Tensors that merely share its memory are the business of `referrers.py`.
 """
 
 from __future__ import annotations

@@ -37,6 +37,11 @@ class Awaited(torch.Tensor):
             return func(*args, **(kwargs or {}))
 
 
+def make_plain(tensor: Any) -> None:
+    if tensor.__class__ is Awaited:
+        tensor.__class__ = torch.Tensor
+
+
 class Watch:
     def __init__(self, keeper: Keeper) -> None:
         self._keeper = keeper
@@ -83,8 +88,7 @@ class Watch:
             del self._closed[cell]
         for key, reference in self._written.pop(cell, ()):
             _WRITERS.pop(key, None)
-            if type(tensor := reference()) is Awaited:
-                tensor.__class__ = torch.Tensor
+            make_plain(reference())
 
     def check_unwritten(self) -> None:
         for cell, (watcher, version, writes, line) in list(self._read.items()):

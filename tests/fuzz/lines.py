@@ -217,7 +217,7 @@ EDITS = [  # after the update, inside the step or between steps
     "note(model.state_dict()['lin.{k}.weight'])",
     "note(model.state_dict()['lin.{k}.weight'].clone())",
     "model.state_dict()['lin.{k}.weight'].mul_(0.9)",
-    "model.load_state_dict({{name: t * 0.9 if t.is_floating_point() else t for name, t in model.state_dict().items()}})",
+    "model.load_state_dict({{key: t * 0.9 if t.is_floating_point() else t for key, t in model.state_dict().items()}})",
     "nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(params).detach() * 0.95, params)",
     "for t in moments()[{k}::5]: t.mul_(0.5)",
     "for t in moments()[{k}::7]: note(t.clone())",
