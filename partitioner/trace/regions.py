@@ -59,7 +59,8 @@ class Region:
             return
         self._seen.add(id(item))
         contents = _contents(item)
-        self._watched.append((item, contents))
+        if contents or not isinstance(item, torch.Tensor):  # a weight that is about to be taken over has not changed
+            self._watched.append((item, contents))
         if depth > 1 and not isinstance(item, torch.Tensor):
             for inner in contents:
                 # A module is looked at when it is called, so that one layer does not answer for the whole model.

@@ -38,8 +38,8 @@ class Awaited(torch.Tensor):
 
 
 def make_plain(tensor: Any) -> None:
-    if tensor.__class__ is Awaited:
-        tensor.__class__ = torch.Tensor
+    if type(tensor) is Awaited:
+        tensor.__class__ = torch.Tensor  # type: ignore[assignment]
 
 
 class Watch:
