@@ -109,6 +109,7 @@ class Runner:
             owner.take_layout(options, dry=True)
         return owner.rehearsal(account, functools.partial(function, *args, **kwargs), (args, kwargs))
 
+    @private.hidden_from_dynamo
     def run(self, function: Callable[..., R], args: Any, kwargs: Any, keep_open: bool = False) -> R:
         if disabled() and self.options.spreads:
             raise UnsupportedError(
@@ -178,6 +179,7 @@ def compile_model(model: torch.nn.Module, options: Options | Runner) -> None:
     runner.place(model)
     reference = weakref.ref(model)
 
+    @private.hidden_from_dynamo
     def call(*args: Any, **kwargs: Any) -> Any:
         return runner.run(private.call_module, (reference(), *args), kwargs)
 

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.utils._foreach_utils
@@ -24,6 +24,7 @@ from partitioner.runtime.layout import Layout
 
 __all__ = ["OpOverload"]
 
+F = TypeVar("F", bound=Callable[..., Any])
 _C: Any = torch._C
 # How PyTorch's refusals begin, when C++ asks for the memory of a tensor that has none.
 NO_POINTER = ("Cannot access data pointer", "The tensor has a non-zero number of elements, but its data")
@@ -222,6 +223,15 @@ def being_traced() -> bool:
     """By TorchScript, `torch.export`, `make_fx` or fake tensors, none of which trains."""
     keys = _C._TorchDispatchModeKey.PROXY, _C._TorchDispatchModeKey.FAKE
     return bool(_C._is_tracing() or torch.compiler.is_exporting() or any(map(_C._get_dispatch_mode, keys)))
+
+
+def hidden_from_dynamo(function: F) -> F:
+    """`torch.compile` breaks its graph there, and leaves alone all that the function calls. This does not import it."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return function
 
 
 @contextlib.contextmanager

@@ -106,6 +106,17 @@ def test_a_mode_underneath_another():
         assert private.being_traced()
 
 
+def test_hidden_from_dynamo():
+    graphs = []
+
+    def inner(x):
+        return x.cos()
+
+    hidden = private.hidden_from_dynamo(lambda x: inner(x.sin()))
+    torch.compile(lambda x: hidden(x) + 1, backend=lambda graph, _: graphs.append(graph.code) or graph)(torch.ones(2))
+    assert graphs and not any("sin" in code or "cos" in code for code in graphs)
+
+
 def test_saved_tensors_hooks():
     assert private.saved_tensors_hooks() is None
     with torch.autograd.graph.saved_tensors_hooks(abs, repr):

@@ -216,3 +216,12 @@ def test_an_encoder_in_evaluation_treats_padding_as_in_eager(cpu):
         return use.step(torch.no_grad()(lambda x: model(x, src_key_padding_mask=padding)))(use.batch().view(2, 4, 16))
 
     check(cpu, "step", script)
+
+
+def test_a_sobol_sequence_is_drawn_inside_a_step(cpu):
+    def script(use):
+        engine = torch.quasirandom.SobolEngine(4, True, seed=1)
+        step = use.step(lambda: (torch.rand(4) + engine.draw(3), torch.quasirandom.SobolEngine(2, True).draw(2)))
+        return step(), step()
+
+    check(cpu, "step", script)

@@ -59,3 +59,34 @@ def test_a_jagged_tensor_is_refused_by_name(cpu):
     step = cpu.compile(lambda x: torch.nested.as_nested_tensor([x * 2, x[:3]], layout=torch.jagged).sin())
     with pytest.raises(partitioner.UnsupportedError, match=r"(?i)nested.*(Pad the batch|plain tensor)"):
         step(torch.ones(4, 2))
+
+
+TRACERS = {
+    "linearize": lambda model, x: func.linearize(model, x)[1](x),
+    "make_fx": lambda model, x: torch.fx.experimental.proxy_tensor.make_fx(model)(x),
+    "torchscript": torch.jit.trace,
+}
+
+
+@pytest.mark.parametrize("name", TRACERS)
+def test_a_tracer_that_would_miss_our_ops_is_refused(cpu, name):
+    trace, x = TRACERS[name], torch.ones(2, 16)
+    for traced in (layers(), torch.sin):
+        with pytest.raises(partitioner.UnsupportedError, match="Trace between steps"):
+            cpu.compile(trace)(traced, x)
+    if name != "torchscript":
+        with pytest.raises(partitioner.UnsupportedError, match="release"):
+            trace(partitioner.place(layers(), "virtual"), x)
+
+
+@every_form
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_torch_compile_around_a_model_or_a_step_that_we_manage(cpu, form, backend):
+    def script(use):
+        torch.compiler.reset()
+        model, x = use.model(layers()), use.batch()
+        train, evaluate = use.trainer(model), torch.compile(model, backend=backend)
+        step = torch.compile(use.step(lambda x: model(x).sum().detach()), backend=backend)
+        return train(), evaluate(x).detach(), train(), evaluate(x).detach(), step(x)
+
+    check(cpu, form, script)

@@ -130,3 +130,10 @@ def test_a_dry_run_leaves_an_optimizers_numbers_and_the_choice_of_device_alone(k
     (got, device), (want, usual) = run(dry=True), run(dry=False)
     assert device == usual
     assert_same(got, want)
+
+
+def test_a_dry_run_leaves_a_lazy_module_lazy():
+    model = nn.LazyLinear(4)
+    with pytest.raises(partitioner.UnsupportedError, match=r"LazyLinear.*Call the model once"):
+        partitioner.compile(lambda x: model(x), device="virtual").dry_run(torch.ones(2, 4))
+    assert model.has_uninitialized_params()

@@ -45,6 +45,7 @@ from partitioner.runtime.virtual import VirtualDevice
 from partitioner.trace import contents, immediate
 from partitioner.trace.dispatch import RECORD_STREAM, dispatch, tensors_in
 from partitioner.trace.entries import entry_of
+from partitioner.trace.foreign import refuse_tracing
 from partitioner.trace.gates import Gates
 from partitioner.trace.guard import Guard
 from partitioner.trace.origins import user_line, users_file
@@ -134,6 +135,7 @@ class Owner:
 
     # A compiled call
 
+    @private.hidden_from_dynamo
     def call(self, account: Account, step: Callable[[], Any], keep_open: bool = False, resumed: bool = False) -> Any:
         """With `keep_open`, an update that comes after the call is planned as part of the same step."""
         if any_in_call():
@@ -401,6 +403,7 @@ class Owner:
             self._refusal = error if self.caller is not None else None
             raise
 
+    @private.hidden_from_dynamo
     def read(self, cell: Cell, layout: Layout, may_map: bool = False) -> torch.Tensor:
         with self._lock:
             if self._dry is not None:
@@ -440,6 +443,8 @@ class Owner:
     def run_outside(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """An op on our tensors between calls, or from another thread. It runs now, under the last budget."""
         known, recorder = facts(op), self.recorder
+        if private.being_traced():
+            refuse_tracing("Call partitioner.release on the model first.")
         if self.device.native.type in known.composite_on:
             return private.decompose(op, args, kwargs)
         if known.view or op is RECORD_STREAM:
@@ -454,6 +459,7 @@ class Owner:
             functools.partial(dispatch, recorder, op, args, kwargs), fallback if may_fall_back else None
         )
 
+    @private.hidden_from_dynamo
     def record(self, action: Callable[[Recorder], Any]) -> Any:
         if self.caller == threading.get_ident():
             with self._lock, private.unrecorded():
@@ -499,6 +505,7 @@ class Owner:
             self._run_all(cells, keep_open)
         return results.hand_over(self.recorder, cells, result)
 
+    @private.hidden_from_dynamo
     def mirror(self, tensor: Managed) -> torch.Tensor:
         with self._lock:
             if self._dry is not None or self._stays_spread(tensor._cell):
@@ -508,6 +515,7 @@ class Owner:
             self.sync([tensor._cell.version])
             return self.recorder.mirrors.plain(tensor)
 
+    @private.hidden_from_dynamo
     def rebind(self, tensor: torch.Tensor, source: torch.Tensor) -> None:
         with self._lock, private.unrecorded():
             undo = self.recorder.ownership.rebind(tensor, source, in_call=self.caller is not None)
@@ -515,14 +523,17 @@ class Owner:
                 self.recorder.journal.add(undo)
                 self.recorder.torn |= isinstance(tensor, torch.nn.Parameter)
 
+    @private.hidden_from_dynamo
     def take_over(self, tensor: torch.Tensor, label: str) -> bool:
         with self._lock:
             return self.recorder.ownership.adopt(tensor, label, weight=isinstance(tensor, torch.nn.Parameter))
 
+    @private.hidden_from_dynamo
     def give_back(self, tensor: Managed) -> None:
         with self._lock, private.unrecorded():
             become(tensor, self.recorder.ownership.lent_view(tensor))
 
+    @private.hidden_from_dynamo
     def state_entry(self, tensor: Managed) -> torch.Tensor:
         """What a state dict holds for one of our tensors. One that is divided among processes is gathered now."""
         job = self.executor.job

@@ -62,6 +62,7 @@ def rows() -> list[Patch]:
         # Memory that is used without an op
         *_rows(IN_CALL, tensor, "numpy tolist __repr__ __deepcopy__ __reduce_ex__ __dlpack__", readers.plain_reader),
         *_rows(IN_CALL, tensor, "data_ptr untyped_storage apply_ map_", readers.plain_reader),
+        *_rows(IN_CALL, torch.quasirandom.SobolEngine, "__init__ draw fast_forward reset", readers.unrecorded_call),
         *_rows(FUNCTION, torch, "tensor as_tensor asarray", readers.from_data),
         *_rows(FUNCTION, tensor, "new_tensor", readers.from_data),
         *_rows(FUNCTION, torch, f"tensor_split ctc_loss {private.PACKING}", readers.real_sizes),

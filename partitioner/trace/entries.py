@@ -31,6 +31,7 @@ class Entry(Wrapper):
     _memory: torch.Tensor  # the mirror, once its address is known outside
 
     @classmethod
+    @private.hidden_from_dynamo
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return run(op, args, kwargs or {})
 

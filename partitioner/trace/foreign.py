@@ -35,6 +35,13 @@ def refuse_higher_order(name: str) -> NoReturn:
     )
 
 
+def refuse_tracing(way_out: str = "Trace between steps; for a model, before it is placed or compiled.") -> NoReturn:
+    raise UnsupportedError(
+        f"{user_line()} traces ops that partitioner records, which the tracer would not see. torch.func.linearize, "
+        f"make_fx, torch.export and fake tensors all trace, where torch.func.jvp does not. {way_out}"
+    )
+
+
 def triton_launcher(gates: Any, original: Any, kernel: Any, grid: Any) -> Any:
     def record(*args: Any, **kwargs: Any) -> None:
         launcher = original(kernel, _frozen(grid))

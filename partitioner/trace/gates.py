@@ -21,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 from partitioner.passes.ir import Phase
 from partitioner.passes.ops import KNOWN, facts
 from partitioner.runtime import private
+from partitioner.runtime.errors import UnsupportedError
 from partitioner.trace import entries, foreign, recurrent
 from partitioner.trace.dispatch import dispatch, tensors_in, view
 from partitioner.trace.entries import Entry
@@ -88,6 +89,8 @@ class _Functions(TorchFunctionMode):
         kwargs = kwargs or {}
         if self.gates.forked:
             return func(*args, **kwargs)
+        if private.being_traced():
+            foreign.refuse_tracing()
         self.recorder.device.leave_side_stream()
         for tensor in tensors_in(args, kwargs):
             if id(tensor) not in self.recorder.parameters and is_parameter(tensor):
@@ -156,6 +159,13 @@ class Gates:
 
     def _enter_module(self, module: torch.nn.Module) -> None:
         recorder = self.recorder
+        if private.being_traced():
+            foreign.refuse_tracing()
+        if recorder.dry and any(map(is_lazy, module.parameters(recurse=False))):
+            raise UnsupportedError(
+                f"a {type(module).__name__} gets its shapes and values at its first call, and dry_run must change "
+                "nothing. Call the model once before it."
+            )
         outermost = not recorder.origins.stack and not private.in_backward()
         if outermost and recorder.tape.units[-1].phase is not Phase.FORWARD:
             recorder.tape.start_unit()

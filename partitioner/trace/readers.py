@@ -26,6 +26,15 @@ def plain_reader(gates: Gates, original: Any, tensor: torch.Tensor, *args: Any, 
         return original(tensor, *args, **kwargs)
 
 
+def unrecorded_call(gates: Gates, original: Any, *args: Any, **kwargs: Any) -> Any:
+    """For PyTorch's own code that works on CPU tensors through their pointers."""
+    with gates.lock:
+        gates.recorder.keeper.finish_all()
+        gates.recorder.ownership.forget_all()
+    with private.no_modes():
+        return original(*args, **kwargs)
+
+
 def from_data(gates: Gates, original: Any, *args: Any, **kwargs: Any) -> Any:
     """PyTorch reads the tensors in a list with every mode off."""
     args = tuple(with_values(gates, arg) if isinstance(arg, list | tuple) else arg for arg in args)

@@ -82,6 +82,7 @@ class Managed(Wrapper):
     _layout: Layout
 
     @classmethod
+    @private.hidden_from_dynamo
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if any(issubclass(kind, Wrapper) and not issubclass(kind, Managed) for kind in types):
             return NotImplemented
