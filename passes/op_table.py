@@ -242,10 +242,12 @@ _row(aten._thnn_fused_gru_cell_backward, fake=shapes.gru_cell_backward, **_BARE)
 # Checks that a script can catch where they happen. A factorization with `check_errors=True` is one too.
 _row(
     aten._linalg_check_errors, aten._linalg_svd, aten._linalg_eigh, aten.linalg_eig, aten._linalg_eigvals,
-    aten.linalg_pinv, aten.linalg_ldl_solve, aten.cholesky, aten.cholesky_inverse, aten.triangular_solve, aten.histc,
+    aten.linalg_pinv, aten.linalg_ldl_solve, aten.cholesky_inverse, aten.triangular_solve, aten.histc,
     aten.normal.Tensor_Tensor, aten.normal.float_Tensor, aten.segment_reduce,
     aten.fake_quantize_per_channel_affine_cachemask, checks_values=True,
 )  # fmt: skip
+if hasattr(aten, "cholesky"):  # until PyTorch 2.14
+    _row(aten.cholesky, checks_values=True)
 
 # Tables
 _row(aten.embedding.default, traffic=Traffic.LOOKUP, tiles=Tiles.TABLE, shards=Shards.LOOKUP, **_COPIES)
