@@ -38,7 +38,7 @@ CHECKPOINTS = {
         "context_fn": functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
     },
     "other_masks": lambda _: {"preserve_rng_state": False},
-    "debug": lambda _: {"debug": True},
+    "unchecked": lambda _: {"determinism_check": "none"},
 }
 
 

@@ -137,3 +137,11 @@ def test_a_dry_run_leaves_a_lazy_module_lazy():
     with pytest.raises(partitioner.UnsupportedError, match=r"LazyLinear.*Call the model once"):
         partitioner.compile(lambda x: model(x), device="virtual").dry_run(torch.ones(2, 4))
     assert model.has_uninitialized_params()
+
+
+def test_a_dry_run_undoes_a_resize():
+    model = nn.Module()
+    model.register_buffer("seen", torch.ones(2))
+    partitioner.place(model, "virtual")
+    partitioner.compile(lambda: model.seen.resize_(400).zero_().sum(), device="virtual").dry_run()
+    assert model.seen.tolist() == [1, 1]

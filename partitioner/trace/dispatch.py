@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from typing import Any
 
@@ -235,6 +236,8 @@ def _resize(recorder: Recorder, tensor: torch.Tensor, layout: Layout) -> None:
             immediate.settled(recorder, tensor).resize_(layout.shape).as_strided_(layout.shape, layout.stride)
         return
     cell = tensor._cell
+    if cell.lasting:
+        recorder.journal.add(functools.partial(repoint, tensor, cell, tensor._layout))
     if cell.loan is None and layout.end_bytes > cell.version.value.exact.nbytes:
         recorder.lossy.make_exact(cell)
         old = Layout.flat(layout.dtype, cell.version.nbytes)
@@ -242,8 +245,10 @@ def _resize(recorder: Recorder, tensor: torch.Tensor, layout: Layout) -> None:
         grown = dispatch(recorder, aten.empty.memory_format, (size,), {"dtype": layout.dtype, "device": tensor.device})
         if old.numel:
             dispatch(recorder, aten.copy_.default, (wrap(grown._cell, old), wrap(cell, old)), {})
-        cell.version = grown._cell.version  # every view of the storage follows
+        before, cell.version = cell.version, grown._cell.version  # every view of the storage follows
         cell.version.cell = weakref.ref(cell)
+        if cell.lasting:
+            recorder.journal.save_version(cell, before)
     repoint(tensor, cell, layout)
 
 
