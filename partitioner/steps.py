@@ -13,6 +13,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
 
+from partitioner import module_calls
 from partitioner.driver import patch_table, placing
 from partitioner.driver.account import Account
 from partitioner.driver.owner import OWNERS, Owner, any_in_call, owner_of
@@ -122,6 +123,16 @@ class Runner:
         result: R = owner.call(account, functools.partial(function, *args, **kwargs), keep_open)
         return result
 
+    def run_model(self, model: torch.nn.Module, args: Any, kwargs: Any) -> Any:
+        return self.run(private.call_module, (model, *args), kwargs)
+
+    def run_part(self, part: torch.nn.Module, args: Any, kwargs: Any) -> Any:
+        """A part of a compiled model may be called by itself, as in `model.encoder(x)`."""
+        # A step may be waiting for this thread, and a part that has been released is the user's again.
+        if self.owner is None or self.owner.caller or not any(isinstance(p, Managed) for p in part.parameters()):
+            return private.call_module(part, *args, **kwargs)
+        return self.run_model(part, args, kwargs)
+
 
 class CompiledStep(Generic[P, R]):
     """A step that runs inside a budget."""
@@ -179,17 +190,16 @@ def compile_model(model: torch.nn.Module, options: Options | Runner) -> None:
     runner.place(model)
     reference = weakref.ref(model)
 
-    @private.hidden_from_dynamo
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return runner.run(private.call_module, (reference(), *args), kwargs)
-
     def get_state() -> Any:
         owner = reference()
         assert owner is not None
         return {name: item for name, item in type(owner).__getstate__(owner).items() if name not in ours}
 
     ours = [*runner.show_on(model), "__getstate__", "_partitioner_names", private.CALL_OVERRIDE]
-    vars(model).update({"__getstate__": get_state, "_partitioner_names": ours, private.CALL_OVERRIDE: call})
+    vars(model).update({"__getstate__": get_state, "_partitioner_names": ours})
+    module_calls.route(model, runner.run_model)
+    for part in list(model.modules())[1:]:
+        module_calls.route(part, runner.run_part, yields=True)
 
 
 def compile_class(kind: type[M], options: Options) -> type[M]:

@@ -499,6 +499,12 @@ def wrap_optimizer_steps(kind: type, wrap: Callable[[Any], Any]) -> None:
 CALL_OVERRIDE = "_compiled_call_impl"  # a module calls this attribute if it is set, and never pickles it
 
 
+def override_call(module: torch.nn.Module, call: Callable[..., Any]) -> None:
+    """TorchScript is told to pass over the attribute, whose type it could not infer."""
+    ignored = {*getattr(module, "__jit_ignored_attributes__", ()), CALL_OVERRIDE}
+    vars(module).update({CALL_OVERRIDE: call, "__jit_ignored_attributes__": sorted(ignored)})
+
+
 def call_module(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
     """Run a module's hooks and forward, past `CALL_OVERRIDE`."""
     return module._call_impl(*args, **kwargs)

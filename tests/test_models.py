@@ -122,6 +122,38 @@ def test_a_compiled_part_of_a_larger_model(target):
     check_like_eager(target, run)
 
 
+def test_parts_that_are_called_by_themselves_keep_the_models_budget(target):
+    def run(wrap):
+        model = wrap(target.model(mlp(3)))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(2):
+            x, y = target.batch()
+            for part in model:
+                x = part(x)
+            nn.functional.cross_entropy(x, y).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return model.state_dict()
+
+    check_like_eager(target, run)
+
+
+@pytest.mark.parametrize("part", [False, True])
+def test_a_copy_of_a_module_that_copies_all_its_attributes_runs_its_own_weights(cpu, part):
+    x = torch.ones(1, 2)
+    for module in (nn.GRU(2, 2), nn.utils.parametrizations.weight_norm(nn.Linear(2, 2, bias=False))):
+        cpu.compile(nn.Sequential(module) if part else module)
+        copied = copy.deepcopy(module)
+        for param in copied.parameters():
+            param.data.fill_(0 if param.shape != (2, 2) or isinstance(module, nn.GRU) else 1)
+        assert module(x)[0].any() and not copied(x)[0].any()
+    model = cpu.compile(nn.Sequential(nn.GRU(2, 2)) if part else nn.GRU(2, 2))
+    want, pickled, scripted = model(x)[0], pickle.dumps(model), torch.jit.script(cpu.compile(mlp(1, 2)))
+    del model
+    assert torch.equal(pickle.loads(pickled)(x)[0], want) and b"partitioner" not in pickled
+    assert scripted(x).shape == (1, 10)
+
+
 def test_the_model_stays_what_it_was(tmp_path):
     model = mlp(2)
     keys, x = list(model.state_dict()), torch.randn(4, 64)

@@ -357,8 +357,8 @@ def test_wrap_optimizer_steps():
 
 def test_call_module():
     module = torch.nn.Identity()
-    setattr(module, private.CALL_OVERRIDE, lambda x: private.call_module(module, x) + 1)
-    assert module(1) == 2
+    private.override_call(module, lambda x: private.call_module(module, x) + 1)
+    assert module(1) == 2 and torch.jit.script(module).forward(torch.ones(())) == 1
 
 
 def test_takes_loss_scale():

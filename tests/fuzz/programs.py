@@ -84,8 +84,9 @@ def generate(seed):
         *some("after_update", lines.EDITS, 0, 2),
         *some("between", lines.BETWEEN, 0, 3),
     )
-    if any("share_memory" in line for _, line in chosen):  # in eager that frees the memory under a numpy array
-        chosen = tuple((section, line) for section, line in chosen if not line.endswith(".numpy())"))
+    if any("share_memory" in line for _, line in chosen):
+        # Eager itself then frees the memory under a numpy array, and crashes when an observer resizes its buffers.
+        chosen = tuple(item for item in chosen if not (item[1].endswith(".numpy())") or "observer" in item[1]))
     # Eager's fused AdamW walks a weight's memory as if it had no gaps, so its result there is no reference.
     fields["gap"] = 0 if "fused" in fields["optimizers"] else 1
     device, entry = "virtual" if seed % 3 else "cpu", rng.choice(["step", "step", "placed", "model"])
