@@ -86,9 +86,10 @@ class Runner:
         return self.owner
 
     def place(self, model: torch.nn.Module) -> None:
-        owner = self.find_device(list(model.parameters()), any_gpu=True)
-        account = self.account or owner.open_account(self.options, self.stats, self._publish)
+        self.find_device(list(model.parameters()), any_gpu=True)
+        owner, account = self.open()
         placing.place(model, owner, limits=account.limits)
+        owner.use(account)  # a checkpoint may be loaded, or an optimizer's closure run, before the first call
 
     def open(self, tensors: Any = ()) -> tuple[Owner, Account]:
         owner = self.find_device(tensors)

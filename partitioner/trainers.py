@@ -54,12 +54,6 @@ def _check_device(runner: Runner, device: torch.device, processes: int, fix: str
         raise UnsupportedError(f"the trainer runs on {device}, and device={runner.options.device!r} means {reported}.")
 
 
-def _compile_model(model: torch.nn.Module, runner: Runner) -> None:
-    compile_model(model, runner)
-    owner, account = runner.open()
-    owner.use(account)  # a checkpoint may be loaded, or an optimizer stepped, before the first call
-
-
 def _attach_hugging_face(trainer: Any, runner: Runner) -> None:
     for name, enabled in (("DeepSpeed", trainer.is_deepspeed_enabled), ("FSDP", trainer.is_fsdp_enabled)):
         if enabled:
@@ -76,14 +70,14 @@ def _attach_hugging_face(trainer: Any, runner: Runner) -> None:
     # Besides the model, a trainer may hold a reference, reward or teacher model.
     for model in {id(item): item for item in vars(trainer).values() if isinstance(item, torch.nn.Module)}.values():
         if next(model.parameters(), None) is not None:
-            _compile_model(model, runner)
+            compile_model(model, runner)
     _compile_method(trainer, "training_step", runner, keep_open=True)  # clipping and the update follow it
     _compile_method(trainer, "prediction_step", runner)
     make_model = trainer.call_model_init
 
     def call_model_init(*args: Any, **kwargs: Any) -> Any:
         model = make_model(*args, **kwargs)
-        _compile_model(model, runner)
+        compile_model(model, runner)
         return model
 
     trainer.call_model_init = call_model_init
@@ -101,7 +95,7 @@ def _attach_lightning(trainer: Any, runner: Runner, lightning: Any) -> None:
     move = strategy.model_to_device
 
     def model_to_device() -> None:
-        _compile_model(strategy.lightning_module, runner)
+        compile_model(strategy.lightning_module, runner)
         move()  # nothing is left to move, but the module learns its device
 
     strategy.model_to_device = model_to_device

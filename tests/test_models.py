@@ -138,6 +138,12 @@ def test_parts_that_are_called_by_themselves_keep_the_models_budget(target):
     check_like_eager(target, run)
 
 
+def test_an_optimizers_closure_runs_under_the_models_budget_from_the_first_step(cpu):
+    model = cpu.compile(mlp(4), 60_000)
+    torch.optim.SGD(model.parameters()).step(lambda: model(torch.ones(8, 64)).sum().backward())
+    cpu.check_peak(model, 60_000)
+
+
 @pytest.mark.parametrize("part", [False, True])
 def test_a_copy_of_a_module_that_copies_all_its_attributes_runs_its_own_weights(cpu, part):
     x = torch.ones(1, 2)
