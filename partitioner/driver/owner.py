@@ -537,8 +537,9 @@ class Owner:
     def state_entry(self, tensor: Managed) -> torch.Tensor:
         """What a state dict holds for one of our tensors. One that is divided among processes is gathered now."""
         job = self.executor.job
-        divided = job is not None and job.mesh.data < job.mesh.world
-        if divided or self._dry is not None or tensor._cell.loan is not None:
+        if job is not None and job.mesh.data < job.mesh.world:
+            return self.read(tensor._cell, tensor._layout, may_map=True)
+        if self._dry is not None or tensor._cell.loan is not None:
             return self.mirror(tensor)
         with private.unrecorded():
             return entry_of(tensor)

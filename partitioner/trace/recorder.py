@@ -322,7 +322,7 @@ class Recorder:
     def _after_write(self, cell: Cell) -> None:
         if cell.shared_with_numpy:
             self.keeper.finish_all()
-        elif cell.mirrored:
+        elif cell.mirrored and not self.staging:  # other processes may have no mirror, and so would not join a sync
             self.mirrors.refresh([cell])
 
     def _draw(
