@@ -1,5 +1,6 @@
 """Budgets that are too small, options that are wrong, and steps that fail."""
 
+import _signal
 import copy
 import os
 import pickle
@@ -195,7 +196,7 @@ def test_ctrl_c_at_any_moment_leaves_a_whole_update_or_none():
         if frame.f_code.co_filename.startswith(package):
             countdown[0] -= 1
             if countdown[0] == 0:
-                signal.getsignal(signal.SIGINT)(signal.SIGINT, frame)
+                _signal.getsignal(signal.SIGINT)(signal.SIGINT, frame)  # the one that a real signal would reach
 
     def run(calls):
         countdown[0] = calls
