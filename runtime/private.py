@@ -67,6 +67,12 @@ def set_data(tensor: torch.Tensor, source: torch.Tensor) -> None:
     _C.TensorBase.data.__set__(tensor, source)
 
 
+def can_set_data(tensor: torch.Tensor, source: torch.Tensor) -> bool:
+    """It can between the CPU and CUDA, but not between all kinds of device."""
+    with no_modes(), _C._DisableTorchDispatch():
+        return tensor.device.type == source.device.type or torch._has_compatible_shallow_copy_type(tensor, source)
+
+
 def dispatches(kind: type[torch.Tensor]) -> bool:
     """Whether a class has a `__torch_dispatch__` of its own."""
     return kind.__torch_dispatch__ is not _C._disabled_torch_dispatch_impl

@@ -57,6 +57,8 @@ def layers():
 
 def check(target, form, script):
     """`script(use)` gives eager's results. With a step compiled, it does so under the smallest budget too."""
+    if target.device.type == "other":
+        pytest.skip("that device's tensors only wrap the CPU's, so eager cannot rebind or copy them")
 
     def attempt(budget):
         gc.collect()

@@ -162,7 +162,8 @@ def test_set_data():
         private.make_wrapper(Wrapper, layout, torch.device("cpu")) for layout in (LAYOUT, LAYOUT._replace(shape=(1, 3)))
     )
     private.set_data(wrapper, other)
-    assert wrapper.shape == (1, 3)
+    assert wrapper.shape == (1, 3) and private.can_set_data(wrapper, torch.ones(1))
+    assert not private.can_set_data(wrapper, torch.ones(1, device="meta"))
 
 
 def test_swap():

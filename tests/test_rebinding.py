@@ -53,9 +53,6 @@ EDITS = [
 @pytest.mark.parametrize("inside", [False, True], ids=["between", "inside"])
 @pytest.mark.parametrize("edit", EDITS)
 def test_rebinding(target, form, edit, inside):
-    if target.device.type == "other":
-        pytest.skip("that device's tensors are a subclass, so eager cannot rebind them")
-
     def script(use):
         model = use.model(layers())
         averages = [torch.randn(p.shape).to(use.device) for p in model.parameters()]

@@ -123,6 +123,16 @@ def test_a_handler_sees_a_whole_update_and_may_save_it(cpu, form, number, tmp_pa
     assert_same(saved.state_dict(), model.state_dict())
 
 
+def test_a_handler_in_the_middle_of_a_step_sees_its_writes_to_plain_tensors(cpu):
+    norm, seen = torch.nn.BatchNorm1d(2), []
+    before = signal.signal(signal.SIGUSR1, lambda *_: seen.append(norm.running_mean.tolist()))
+    try:
+        cpu.compile(lambda x: (norm(x), signal.raise_signal(signal.SIGUSR1), norm(x)))(torch.full((4, 2), 10.0))
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert seen == [[1, 1]]
+
+
 def test_a_handler_that_is_set_inside_a_step_waits_too(cpu):
     model, seen = layers(), []
     optimizer = ByHand(model.parameters(), signal.SIGUSR1)

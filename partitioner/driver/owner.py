@@ -88,7 +88,7 @@ class Owner:
         self.executor = JobExecutor(self.recorder)
         self.optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self.caller: int | None = None  # the thread whose call is in progress
-        self._lock = Guard(self._is_whole)
+        self._lock = Guard(self._is_whole, self._settle_plain_tensors)
         self._caches = Caches(device, self.recorder.shapes)
         self._trials, self._pinned = KernelTrials(device), PinnedWatch(device.pool)
         self._stray = self.open_account(parse_options(), Stats(), lambda plan: None)  # for ops between steps
@@ -117,6 +117,13 @@ class Owner:
     def _is_whole(self) -> bool:
         """Whether a signal's handler may run. Under a layout what it reads would involve the other processes."""
         return self.caller is None or not (self.recorder.torn or self.recorder.staging)
+
+    def _settle_plain_tensors(self) -> None:
+        """A handler's ops are not recorded, so it would find such as batch norm's statistics still to be written."""
+        with self._lock:
+            if self.caller is not None and self._dry is None and self.recorder.ownership.awaited(only_writes=False):
+                self.finish_all()
+                self.recorder.ownership.forget_all()
 
     def use(self, account: Account) -> None:
         """Make this the last budget, which covers whatever happens to our tensors outside a call."""

@@ -21,7 +21,7 @@ from partitioner.trace.storage import Version
 from partitioner.trace.tensor import Managed, Wrapper, dress, read, wrap
 from partitioner.trace.turning import become
 
-_CPU = torch.device("cpu")
+_CPU, _COPY = torch.device("cpu"), torch.ops.aten.copy_.default
 _PICKLED: weakref.WeakKeyDictionary[Version, weakref.ref[torch.UntypedStorage]] = weakref.WeakKeyDictionary()
 
 
@@ -124,15 +124,19 @@ def run(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     written = [tensor for tensor in written_tensors(known, args, kwargs) if isinstance(tensor, Entry)]
     device = written[0]._source.device if written else _device_among(tensors, kwargs.get("device"))
     entries: dict[int, Entry] = {}
+    # Between steps, work on the user's own tensors is no business of the budget.
+    plain = not (written or private.recording() or any(isinstance(tensor, Managed) for tensor in tensors))
 
     def operand(leaf: Any) -> Any:
         if isinstance(leaf, Entry):
+            if plain:
+                return leaf._values() if device is None or op is _COPY else leaf._values().to(device)
             if leaf._source.device == device:
                 entries[id(leaf._source)] = leaf
                 return leaf._source
             leaf = leaf._values()
         follows = written and isinstance(leaf, torch.Tensor) and leaf.is_cpu and leaf.dim()
-        return leaf.to(device) if follows and op is not torch.ops.aten.copy_.default else leaf
+        return leaf.to(device) if follows and op is not _COPY else leaf
 
     result = op(*map_leaves(operand, args), **{name: map_leaves(operand, arg) for name, arg in kwargs.items()})
     for entry in written:

@@ -19,8 +19,8 @@ _SIGNALS = tuple(map(int, signal.valid_signals()))
 class Guard:
     """A handler in the middle of recording an op, of a schedule or of an update would lose tensors, or see half."""
 
-    def __init__(self, is_whole: Callable[[], bool]) -> None:
-        self._is_whole = is_whole
+    def __init__(self, is_whole: Callable[[], bool], before_handler: Callable[[], None]) -> None:
+        self._is_whole, self._before_handler = is_whole, before_handler
         self._lock = threading.RLock()
         self._main = threading.main_thread().ident
         self._depth = 0  # of the main thread, which is the one that runs signal handlers
@@ -80,7 +80,10 @@ class Guard:
         handler = self._waiting.pop(number)
         try:
             with private.no_modes():
-                handler(number, frame or sys._getframe(1))
+                try:
+                    self._before_handler()
+                finally:
+                    handler(number, frame or sys._getframe(1))
         finally:
             if self._waiting:
                 self._run_waiting(frame)

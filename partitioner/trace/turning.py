@@ -18,7 +18,7 @@ from partitioner.trace.tensor import Managed, managed_class, plain_class, point
 
 def become(tensor: torch.Tensor, other: torch.Tensor, label: str = "") -> None:
     """`tensor.data = other`, where either may be a wrapper. A tensor of ours is then ours for good."""
-    if tensor.is_meta or other.is_meta:
+    if tensor.is_meta or other.is_meta or not private.can_set_data(tensor, other):
         return exchange(tensor, other, label)
     kind = plain_class(tensor)
     with private.no_modes():
@@ -31,7 +31,7 @@ def become(tensor: torch.Tensor, other: torch.Tensor, label: str = "") -> None:
 
 
 def exchange(tensor: torch.Tensor, other: torch.Tensor, label: str = "") -> None:
-    """Swap what two Python objects stand for, where `.data` cannot: to or from `meta`, or for another `grad_fn`.
+    """Swap what two Python objects stand for, where `.data` cannot: for `meta`, a rare device or a new `grad_fn`.
 
     What `tensor` carries is copied over. References from C++ do not follow, as they do not after `Module.to_empty`.
     """

@@ -87,7 +87,9 @@ def generate(seed):
     if any("share_memory" in line for _, line in chosen):
         # Eager itself then frees the memory under a numpy array, and crashes when an observer resizes its buffers.
         chosen = tuple(item for item in chosen if not (item[1].endswith(".numpy())") or "observer" in item[1]))
-    # Eager's fused AdamW walks a weight's memory as if it had no gaps, so its result there is no reference.
+    # Eager's fused AdamW walks memory as if a weight had no gaps, and its state's strides. It is no reference there.
     fields["gap"] = 0 if "fused" in fields["optimizers"] else 1
+    if not fields["gap"]:
+        chosen = tuple(item for item in chosen if not (".data.t()" in item[1] or "conv.to(" in item[1]))
     device, entry = "virtual" if seed % 3 else "cpu", rng.choice(["step", "step", "placed", "model"])
     return Program(fields, chosen, device, entry, rng.choice([None, 1 << 16, 1 << 20]) if seed % 3 else None)
