@@ -111,6 +111,15 @@ def version_watcher(tensor: torch.Tensor) -> torch.Tensor:
     return watcher
 
 
+def shares_version(tensor: torch.Tensor, others: Sequence[torch.Tensor]) -> bool:
+    """Whether any of them has its version counter."""
+    before = tensor._version
+    alike = [other for other in others if not other.is_inference() and other._version == before]
+    with torch.autograd._unsafe_preserve_version_counter(tensor):  # type: ignore[attr-defined]
+        torch.autograd.graph.increment_version(tensor)
+        return any(other._version != before for other in alike)
+
+
 def has_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks) or tensor.retains_grad
 

@@ -12,10 +12,11 @@ from fuzz import programs, trials
 from partitioner import Layout
 from support import slow
 
+FOUND = (79, 84, 378, 1131, 1283)  # these have shown faults
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-@pytest.mark.parametrize("seed", [*range(6), *map(slow, range(6, 40))])
+@pytest.mark.parametrize("seed", [*range(6), *map(slow, [*range(6, 40), *FOUND])])
 def test_a_random_script_trains_as_in_eager_inside_three_budgets(seed):
     program, verdict = trials.check(seed)
     assert verdict.kind == "ok", f"{verdict}\n{program}"

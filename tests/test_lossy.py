@@ -52,9 +52,9 @@ def weights(*blocks):
 @pytest.mark.parametrize(("name", "options"), [("AdamW", ADAM), ("SGD", {"lr": 0.1, "momentum": 0.9})])
 @pytest.mark.parametrize("budget", [AMPLE, 100_000])
 def test_state8_trains_as_the_8_bit_optimizer_does_in_every_tier(tiered, small_pieces, name, options, budget):
-    budget += tiered.fixed_bytes()
     want, _, step = setup(tiered, getattr(optim, f"{name}8bit"), **options)
     run(tiered, step, 4)
+    budget += tiered.fixed_bytes()  # with what the eager run has left
     model, optimizer, step = setup(tiered, getattr(torch.optim, name), **options)
     step = tiered.compile(step, budget, keep={"state8"}, verify=budget > AMPLE // 2)
     run(tiered, step, 4)

@@ -73,8 +73,8 @@ def test_32_bit_equals_torch_and_8_bit_is_near(cpu, name, options):
 )  # fmt: skip
 @pytest.mark.parametrize("budget", [1 << 20, 40_000])
 def test_compiled_they_train_as_they_do_alone(tiered, small_pieces, kind, dtype, options, budget):
-    budget += tiered.fixed_bytes()
     want, _, _ = train(tiered, kind, dtype=dtype, steps=3, **options)
+    budget += tiered.fixed_bytes()  # with what the eager run has left
     got, _, step = train(tiered, kind, lambda step: tiered.compile(step, budget), dtype, steps=3, **options)
     start, _, _ = train(tiered, kind, dtype=dtype, steps=0, **options)
     assert distance(got, want) < (1e-3 if dtype is torch.float32 else 0.1) * distance(start, want)

@@ -96,6 +96,8 @@ def test_version_watcher():
     tensor = torch.ones(2)
     watcher = private.version_watcher(tensor)
     assert (private.version(tensor.add_(1)), private.version(watcher), private.aliases(tensor)) == (1, 1, 0)
+    assert private.shares_version(watcher, [tensor]) and not private.shares_version(watcher, [tensor.data.add_(1)])
+    assert private.version(tensor) == 1
 
 
 def test_a_mode_underneath_another():

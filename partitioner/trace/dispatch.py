@@ -207,10 +207,10 @@ def _reshape_in_place(recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs
     tensor = args[0]
     name = facts(op).name
     if not isinstance(tensor, Managed):
+        recorder.ownership.stop_watching(tensor)  # its version moves, though nothing is written
         if name == "set_" and isinstance(args[-1], Managed):
             recorder.keeper.rebind(tensor, args[-1])
             return tensor
-        recorder.ownership.stop_watching(tensor)  # its version moves, though nothing is written
         if name.startswith("resize"):  # it may move the memory
             immediate.settled(recorder, tensor)
         with recorder.ownership.watch.opened():
@@ -236,8 +236,6 @@ def _resize(recorder: Recorder, tensor: torch.Tensor, layout: Layout) -> None:
             immediate.settled(recorder, tensor).resize_(layout.shape).as_strided_(layout.shape, layout.stride)
         return
     cell = tensor._cell
-    if cell.lasting:
-        recorder.journal.add(functools.partial(repoint, tensor, cell, tensor._layout))
     if cell.loan is None and layout.end_bytes > cell.version.value.exact.nbytes:
         recorder.lossy.make_exact(cell)
         old = Layout.flat(layout.dtype, cell.version.nbytes)
@@ -249,6 +247,8 @@ def _resize(recorder: Recorder, tensor: torch.Tensor, layout: Layout) -> None:
         cell.version.cell = weakref.ref(cell)
         if cell.lasting:
             recorder.journal.save_version(cell, before)
+    if cell.lasting:  # after the ops, so that whatever cancels them undoes this too
+        recorder.journal.add(functools.partial(repoint, tensor, cell, tensor._layout))
     repoint(tensor, cell, layout)
 
 

@@ -8,6 +8,7 @@ the tape has yet to write.
 from __future__ import annotations
 
 import contextlib
+import gc
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -94,6 +95,9 @@ class Watch:
         for cell, (watcher, version, writes, line) in list(self._read.items()):
             if cell.writes == writes and private.version(watcher) != version:
                 del self._read[cell]
+                # A tensor that was rebound keeps its counter, so the step's own write to it may be what we see.
+                if private.shares_version(watcher, [t for t in gc.get_objects() if issubclass(type(t), Managed)]):
+                    continue
                 raise UnsupportedError(
                     f"another thread wrote to a tensor after {line} had used it, and before that op had run. Hand work "
                     "over through a queue, an event or a future, or give the step a clone of the tensor."

@@ -94,7 +94,7 @@ def difference(program, got, want):
 
 def trial(program, want, budget):
     """Under this budget, or the one that BudgetError leads to."""
-    for _ in range(12):
+    for _ in range(50):
         try:
             got, peak, host_peak = compiled(program, budget)
         except partitioner.BudgetError as error:
