@@ -51,7 +51,7 @@ FORWARD = [
     "v = torch.zeros(B, D); v[:, : D // 2] = {a}[:, D // 2 :]; v[:, D // 2 :] += {b}[:, : D // 2]; {a} = v",
     "v = torch.empty(0); torch.mul(x, 0.3, out=v); {a} = {b} + v",
     "v = x.clone(); w = v[:2]; v.data = v * 2; w.add_(1); {a} = {b} + v * 0.1 + w.mean()",
-    "{a} = {b}.clone(); {a}.addmm_({b}, self.lin[{k}].weight, beta=0.5)",
+    "{a} = {b}.clone().addmm_({b}, self.lin[{k}].weight, beta=0.5)",
     "{a}.mul_(0.9)",
     # buffers and attributes
     "self.mean.mul_(0.9).add_({b}.detach().mean(0), alpha=0.1); {a} = {b} - self.mean",
