@@ -12,7 +12,7 @@ from fuzz import programs, trials
 from partitioner import Layout
 from support import slow
 
-FOUND = (79, 84, 378, 1131, 1283)  # these have shown faults
+FOUND = (79, 84, 378, 1131, 1283, 1437)  # these have shown faults
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 

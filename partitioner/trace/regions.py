@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import itertools
 import operator
 import types
@@ -36,7 +37,7 @@ class Region:
     def on_module(self, module: torch.nn.Module) -> None:
         self._seen.discard(id(module))  # it may have been reached with less depth to go
         self._watch(module, MAX_DEPTH)
-        self._watch(type(module).forward, 1)
+        self._watch(inspect.getattr_static(type(module), "forward"), 1)
 
     def on_op(self, cells: Sequence[Cell], written: Iterable[int], made: Iterable[Version]) -> None:
         for cell in cells:

@@ -15,7 +15,7 @@ from fuzz.programs import PLAIN, generate
 
 AMPLE = 1 << 30
 TOO_SMALL = 64  # times less than the ample peak. BudgetError then leads to the smallest budget.
-TOLERANCE = 2e-5
+TOLERANCE = 5e-5  # eager's own float32 norm of a large gradient is off by 3e-5
 NOISE_MARGIN = 20  # a larger difference passes if a change in the weights' last digit makes a twentieth of it
 
 
