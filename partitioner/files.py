@@ -6,6 +6,8 @@ import contextlib
 import difflib
 import json
 import os
+import stat
+import sys
 import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -48,9 +50,14 @@ def replacing(path: Path, durable: bool = False) -> Iterator[Path]:
     draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
+        # From the start, so that nobody can open what is to replace a private file.
+        mode = stat.S_IMODE(target.stat().st_mode) if target.is_file() else None
+        draft.touch(0o666 if mode is None else mode | stat.S_IWUSR, exist_ok=False)
         yield draft
         if durable:
             _flush(draft)
+        if mode is not None and mode != stat.S_IMODE(draft.stat().st_mode):
+            draft.chmod(mode)
         draft.replace(target)
         if durable and os.name == "posix":
             _flush(target.parent)
@@ -59,6 +66,21 @@ def replacing(path: Path, durable: bool = False) -> Iterator[Path]:
     finally:
         if os.path.lexists(draft):
             draft.unlink()
+
+
+@contextlib.contextmanager
+def unmasked() -> Iterator[None]:
+    """`torch.save` hides a full disk, or Ctrl-C, behind the error that it gets from closing its archive."""
+    handled = sys.exception()
+    try:
+        yield
+    except RuntimeError as error:
+        cause: BaseException | None = error
+        while isinstance(cause, RuntimeError) and cause is not handled:
+            cause = cause.__context__
+        if cause is not handled and isinstance(cause, OSError | KeyboardInterrupt | SystemExit):
+            raise cause from None
+        raise
 
 
 def _flush(path: Path) -> None:

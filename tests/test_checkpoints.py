@@ -52,7 +52,7 @@ def test_a_run_passes_from_layout_to_layout(tmp_path):
     torch.testing.assert_close(ours["model"], theirs["model"], rtol=1e-4, atol=2e-5)
     torch.testing.assert_close(ours["optimizer"]["state"], theirs["optimizer"]["state"], rtol=1e-3, atol=1e-6)
     jobs.gpt2().load_state_dict(exported(tmp_path / "job", "model"))
-    assert sorted(os.listdir(tmp_path / "job")) == ["3", "latest.json"]
+    assert sorted(os.listdir(tmp_path / "job")) == ["3", "latest.json", "lock"]
 
 
 def assert_same_ending(folder, tmp_path, layout):
@@ -89,9 +89,10 @@ def test_torchrun_restarts_from_the_last_whole_checkpoint(tmp_path):
     assert_same_ending(tmp_path / "run", tmp_path, Layout(shard=2))
 
 
-def test_the_stored_sample_opens():
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_stored_sample_opens(version):
     items, expected = make.trained(0), make.trained(1)
-    assert checkpoint.load(STORED, **items) == {"step": 1}
+    assert checkpoint.load(STORED.with_name(f"checkpoint-{version}"), **items) == {"step": 1}
     for ours, theirs in zip(items.values(), expected.values(), strict=True):
         states = [each.state_dict() for each in (ours, theirs)]
         torch.testing.assert_close(*(state.get("state", state) for state in states))
@@ -109,8 +110,7 @@ def test_boxes_hold_a_stretch_exactly(shape, data):
 
 
 def test_a_large_checkpoint_is_written_and_read_in_parts(tmp_path, monkeypatch):
-    monkeypatch.setattr(tensors, "ONE_FILE_BYTES", 0)
-    monkeypatch.setattr(tensors, "READ_BYTES", 1)
+    monkeypatch.setattr(boxes, "MAX_BOX_BYTES", 100_000)
     monkeypatch.setattr(tensors.memory, "share_bytes", lambda: 1)
     items = {"big": torch.randn(600, 600).t(), "odd": {1: [torch.ones(2), torch.ones(())], "1": (torch.zeros(0), "é")}}
     checkpoint.save(tmp_path, **items)
@@ -141,9 +141,9 @@ def test_what_cannot_be_saved_or_loaded_leaves_everything_as_it_was(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("latest.json", json.dumps({"format": 2}), "Upgrade partitioner"),
+        ("latest.json", json.dumps({"format": 3}), "Upgrade partitioner"),
         ("latest.json", json.dumps({"format": 1, "number": "../1"}), "which is not there"),
-        ("latest.json", "[", "not the index"),
+        ("latest.json", "[", "is damaged"),
         ("1/items.pt", "", "is damaged"),
         ("1/.metadata", "", "is damaged"),
         ("1/__1_0.distcp", "", "is damaged"),

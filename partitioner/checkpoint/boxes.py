@@ -12,35 +12,59 @@ import torch
 from partitioner.passes.parallel.cuts import Cut, cut_of, local_layout
 from partitioner.passes.parallel.states import Bounds
 from partitioner.runtime.errors import UnsupportedError
+from partitioner.runtime.layout import Layout
 from partitioner.runtime.mesh import Mesh
 from partitioner.trace import contents
-from partitioner.trace.tensor import Managed, is_whole, read
+from partitioner.trace.tensor import Managed, Wrapper, is_whole, read
 
 Index = tuple[int, ...]
+
+
+MAX_BOX_BYTES = 16 << 20  # so that saving and loading take little RAM, however large a tensor is
 
 
 class Box(NamedTuple):
     offsets: Index
     sizes: Index
-    values: Callable[[], torch.Tensor]
+    values: Callable[[], torch.Tensor]  # a new CPU tensor
+
+
+def _small_boxes(offsets: Index, view: Layout, fetch: Callable[[Layout], torch.Tensor]) -> Iterator[Box]:
+    """Cut along the dimension with the longest stride, so that each part is a short stretch of memory."""
+    if view.numel * view.dtype.itemsize <= MAX_BOX_BYTES:
+        yield Box(offsets, view.shape, functools.partial(fetch, view))
+        return
+    dim = max((d for d, size in enumerate(view.shape) if size > 1), key=view.stride.__getitem__)
+    count = max(1, MAX_BOX_BYTES * view.shape[dim] // (view.numel * view.dtype.itemsize))
+    for start in range(0, view.shape[dim], count):
+        shape = _with(view.shape, dim, min(count, view.shape[dim] - start))
+        part = view._replace(shape=shape, offset=view.offset + start * view.stride[dim])
+        yield from _small_boxes(_with(offsets, dim, offsets[dim] + start), part, fetch)
+
+
+def _with(index: Index, dim: int, item: int) -> Index:
+    return *index[:dim], item, *index[dim + 1 :]
+
+
+def _whole(tensor: torch.Tensor) -> list[Box]:
+    def fetch(view: Layout) -> torch.Tensor:
+        part = tensor.detach().as_strided(view.shape, view.stride, view.offset)
+        return part._values() if isinstance(part, Wrapper) else part.to("cpu", copy=True)
+
+    return list(_small_boxes((0,) * tensor.dim(), Layout.of(tensor), fetch))
 
 
 def own_boxes(tensor: torch.Tensor, first: bool) -> list[Box]:
     """Between them the processes list each element once. The `first` has what all of them have whole."""
-    origin, shape = (0,) * tensor.dim(), tuple(tensor.shape)
-    if not isinstance(tensor, Managed):
-        return [Box(origin, shape, tensor.detach().cpu)] * first
+    if not isinstance(tensor, Managed) or (spread := tensor._cell.version.spread) is None:
+        return _whole(tensor) * first
     version, layout, device = tensor._cell.version, tensor._layout, tensor._cell.keeper.device
-    spread = version.spread
-    if spread is None:
-        return [Box(origin, shape, functools.partial(read, tensor))] * first
     assert device.network is not None
     mesh = device.network.mesh
     cut = cut_of(layout, spread.tensor, mesh.tensor) if type(spread.tensor) is int else None
-    boxed = is_whole(tensor) and layout.is_contiguous and shape and (cut or spread.tensor is None)
+    boxed = is_whole(tensor) and layout.is_contiguous and layout.shape and (cut or spread.tensor is None)
     if not boxed or (spread.pipeline and spread.pipeline.terms):
-        values = read(tensor)  # every process joins in
-        return [Box(origin, shape, lambda: values)] * first
+        return _whole(read(tensor)) * first  # every process joins in
     data, shard = ("expert data", "expert shard") if spread.expert else ("data", "shard")
     bounds = spread.expert_shard or spread.shard
     if spread.data or spread.expert_data or (bounds and type(bounds) is not Bounds):
@@ -51,12 +75,12 @@ def own_boxes(tensor: torch.Tensor, first: bool) -> list[Box]:
         return []
     own = local_layout(layout, cut, mesh.tensor) if cut else layout
     low, high = bounds.edges[mesh.position(shard) :][:2] if type(bounds) is Bounds else (0, own.numel)
-    boxes = []
+    boxes: list[Box] = []
     for corner, extent in _stretch(own.shape, low, high):
         for start, offsets, sizes in _turns(corner, extent, cut, mesh):
             offset = sum(index * step for index, step in zip(start, own.stride, strict=True)) - low
             view = own._replace(shape=sizes, offset=offset)
-            boxes.append(Box(offsets, sizes, functools.partial(contents.download, device, version.piece, view)))
+            boxes += _small_boxes(offsets, view, functools.partial(contents.download, device, version.piece))
     return boxes
 
 
@@ -80,13 +104,9 @@ def _turns(corner: Index, sizes: Index, cut: Cut | None, mesh: Mesh) -> Iterator
         yield corner, corner, sizes
         return
     (dim, block), low = cut, corner[cut.dim]
-
-    def with_(index: Index, item: int) -> Index:
-        return *index[:dim], item, *index[dim + 1 :]
-
     while low < corner[dim] + sizes[dim]:
         turn, rest = divmod(low, block)
         size = min(block - rest, corner[dim] + sizes[dim] - low)
         there = (turn * mesh.tensor + mesh.position("tensor")) * block + rest
-        yield with_(corner, low), with_(corner, there), with_(sizes, size)
+        yield _with(corner, dim, low), _with(corner, dim, there), _with(sizes, dim, size)
         low += size

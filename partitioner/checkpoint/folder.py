@@ -1,278 +1,169 @@
-"""A checkpoint's folder. `latest.json` names the whole checkpoint in it, and is replaced last.
+"""A checkpoint's folder, format 2. `latest.json` names the whole checkpoint in it, and is replaced last.
 
-latest.json         {"format": 1, "number": 7}
-7/                  the tensors, as `torch.distributed.checkpoint` writes them
+latest.json         {"format": 2, "number": 7}
+lock                a saver holds it alone, and readers share it
+7/begun             says that we made this folder
+7/*.distcp          the tensors, as `torch.distributed.checkpoint` writes them, with their index in `.metadata`
 7/rows-0.1          the rows of the first `TieredEmbeddingBag` that its second holder had
 7/items.pt          everything else, with each tensor's key in its place, and each process's generators
+7/checksums.json    the SHA-256 of each of those. It is written after them, so it also says that the folder is whole.
+
+Format 1 has no `lock`, `begun` or `checksums.json`.
 """
 
 from __future__ import annotations
 
-import importlib
-import io
+import contextlib
+import errno
+import fcntl
+import hashlib
+import itertools
 import json
 import os
-import pickle
+import re
 import shutil
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
-import torch.distributed as dist
+from partitioner import files
 
-from partitioner import files, saved_tables
-from partitioner.driver.owner import OWNERS, any_in_call
-from partitioner.runtime import private
-from partitioner.runtime.errors import UnsupportedError
-from partitioner.runtime.network import join_job, place_in_job, talking
-from partitioner.trace.tensor import Managed, read
-
-FORMAT = 1
-LATEST, ITEMS = "latest.json", "items.pt"
-_TENSOR = "partitioner.tensor"
-Where = str | os.PathLike[str]
+FORMAT = 2
+LATEST, LOCK, BEGUN, ITEMS, CHECKSUMS = "latest.json", "lock", "begun", "items.pt", "checksums.json"
+_CONTENTS = re.compile(r"__\d+_\d+\.distcp|\.metadata|rows-\d+\.\d+|items\.pt")
+_DRAFTS = re.compile(r"\.([0-9a-f]{32}|metadata)\.tmp")
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # some clusters' file systems
+# A signal's handler may save while its thread is saving already.
+_LOCKED: set[tuple[Path, int]] = set()
+_IN_PROGRESS: set[Path] = set()
 
 
-def save(path: Where, /, **items: Any) -> None:
-    """Save models, optimizers, schedulers and plain values, by name. Every process calls it, with one shared folder.
-
-    The checkpoint that was there stays until this one is whole, whenever a process dies.
-    """
-    root = _folder(path)
-    for owner in list(OWNERS.values()):
-        owner.drain()
-        owner.finish_all()
-    rank, world = place_in_job()
-    first, alone = rank == 0, world == 1
-    if not alone:
-        join_job()
-
-    def together(action: Callable[[], Any]) -> list[Any]:
-        """Each process's result. If one raises, all do."""
+@contextlib.contextmanager
+def locked(root: Path, saving: bool) -> Iterator[None]:
+    """Wait until nobody else saves there, and for `saving` until nobody reads either."""
+    key = root.resolve(), threading.get_ident()
+    if key in _LOCKED or not (saving or (root / LOCK).exists()):
+        yield
+        return
+    with (root / LOCK).open("ab" if saving else "rb") as file:
         try:
-            results = [action()]
-        except Exception as error:
-            results = [error]
-        if not alone:
-            own, results = results[0], [None] * world
-            with talking("saving a checkpoint"):
-                dist.all_gather_object(results, own)
-        for error_ in (result for result in results if isinstance(result, Exception)):
-            raise error_
-        return results
-
-    named: dict[str, torch.Tensor] = {}
-    tables: dict[Any, str] = {}
-    outline = {name: _outline(_state_of(item), name, named, {}, tables) for name, item in items.items()}
-    generators, keys = zip(*together(lambda: (_generators(), [*named, *tables.values()])), strict=True)
-    if any(other != keys[0] for other in keys):
-        raise ValueError("the processes are saving different things. Each must pass the same items to save.")
-    rest = _serialized({"items": outline, "generators": list(generators)})
-    number = together(lambda: first and _start(root))[0]
-    folder = root / str(number)
-    together(lambda: _check_shared(folder))
-    with talking("saving a checkpoint"):
-        _tensors().write(folder, named, first, alone)
-    together(lambda: [table.save(folder / stem) for table, stem in tables.items() if table.shared or first])
-    together(lambda: _finish(root, number, rest) if first else None)
+            fcntl.flock(file, fcntl.LOCK_EX if saving else fcntl.LOCK_SH)
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:
+                raise
+        try:
+            _LOCKED.add(key)
+            yield
+        finally:
+            _LOCKED.discard(key)
+            with contextlib.suppress(OSError):  # closing would leave it with a process that was forked meanwhile
+                fcntl.flock(file, fcntl.LOCK_UN)
 
 
-def load(path: Where, /, **items: Any) -> dict[str, Any] | None:
-    """Load into the models, optimizers and schedulers that are given, and return the other items.
-
-    Returns None if nothing has been saved there yet.
-    """
-    root = _folder(path)
-    for name, item in items.items():
-        if not hasattr(item, "load_state_dict"):
-            raise TypeError(f"{name} has no load_state_dict. Leave it out: load returns what it is not given.")
-    if (number := _latest(root)) is None:
-        return None
-    state, generators = _read(root / str(number))
-    for name, item in items.items():
-        if name not in state:
-            raise ValueError(f"{root} has no item {name!r}. {files.choices(name, state)}")
-        if isinstance(item, torch.nn.Module):
-            _check_fit(name, item, state[name])
-    for name, item in items.items():
-        item.load_state_dict(state.pop(name))
-    _restore_generators(generators)
-    return state
-
-
-def export(path: Where, file: Where, item: str | None = None) -> None:
-    """Write a checkpoint, or one item's state dict, as one file for `torch.load`. It needs no job."""
-    root, target = _folder(path), Path(file).expanduser()
-    if (number := _latest(root)) is None:
-        raise ValueError(f"{root} has no checkpoint.")
-    state, _ = _read(root / str(number), item)
-    state = _with_rows(state)
-    with files.replacing(target) as draft:
-        torch.save(state if item is None else state[item], draft)
-
-
-def _tensors() -> Any:
-    return importlib.import_module("partitioner.checkpoint.tensors")  # PyTorch's library takes a second to import
-
-
-def _folder(path: Where) -> Path:
-    if any_in_call() and private.recording():  # a signal's handler may
-        raise UnsupportedError("a checkpoint cannot be saved or loaded inside a compiled step. Do it between steps.")
-    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-        raise TypeError(f"a checkpoint's path must name a folder, not be {path!r}.")
-    root = Path(path).expanduser()
-    if root.exists() and not root.is_dir():
-        raise ValueError(f"{root} is a file, and a checkpoint is a folder.")
-    return root
-
-
-def _latest(root: Path) -> int | None:
-    if not (root / LATEST).exists():
-        return None
-    try:
-        found = json.loads(files.read_text(root / LATEST, "a checkpoint's index", 1 << 20))
-        version, number = found["format"], found.get("number")
-    except (json.JSONDecodeError, RecursionError, KeyError, TypeError):
-        raise ValueError(f"{root / LATEST} is not the index of a checkpoint.") from None
-    if version != FORMAT:
-        raise ValueError(f"{root} has format {version!r}, and this release reads format {FORMAT}. Upgrade partitioner.")
-    if type(number) is not int or not (root / str(number) / ITEMS).is_file():
+def latest(root: Path) -> Path | None:
+    if not (root / LATEST).exists():  # it was lost, or a first save died just before writing it
+        whole = (f for f in _numbered(root) if (f / (CHECKSUMS if (f / BEGUN).exists() else ITEMS)).is_file())
+        return max(whole, key=lambda folder: int(folder.name), default=None)
+    found = _json(root / LATEST, "the index of a checkpoint")
+    version, number = found.get("format"), found.get("number")
+    if version is None:
+        raise ValueError(f"{root / LATEST} is not the index of a checkpoint.")
+    if version not in range(1, FORMAT + 1):
+        raise ValueError(f"{root} has format {version!r}, and this release reads up to {FORMAT}. Upgrade partitioner.")
+    if type(number) is not int or not (root / str(number)).is_dir():
         raise ValueError(f"{root} is damaged: {LATEST} names {number!r}, which is not there.")
-    return number
+    return root / str(number)
 
 
-# Saving
+def verify(folder: Path) -> None:
+    """One of format 1 has no checksums."""
+    has_checksums = (folder / BEGUN).exists() or (folder / CHECKSUMS).exists()
+    listed = _json(folder / CHECKSUMS, "a checkpoint's list of checksums") if has_checksums else {}
+    for name in (ITEMS, *listed):
+        if not (_CONTENTS.fullmatch(name) and (folder / name).is_file()):
+            raise ValueError(f"{folder} is damaged: {name} is not there.")
+    for name in contents(folder) if has_checksums else ():
+        if checksum(folder / name) != listed.get(name):
+            raise ValueError(f"{folder / name} is damaged: it does not match its checksum.")
 
 
-def _state_of(item: Any) -> Any:
-    if isinstance(item, torch.nn.Module):
-        return item.state_dict(keep_vars=True)  # which gathers nothing
-    return item.state_dict() if hasattr(item, "state_dict") else item
+def contents(folder: Path) -> list[str]:
+    return sorted(filter(_CONTENTS.fullmatch, os.listdir(folder)))
 
 
-def _outline(tree: Any, key: str, named: dict[str, torch.Tensor], known: dict[int, str], tables: dict[Any, str]) -> Any:
-    """With each tensor moved to `named`. Tied weights are one entry."""
-    if saved_tables.is_table(tree):
-        return saved_tables.in_files(tree, tables.setdefault(tree, f"rows-{len(tables)}"))
-    if isinstance(tree, torch.Tensor):
-        if not tree.dim() or not tree.numel() or tree.layout is not torch.strided:
-            return read(tree) if isinstance(tree, Managed) else tree.detach().cpu().clone()
-        if id(tree) not in known:
-            known[id(tree)] = key if key not in named else f"{key}#{len(named)}"
-            named[known[id(tree)]] = tree
-        return {_TENSOR: known[id(tree)]}
-    return _mapped(tree, lambda name, item: _outline(item, f"{key}.{name}", named, known, tables))
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _mapped(tree: Any, function: Callable[[Any, Any], Any]) -> Any:
-    if isinstance(tree, dict):
-        result = tree.copy()
-        for name, item in tree.items():
-            result[name] = function(name, item)
-        if hasattr(tree, "__dict__"):
-            vars(result).update(vars(tree))  # a module's state dict carries its layers' versions
-        return result
-    return type(tree)(map(function, range(len(tree)), tree)) if type(tree) in (list, tuple) else tree
-
-
-def _serialized(rest: Any) -> bytes:
-    data = io.BytesIO()
-    try:
-        torch.save(rest, data)
-        torch.load(io.BytesIO(data.getvalue()), weights_only=True)
-    except (pickle.PickleError, AttributeError, TypeError) as error:
-        cause = next((line for line in str(error).splitlines() if "Unsupported" in line), str(error))
-        raise TypeError(
-            "a checkpoint holds tensors, numbers, text, lists and dicts, or objects whose state_dict gives those. "
-            f"{cause.strip()[:200]}"
-        ) from None
-    return data.getvalue()
-
-
-def _generators() -> list[torch.Tensor]:
-    return [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
-
-
-def _start(root: Path) -> int:
-    latest = _latest(root) or 0
-    folder = root / str(latest + 1)
-    if latest == 0 and root.exists() and any(entry.name != "1" and entry.suffix != ".tmp" for entry in root.iterdir()):
+@contextlib.contextmanager
+def new(root: Path) -> Iterator[Path]:
+    """A numbered folder to fill and then `publish`. At the end only the latest checkpoint is left, whichever it is."""
+    if root.exists() and latest(root) is None and not all(map(_is_leftover, root.iterdir())):
         raise ValueError(f"{root} holds other files than a checkpoint. Give the checkpoint a folder of its own.")
-    for stale in (folder, root / str(latest - 1)):  # what a save that died left behind
-        shutil.rmtree(stale, ignore_errors=True)
-    folder.mkdir(parents=True)
-    return latest + 1
+    root.mkdir(parents=True, exist_ok=True)
+    with locked(root, saving=True):
+        previous = latest(root)
+        _sweep(root, None)
+        folder = _claim(root, previous)
+        try:
+            _IN_PROGRESS.add(folder)
+            (folder / BEGUN).touch()
+            yield folder
+        finally:
+            _IN_PROGRESS.discard(folder)
+            with contextlib.suppress(OSError, ValueError):  # the next save tries again
+                _sweep(root, previous)
 
 
-def _check_shared(folder: Path) -> None:
-    if not folder.is_dir():
-        raise ValueError(f"not every process sees {folder.parent}. Save to a file system that all machines share.")
+def publish(folder: Path, checksums: Mapping[str, str]) -> None:
+    files.write(folder / CHECKSUMS, json.dumps(checksums, indent=1).encode(), durable=True)
+    index = {"format": FORMAT, "number": int(folder.name)}
+    files.write(folder.parent / LATEST, json.dumps(index).encode(), durable=True)
 
 
-def _finish(root: Path, number: int, rest: bytes) -> None:
-    files.write(root / str(number) / ITEMS, rest, durable=True)
-    files.write(root / LATEST, json.dumps({"format": FORMAT, "number": number}).encode(), durable=True)
-    shutil.rmtree(root / str(number - 1), ignore_errors=True)
+def _claim(root: Path, previous: Path | None) -> Path:
+    for number in itertools.count(int(previous.name) + 1 if previous else 1):
+        with contextlib.suppress(FileExistsError):
+            (folder := root / str(number)).mkdir()
+            break
+    if previous is not None:
+        with contextlib.suppress(PermissionError):  # a file system without modes
+            shutil.copymode(previous, folder)
+    return folder
 
 
-# Loading
+def _sweep(root: Path, previous: Path | None) -> None:
+    """Delete what we can prove that we wrote: known names, in a folder that we began or that was the latest."""
+    kept = {latest(root), *_IN_PROGRESS}
+    for folder in _numbered(root):
+        if folder not in kept and (folder == previous or (folder / BEGUN).exists()):
+            for name in (CHECKSUMS, *contents(folder), *filter(_DRAFTS.fullmatch, os.listdir(folder)), BEGUN):
+                (folder / name).unlink(missing_ok=True)
+            if not os.listdir(folder):
+                folder.rmdir()
 
 
-def _read(folder: Path, item: str | None = None) -> tuple[dict[str, Any], list[list[torch.Tensor]]]:
+def _numbered(root: Path) -> list[Path]:
+    entries = root.iterdir() if root.is_dir() else ()
+    return [e for e in entries if re.fullmatch("[1-9][0-9]*", e.name) and e.is_dir() and not e.is_symlink()]
+
+
+def _is_leftover(entry: Path) -> bool:
+    """Of a first save that died, or that is still under way."""
+    if entry.name.isdigit() and entry.is_dir():
+        return (entry / BEGUN).exists() or not os.listdir(entry)
+    return entry.name in (LOCK, LATEST) or bool(_DRAFTS.fullmatch(entry.name))
+
+
+def _json(path: Path, what: str) -> dict[str, Any]:
     try:
-        rest = torch.load(folder / ITEMS, map_location="cpu", weights_only=True)
-        outline, generators = rest["items"], rest["generators"]
-    except Exception as error:
-        raise ValueError(f"{folder / ITEMS} is damaged: {str(error).partition(chr(10))[0][:200]}") from error
-    if item is not None and item not in outline:
-        raise ValueError(f"{folder.parent} has no item {item!r}. {files.choices(item, outline)}")
-    outline = outline if item is None else {item: outline[item]}
-
-    def filled(tree: Any, find: Callable[[str], Any]) -> Any:
-        if type(tree) is dict and tree.keys() == {_TENSOR}:
-            return find(tree[_TENSOR])
-        if saved_tables.is_in_files(tree):
-            return saved_tables.located(tree, folder)
-        return _mapped(tree, lambda _, inner: filled(inner, find))
-
-    keys: dict[str, None] = {}
-    filled(outline, keys.setdefault)
-    with private.unrecorded():
-        return filled(outline, _tensors().read(folder, list(keys)).__getitem__), generators
-
-
-def _with_rows(tree: Any) -> Any:
-    if saved_tables.is_in_files(tree):
-        return saved_tables.read_whole(tree)
-    return _mapped(tree, lambda _, inner: _with_rows(inner))
-
-
-def _check_fit(name: str, model: torch.nn.Module, saved: Mapping[str, Any]) -> None:
-    """Before anything is loaded, so that a wrong model is left as it was."""
-    own = model.state_dict(keep_vars=True)
-    ours, theirs = (
-        {key: list(item.shape) for key, item in state.items() if isinstance(item, torch.Tensor)}
-        | {key: "a table" for key, item in state.items() if saved_tables.is_table(item) or saved_tables.is_entry(item)}
-        for state in (own, saved)
-    )
-    for key in (key for key in {**ours, **theirs} if ours.get(key) != theirs.get(key)):
-        raise ValueError(
-            f"the checkpoint is of another model: {name}.{key} is {theirs.get(key, 'absent')} there, "
-            f"and {ours.get(key, 'absent')} here."
-        )
-    for key in (key for key, kind in ours.items() if kind == "a table"):
-        saved_tables.check_fit(own[key], saved[key])
-        saved_tables.check_files(saved[key])
-
-
-def _restore_generators(saved: list[list[torch.Tensor]]) -> None:
-    """A job of another size gets them only if every process had the same."""
-    rank, world = place_in_job()
-    if world != len(saved):
-        if not all(all(map(torch.equal, states, saved[0])) for states in saved):
-            return
-        rank = 0
-    torch.set_rng_state(saved[rank][0])
-    if len(saved[rank]) > 1 and torch.cuda.is_available():
-        torch.cuda.set_rng_state(saved[rank][1])
+        found = json.loads(files.read_text(path, what, 16 << 20))
+    except (json.JSONDecodeError, RecursionError):
+        found = None
+    except ValueError as error:
+        raise ValueError(f"{path.parent} is damaged: {error}") from None
+    if not isinstance(found, dict):
+        raise ValueError(f"{path} is damaged: it is not {what}.")
+    return found

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import math
+import pickle
+import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,19 +18,30 @@ from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystem
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
 
+from partitioner import files
 from partitioner.checkpoint.boxes import own_boxes
+from partitioner.checkpoint.folder import contents
+from partitioner.driver.owner import OWNERS
 from partitioner.runtime import mapped, memory
 from partitioner.runtime.errors import PeerError
 from partitioner.runtime.spill import default_directory
 
-ONE_FILE_BYTES = 1 << 30  # the writer holds a file's tensors in RAM, so beyond this each box gets a file
-READ_BYTES = 256 << 20  # at a time
+RAM_SHARE = 8  # what is read may take this fraction of the RAM that a budget allows. More goes to files.
+# All that PyTorch's index is made of, by module.
+_IN_AN_INDEX = {
+    "torch.distributed.checkpoint.metadata": r"Metadata|MetadataIndex|\w*StorageMeta(data)?|TensorProperties|_MEM_\w+",
+    "torch.distributed.checkpoint.filesystem": "_StorageInfo",
+    "torch.serialization": "_get_layout",
+    "torch": "Size",
+    "pathlib": "PosixPath",
+    "pathlib._local": "PosixPath",
+}
 
 
 class _Planner(DefaultSavePlanner):
     def __init__(self, tensors: Mapping[str, torch.Tensor], first: bool) -> None:
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
-        self.nbytes = 0
+        self._written: torch.Tensor | None = None
         self._items, self._boxes = [], {}
         for key, tensor in tensors.items():
             for box in own_boxes(tensor, first):
@@ -37,60 +49,89 @@ class _Planner(DefaultSavePlanner):
                 data = TensorWriteData(chunk, TensorProperties(tensor.dtype), tensor.shape)
                 self._items.append(WriteItem(MetadataIndex(key, chunk.offsets), WriteItemType.SHARD, tensor_data=data))
                 self._boxes[key, box.offsets] = box
-                self.nbytes += math.prod(box.sizes) * tensor.dtype.itemsize
 
     def create_local_plan(self) -> SavePlan:
         self.plan = SavePlan(self._items)
         return self.plan
 
     def resolve_data(self, write_item: WriteItem) -> torch.Tensor:
-        return self._boxes[write_item.index.fqn, tuple(write_item.index.offset or ())].values().contiguous()
+        if self._written is not None:  # the writer keeps every tensor until its file is closed
+            self._written.untyped_storage().resize_(0)
+        values = self._boxes[write_item.index.fqn, tuple(write_item.index.offset or ())].values()
+        whole = values.is_contiguous() and values.untyped_storage().nbytes() == values.nbytes
+        self._written = values if whole else values.clone(memory_format=torch.contiguous_format)
+        return self._written
+
+
+class _Writer(FileSystemWriter):
+    def write_data(self, *args: Any, **kwargs: Any) -> Any:
+        with files.unmasked():
+            return super().write_data(*args, **kwargs)
+
+
+class _IndexUnpickler(pickle.Unpickler):
+    """A checkpoint must not run code."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
+        if not (is_dtype or (module in _IN_AN_INDEX and re.fullmatch(_IN_AN_INDEX[module], name))):
+            raise pickle.UnpicklingError(f"it would call {module}.{name}")
+        return super().find_class(module, name)
 
 
 @contextlib.contextmanager
-def _plain_errors(doing: str, kind: type[Exception]) -> Iterator[None]:
+def _plain_errors(other: Callable[[str], Exception]) -> Iterator[None]:
+    """PyTorch wraps whatever any process has raised, even Ctrl-C."""
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is disabled")
             yield
     except CheckpointException as error:
         rank, (cause, _) = min(error.failures.items())
-        raise (PeerError if isinstance(cause, PeerError) else kind)(f"{doing}: {cause} (process {rank})") from cause
+        if not isinstance(cause, Exception) or isinstance(cause, PeerError | OSError):
+            raise cause from None
+        raise other(f"{cause} (process {rank})") from cause
 
 
 def write(folder: Path, tensors: Mapping[str, torch.Tensor], first: bool, alone: bool) -> None:
-    planner = _Planner(tensors, first)
-    writer = FileSystemWriter(folder, single_file_per_rank=planner.nbytes <= ONE_FILE_BYTES)
-    with _plain_errors(f"cannot write {folder}", OSError):
-        state_dict_saver.save({}, storage_writer=writer, planner=planner, no_dist=alone)
+    with _plain_errors(OSError):
+        writer = _Writer(folder, per_thread_copy_ahead=0)  # so that it asks for a box only when the last is written
+        state_dict_saver.save({}, storage_writer=writer, planner=_Planner(tensors, first), no_dist=alone)
 
 
 def read(folder: Path, keys: list[str]) -> dict[str, torch.Tensor]:
-    """Whole. If they would crowd this process's RAM, their memory is files'."""
+    """Whole. If they would crowd this process's RAM or a budget, their memory is files'."""
     if not keys:
         return {}
-    reader: Any = FileSystemReader(folder)
     try:
-        metadata = reader.read_metadata()
-        entries = {key: metadata.state_dict_metadata[key] for key in keys}
+        with (folder / ".metadata").open("rb") as file:
+            metadata = _IndexUnpickler(file).load()
+        forms = {key: (e.size, e.properties.dtype) for key in keys for e in [metadata.state_dict_metadata[key]]}
+        for name in {place.relative_path for place in metadata.storage_data.values()}.difference(contents(folder)):
+            raise FileNotFoundError(name)
     except Exception as error:
         raise ValueError(f"{folder} is damaged: its index cannot be read ({error!r}).") from error
+    reader: Any = FileSystemReader(folder)
     reader.read_metadata = lambda *args, **kwargs: metadata
-    sizes = {key: entry.size.numel() * entry.properties.dtype.itemsize for key, entry in entries.items()}
-    crowded = sum(sizes.values()) > memory.share_bytes() // 2
-    tensors: dict[str, torch.Tensor] = {}
-    batch: dict[str, torch.Tensor] = {}
-    for key, entry in entries.items():
-        batch[key] = torch.empty(entry.size, dtype=entry.properties.dtype, device="cpu")
-        if key == keys[-1] or sum(sizes[name] for name in batch) >= READ_BYTES:
-            with _plain_errors(f"{folder} is damaged", ValueError):
-                planner = DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
-                state_dict_loader.load(batch, storage_reader=reader, planner=planner, no_dist=True)
-            tensors |= {name: _in_a_file(t) if crowded and mapped.suits(t.nbytes) else t for name, t in batch.items()}
-            batch = {}
+    directory = _overflow(sum(size.numel() * dtype.itemsize for size, dtype in forms.values()))
+    tensors = {key: _empty(*form, directory) for key, form in forms.items()}
+    with _plain_errors(lambda cause: ValueError(f"{folder} is damaged: {cause}")):
+        planner = DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+        state_dict_loader.load(tensors, storage_reader=reader, planner=planner, no_dist=True)
     return tensors
 
 
-def _in_a_file(tensor: torch.Tensor) -> torch.Tensor:
-    data = mapped.copy_of([tensor.view(-1).view(torch.uint8)], tensor.nbytes, default_directory())
-    return data.view(tensor.dtype).view(tensor.shape)
+def _overflow(nbytes: int) -> Path | None:
+    """Where so many bytes go, if not to RAM."""
+    for device in (owner.device for owner in OWNERS.values()):
+        ram = device.limits.budget if device.shares_host else device.limits.host_budget
+        if device.disk.in_use() or nbytes > ram // RAM_SHARE:
+            return device.disk.directory or default_directory()
+    return default_directory() if nbytes > memory.share_bytes() // 2 else None
+
+
+def _empty(size: torch.Size, dtype: torch.dtype, directory: Path | None) -> torch.Tensor:
+    nbytes = size.numel() * dtype.itemsize
+    if directory is None or not mapped.suits(nbytes):
+        return torch.empty(size, dtype=dtype, device="cpu")
+    return mapped.copy_of((), nbytes, directory).view(dtype).view(size).detach()

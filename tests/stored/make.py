@@ -1,7 +1,7 @@
 """Writes the samples in this folder. It needs bitsandbytes. A sample of a released format is never written again.
 
 python tests/stored/make.py bitsandbytes | optimizer-1
-torchrun --nproc-per-node 2 make.py checkpoint-1 | table-1     (from this folder)
+torchrun --nproc-per-node 2 make.py checkpoint-2 | table-1     (from this folder)
 """
 
 import copy
@@ -72,7 +72,7 @@ if __name__ == "__main__":
     if sys.argv[1] == "table-1":
         partitioner.checkpoint.save(sys.argv[1], table=table(2, partitioner.Layout(data=2)))
         sys.exit()
-    if sys.argv[1] == "checkpoint-1":
+    if sys.argv[1] == "checkpoint-2":
         partitioner.checkpoint.save(sys.argv[1], **trained(1, partitioner.Layout(shard=2)), step=1)
         sys.exit()
     if sys.argv[1] == "bitsandbytes":
