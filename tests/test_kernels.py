@@ -1,10 +1,12 @@
 """The CPU kernels against their twins, and the twins against PyTorch."""
 
+import numba
 import pytest
 import torch
 
 from int8_cases import CASES, check_against_twins
 from partitioner.runtime.kernels import int8, int8_cpu, updates_cpu
+from partitioner.runtime.kernels.jit import jit
 from partitioner.runtime.kernels.updates import AdamStep, adam
 from partitioner.runtime.workers import Workers
 from support import ON_STAND_IN, run_script
@@ -117,3 +119,10 @@ def test_the_copy_is_written_at_any_alignment_and_nothing_beside_it(offset, coun
     moments = torch.zeros(count), torch.zeros(count)
     on_cpu(Workers(1), weights, torch.randn(count), *moments, None, hyper(1), copy=room[offset : offset + count])
     assert torch.equal(room, torch.nn.functional.pad(weights.bfloat16(), (offset, 300 - offset - count)))
+
+
+def test_a_kernel_compiles_where_nothing_can_be_cached():
+    nowhere = eval("lambda x: x + 1")  # it has no file, and so no folder
+    with pytest.raises(RuntimeError, match="no locator"):
+        numba.njit(nowhere, cache=True)
+    assert jit()(nowhere)(1) == 2

@@ -278,3 +278,12 @@ def test_stable_embedding_is_xavier_then_norm_and_keeps_32_bit_state(cpu, compil
         assert step.plan.lossy == {"state8": ["Sequential.1.weight"]}
     else:
         assert "exp_avg" in optimizer.state[table.weight] and "exp_avg_8bit" in optimizer.state[model[1].weight]
+
+
+def test_a_load_hook_sees_and_edits_plain_state():
+    weight = torch.nn.Parameter(torch.ones(4))
+    weight.grad = torch.ones(4)
+    (optimizer := partitioner.optim.AdamW([weight])).step()
+    optimizer.register_load_state_dict_pre_hook(lambda _, saved: saved["state"][0].update(exp_avg=torch.zeros(4)))
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert not optimizer.state[weight]["exp_avg"].any()

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import shutil
 import subprocess
 from pathlib import Path
@@ -240,3 +241,10 @@ def test_a_call_that_did_nothing_has_every_view(tmp_path):
     for ending in ("html", "json", "dot", "svg", "trace.json"):
         step.plan.save(tmp_path / f"plan.{ending}")
     assert not partitioner.Plan.load(tmp_path / "plan.json").to_networkx()
+
+
+@pytest.mark.parametrize("ending", ["html", "json", "trace.json"])
+def test_a_plan_is_saved_whatever_bytes_the_scripts_name_has(tmp_path, ending):
+    function = eval(compile("lambda x: x.sin()", os.fsdecode(b"entra\xeenement.py"), "eval"))
+    partitioner.compile(function, device="virtual").dry_run(torch.ones(4)).save(path := tmp_path / f"plan.{ending}")
+    assert "nement.py" in path.read_text()

@@ -6,6 +6,7 @@ import gc
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -135,6 +136,18 @@ def test_a_failing_disk_loses_no_update(monkeypatch, method):
             tables_[0](batches()[1])
     tables_[1].step()
     assert torch.equal(*(table(batches()[0]) for table in tables_))
+
+
+def test_a_block_that_cannot_be_read_stops_a_save(tmp_path):
+    held = store.Store(64, tmp_path, 1 << 20)
+    held.put(np.arange(2000), np.ones((2000, 64), np.float32))
+    held._db.flush()
+    [path] = tmp_path.rglob("*.sst")
+    with path.open("r+b") as file:
+        file.seek(path.stat().st_size // 2)
+        file.write(bytes(4096))
+    with pytest.raises(OSError, match="read a table's rows"):
+        list(held.everything())
 
 
 def test_its_folder_goes_with_it_and_a_dead_processs_is_removed(tmp_path):

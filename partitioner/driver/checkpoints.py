@@ -179,6 +179,11 @@ def _load_hugging_face(model: Any, filler: Filler, source: str, dtype: torch.dty
         twin, report = type(model).from_pretrained(
             source, config=model.config, dtype=dtype or model.dtype, output_loading_info=True, **options
         )
+    if getattr(twin, "is_quantized", False):
+        raise UnsupportedError(
+            "weights: this checkpoint is quantized, and Transformers keeps it as codes for kernels of its own. Load a "
+            'checkpoint of the same model that is not quantized, and pass allow={"weights8"} or "weights4" to compile.'
+        )
     theirs = _named_tensors(twin)
     needed = {id(p) for part in (twin.base_model, twin.get_output_embeddings()) if part for p in part.parameters()}
     if missing := [key for key in report["missing_keys"] if id(theirs.get(key)) in needed and ".pooler." not in key]:

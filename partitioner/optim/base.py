@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -132,12 +132,17 @@ class Optimizer(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load this class's state, or that of its 8-bit or 32-bit twin here, in torch.optim or in bitsandbytes."""
-        checkpoints.check_format(state_dict)
-        state, groups = state_dict["state"], state_dict["param_groups"]
+        if not isinstance(state_dict, Mapping):
+            checkpoints.check_format(state_dict)
+        with self.register_load_state_dict_pre_hook(Optimizer._seal):  # after the user's hooks, which see plain dicts
+            super().load_state_dict(state_dict)
+
+    def _seal(self: Any, saved: dict[str, Any]) -> dict[str, Any]:
+        checkpoints.check_format(saved)
+        state, groups = saved["state"], saved["param_groups"]
         if checkpoints.is_bitsandbytes(state):
             groups = [checkpoints.group_from_bitsandbytes(group, self._MOMENTS) for group in groups]
-        sealed = {index: _Sealed(entry) for index, entry in state.items()}
-        super().load_state_dict({**state_dict, "state": sealed, "param_groups": groups})
+        return {**saved, "state": {index: _Sealed(entry) for index, entry in state.items()}, "param_groups": groups}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "defaults" not in state:  # it is being loaded, not unpickled. Nothing changes until all has been read.

@@ -29,7 +29,10 @@ def is_ours(path: str) -> bool:
 
 @functools.cache
 def users_file(path: str) -> str | None:
-    return None if path.startswith(_LIBRARY) or path.endswith("contextlib.py") else os.path.basename(path)
+    """Its name as text, whatever bytes it has."""
+    if path.startswith(_LIBRARY) or path.endswith("contextlib.py"):
+        return None
+    return os.fsencode(os.path.basename(path)).decode(errors="replace")
 
 
 def user_line(skipped: int = 0) -> str:

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 
 from partitioner.runtime.kernels.books import Book
 from partitioner.runtime.kernels.coded import SCALE_BYTES, block_of
 from partitioner.runtime.kernels.floats import as_array, narrow
+from partitioner.runtime.kernels.jit import jit
 from partitioner.runtime.kernels.lanes import load_scale
 
 PART = 1 << 18  # flags at a time, which bounds numpy's temporaries
 
 
-@numba.njit(nogil=True, cache=True)
+@jit()
 def _decode(values: Any, rows: Any, book: Any, block: Any, halves: Any) -> None:
     width = SCALE_BYTES + (block // 2 if halves else block)
     for number in range(len(rows) // width):

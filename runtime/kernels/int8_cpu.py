@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 
 from partitioner.runtime.kernels.floats import as_array, narrow, widen
 from partitioner.runtime.kernels.int8 import BLOCK
+from partitioner.runtime.kernels.jit import jit
 
 _INFINITY_BITS = 0x7F800000
 
 
-@numba.njit(nogil=True, cache=True, error_model="numpy")
+@jit(error_model="numpy")
 def _quantize(values: Any, scales: Any, codes: Any) -> None:
     for block in range(len(scales)):
         source, target = values[block * BLOCK : (block + 1) * BLOCK], codes[block * BLOCK :]
@@ -33,7 +33,7 @@ def _quantize(values: Any, scales: Any, codes: Any) -> None:
             target[: len(source)] = 0
 
 
-@numba.njit(nogil=True, cache=True, error_model="numpy")
+@jit(error_model="numpy")
 def _dequantize(values: Any, scales: Any, codes: Any) -> None:
     for block in range(len(scales)):
         source, target = codes[block * BLOCK : (block + 1) * BLOCK], values[block * BLOCK :]

@@ -13,6 +13,7 @@ import torch
 
 from partitioner.runtime.kernels.coded import HUGE, MAX_BLOCK, SCALE_BYTES, TINY, block_of
 from partitioner.runtime.kernels.floats import as_array, narrow, widen
+from partitioner.runtime.kernels.jit import jit
 from partitioner.runtime.kernels.lanes import (
     LANES,
     LINE_BYTES,
@@ -34,7 +35,7 @@ AHEAD, STRETCH, LINE = 512, 64, 16  # elements: from a prefetch to its use, betw
 
 # Indices are unsigned, because numba's check for negative ones keeps a loop from being vectorised.
 _index = np.uint64
-_kernel = functools.partial(numba.njit, nogil=True, cache=True, error_model="numpy", fastmath={"contract"})
+_kernel = functools.partial(jit, error_model="numpy", fastmath={"contract"})
 _part = functools.partial(numba.njit, forceinline=True, error_model="numpy", fastmath={"contract"}, _nrt=False)
 
 
@@ -224,7 +225,7 @@ def _coded_tile(
         at += block + _index(SCALE_BYTES)
 
 
-@_kernel
+@_kernel()
 def _hand_over_tile(param: Any, newer: Any, copy: Any) -> None:
     for i in range(_index(len(param))):
         p = widen(newer[i])

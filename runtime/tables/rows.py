@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
+
+from partitioner.runtime.kernels.jit import jit
 
 Array = np.ndarray[Any, Any]
 SGD, ADAGRAD, ADAM = range(3)
 OPTIMIZERS = ("sgd", "adagrad", "adam")
-kernel = functools.partial(numba.njit, nogil=True, cache=True, error_model="numpy")
+kernel = jit(error_model="numpy")
 
 
 class Spec(NamedTuple):

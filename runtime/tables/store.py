@@ -72,13 +72,23 @@ class Store:
 
     def everything(self) -> Iterator[tuple[Array, Array]]:
         with self._errors("read a table's rows"):
-            items = self._db.items()
+            items = _items(self._db)
             while pairs := list(itertools.islice(items, AT_A_TIME)):
                 names, values = zip(*pairs, strict=True)
                 yield np.frombuffer(b"".join(names), ">i8").astype(np.int64), self._rows(values)
 
     def _rows(self, values: Any) -> Array:
         return np.frombuffer(b"".join(values), "<f4").reshape(-1, self._columns)
+
+
+def _items(db: Any) -> Iterator[tuple[bytes, bytes]]:
+    """The binding's own `items` ends without a word at a block that cannot be read."""
+    cursor = db.iter()
+    cursor.seek_to_first()
+    while cursor.valid():
+        yield cursor.key(), cursor.value()
+        cursor.next()
+    cursor.status()
 
 
 def in_order(keys: Array) -> Array:
