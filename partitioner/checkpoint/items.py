@@ -67,7 +67,7 @@ def save(path: Where, /, **items: Any) -> None:
         with talking("saving a checkpoint"):
             _tensors().write(folder, named, first, alone)
         together(lambda: [table.save(folder / stem) for table, stem in tables.items() if table.shared or first])
-        together(lambda: first and files.write(folder / folders.ITEMS, rest, durable=True))
+        together(lambda: files.write(folder / folders.ITEMS, rest, durable=True) if first else None)
         names = together(lambda: first and folders.contents(folder))[0]
         found = together(lambda: {name: folders.checksum(folder / name) for name in names[rank::world]})
         together(lambda: folders.publish(folder, {k: v for part in found for k, v in part.items()}) if first else None)

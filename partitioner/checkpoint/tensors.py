@@ -56,11 +56,24 @@ class _Planner(DefaultSavePlanner):
 
     def resolve_data(self, write_item: WriteItem) -> torch.Tensor:
         if self._written is not None:  # the writer keeps every tensor until its file is closed
+            nbytes = self._written.nbytes
             self._written.untyped_storage().resize_(0)
+            _after_freeing(nbytes)
         values = self._boxes[write_item.index.fqn, tuple(write_item.index.offset or ())].values()
         whole = values.is_contiguous() and values.untyped_storage().nbytes() == values.nbytes
         self._written = values if whole else values.clone(memory_format=torch.contiguous_format)
         return self._written
+
+
+class _LoadPlanner(DefaultLoadPlanner):
+    def commit_tensor(self, read_item: Any, tensor: torch.Tensor) -> None:
+        _after_freeing(tensor.nbytes)
+
+
+def _after_freeing(nbytes: int) -> None:
+    """Small allocations settle in the hole that a box leaves, so `malloc` would grow by every box."""
+    if nbytes >= mapped.MIN_BYTES:
+        memory.trim_heap()
 
 
 class _Writer(FileSystemWriter):
@@ -116,7 +129,7 @@ def read(folder: Path, keys: list[str]) -> dict[str, torch.Tensor]:
     directory = _overflow(sum(size.numel() * dtype.itemsize for size, dtype in forms.values()))
     tensors = {key: _empty(*form, directory) for key, form in forms.items()}
     with _plain_errors(lambda cause: ValueError(f"{folder} is damaged: {cause}")):
-        planner = DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+        planner = _LoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
         state_dict_loader.load(tensors, storage_reader=reader, planner=planner, no_dist=True)
     return tensors
 
