@@ -18,7 +18,8 @@ from torch.multiprocessing.reductions import reduce_tensor
 
 from partitioner.driver.owner import OWNERS, Owner, any_in_call
 from partitioner.runtime import private
-from partitioner.trace.entries import Entry
+from partitioner.trace.entries import source_of
+from partitioner.trace.patches import around
 from partitioner.trace.replicas import nodes_behind
 from partitioner.trace.storage import Cell
 from partitioner.trace.tensor import Managed, Wrapper, dress, is_delayed, managed_class
@@ -64,7 +65,7 @@ def before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
 def _compiled_step(body: Any) -> Any:
     if getattr(body, "compiled_by_partitioner", False):
         return body
-    gated: Any = functools.wraps(body)(lambda *args, **kwargs: _step(body, *args, **kwargs))
+    gated = around(body, _step)
     gated.compiled_by_partitioner = True
     return gated
 
@@ -113,7 +114,7 @@ def save_to_state_dict(original: Any, module: torch.nn.Module, destination: Any,
 
 
 def _owner_of(tensor: Wrapper) -> Owner:
-    keeper = (tensor._source if isinstance(tensor, Entry) else tensor)._cell.keeper  # type: ignore[attr-defined]
+    keeper = source_of(tensor)._cell.keeper
     assert isinstance(keeper, Owner)
     return keeper
 
@@ -165,7 +166,7 @@ def reduce_for_process(tensor: Wrapper) -> Any:
     """`torch.multiprocessing` shares what it sends. The other process gets a CPU tensor that follows this one."""
     with private.unrecorded():
         mirror = tensor._mirror()
-        _SENT[tensor._source._cell if isinstance(tensor, Entry) else tensor._cell] = mirror  # type: ignore[attr-defined]
+        _SENT[source_of(tensor)._cell] = mirror
         return reduce_tensor(dress(mirror, tensor, dict))
 
 

@@ -103,6 +103,12 @@ def entry_of(tensor: Managed) -> Entry:
     return entry
 
 
+def source_of(tensor: Wrapper) -> Managed:
+    source = tensor._source if isinstance(tensor, Entry) else tensor
+    assert isinstance(source, Managed)
+    return source
+
+
 def _whole_copy(source: Managed) -> Buffer:
     cell = source._cell
     nbytes = cell.version.value.exact.nbytes

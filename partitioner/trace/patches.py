@@ -49,9 +49,9 @@ class Table:
         for row, owner in self._places(Kind.LASTING):
             original = _original(owner, row.name)
             if hasattr(original, "__set__"):
-                lasting: Any = property(original.__get__, _around(original.__set__, row.gate), doc=original.__doc__)
+                lasting: Any = property(original.__get__, around(original.__set__, row.gate), doc=original.__doc__)
             else:
-                lasting = _around(original, row.gate)
+                lasting = around(original, row.gate)
             internals.set_attribute(owner, row.name, staticmethod(lasting) if row.name == "__new__" else lasting)
 
     @contextlib.contextmanager
@@ -105,7 +105,7 @@ def given(function: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
 _signature = functools.lru_cache(maxsize=64)(inspect.signature)
 
 
-def _around(original: Any, gate: Callable[..., Any]) -> Any:
+def around(original: Any, gate: Callable[..., Any]) -> Any:
     return functools.wraps(original)(lambda *args, **kwargs: gate(original, *args, **kwargs))
 
 

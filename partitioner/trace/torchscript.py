@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from partitioner.runtime import private
-from partitioner.trace.entries import Entry
+from partitioner.trace.entries import source_of
 from partitioner.trace.tensor import Managed, Wrapper, on_host
 from partitioner.trace.turning import become
 
@@ -17,8 +17,7 @@ def _plain(module: Any, on_cpu: bool) -> Iterator[None]:
     ours = {id(tensor): tensor for tensor in private.script_tensors(module) if isinstance(tensor, Wrapper)}
     with contextlib.ExitStack() as stack:
         for tensor in ours.values():
-            source = tensor._source if isinstance(tensor, Entry) else tensor
-            assert isinstance(source, Managed)
+            source = source_of(tensor)
             values = source._cell.keeper.read(source._cell, source._layout, may_map=True)
             with private.unrecorded():
                 stack.callback(become, tensor, tensor.data)
