@@ -59,6 +59,13 @@ def test_only_our_own_files_are_deleted(tmp_path):
     assert sorted(os.listdir(run)) == ["1", "2", "4", "latest.json", "lock"] and os.listdir(run / "1") == ["notes.txt"]
 
 
+def test_a_folder_that_only_looks_like_a_checkpoint_is_kept(tmp_path):
+    (tmp_path / "1").mkdir()
+    (tmp_path / "1" / "items.pt").touch()
+    save(tmp_path, 2)
+    assert (tmp_path / "1" / "items.pt").exists() and loaded(tmp_path) == 2
+
+
 def test_a_checkpoint_of_format_1_is_replaced_by_the_next(tmp_path):
     save(run := shutil.copytree(STORED / "checkpoint-1", tmp_path / "run"), 2)
     assert sorted(os.listdir(run)) == ["2", "latest.json", "lock"] and loaded(run) == 2

@@ -15,7 +15,6 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import fcntl
 import hashlib
 import itertools
 import json
@@ -46,6 +45,8 @@ def locked(root: Path, saving: bool) -> Iterator[None]:
     if key in _LOCKED or not (saving or (root / LOCK).exists()):
         yield
         return
+    import fcntl  # here, so that the package imports on a system without it
+
     with (root / LOCK).open("ab" if saving else "rb") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX if saving else fcntl.LOCK_SH)
@@ -105,6 +106,7 @@ def new(root: Path) -> Iterator[Path]:
     root.mkdir(parents=True, exist_ok=True)
     with locked(root, saving=True):
         previous = latest(root)
+        named = previous if (root / LATEST).exists() else None  # an `items.pt` alone does not prove a folder ours
         _sweep(root, None)
         folder = _claim(root, previous)
         try:
@@ -114,7 +116,7 @@ def new(root: Path) -> Iterator[Path]:
         finally:
             _IN_PROGRESS.discard(folder)
             with contextlib.suppress(OSError, ValueError):  # the next save tries again
-                _sweep(root, previous)
+                _sweep(root, named)
 
 
 def publish(folder: Path, checksums: Mapping[str, str]) -> None:
