@@ -12,7 +12,7 @@ import torch
 
 import partitioner
 from forms import Use, check, every_form, layers
-from support import assert_same
+from support import assert_same, run_python
 
 
 def in_a_pool(work):
@@ -60,6 +60,26 @@ def test_a_thread_reads_writes_and_draws_in_turn(cpu, hand_over):
         return seen, model[0].weight.grad, torch.rand(2)
 
     check(cpu, "step", script)
+
+
+def test_a_pools_first_thread_starts_while_the_tape_needs_workers_of_its_own():
+    """In a process with no other thread. Python holds one lock for all pools while it starts a pool's thread."""
+    run_python("""
+        import faulthandler
+        from concurrent.futures import ThreadPoolExecutor
+
+        faulthandler.dump_traceback_later(200, exit=True)
+        model, total = torch.nn.Sequential(*(torch.nn.Linear(128, 128) for _ in range(8))), torch.zeros(128)
+        expected = model(torch.ones(128)).sum().item()
+
+        @partitioner.compile(device="virtual", budget=200_000, host_budget=200_000)
+        def step():
+            total.add_(model(torch.ones(128)).detach())
+            with ThreadPoolExecutor(1) as pool:
+                return pool.submit(lambda: total.sum().item()).result()
+
+        assert abs(step() - expected) < 1e-5
+    """)
 
 
 @pytest.mark.parametrize(("act", "written"), [("writes", True), ("writes", False), ("reads", True), ("draws", False)])

@@ -26,7 +26,7 @@ _PLUMBING = (
 
 def wake(gates: Gates, original: Any, *args: Any, **kwargs: Any) -> Any:
     recorder = gates.recorder
-    alone = threading.active_count() == 1 and original.__name__ != "start"
+    alone = threading.active_count() == 1 and original.__name__ not in ("start", "submit")
     if not alone and _for_the_user(sys._getframe(1)):
         with private.no_modes():
             # Under a layout a sync involves every process, and only one of them may be logging through a queue.
@@ -40,7 +40,10 @@ def wake(gates: Gates, original: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _for_the_user(frame: FrameType | None) -> bool:
+    """Only the outermost call counts. Inside `submit`, Python holds a lock that our own workers need too."""
     while frame is not None and frame.f_code.co_filename.startswith(_PLUMBING):
+        if frame.f_code is wake.__code__:
+            return False
         frame = frame.f_back
     path = frame.f_code.co_filename if frame else ""
     return not (is_ours(path) or path.startswith("<frozen importlib"))
