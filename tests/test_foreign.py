@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import partitioner
+from partitioner.runtime import private
 from support import ON_STAND_IN, check_like_eager, run_script, steps_of
 
 
@@ -75,6 +76,72 @@ def test_an_extension_never_reads_a_plain_tensor_ahead_of_a_recorded_write():
     with pytest.raises(partitioner.UnsupportedError, match="custom_op"):
         partitioner.compile(lambda: (buffer.add_(1), read()), device="virtual")()
     assert partitioner.compile(lambda: (buffer.add_(1).sum().item(), read()), device="virtual")() == (8, 2)
+
+
+def unseen(tensor):
+    """An alias that the step cannot tell from C++: a write to it is not recorded, and no version counter moves."""
+    alias = tensor.data
+
+    def write(change):
+        with private.unrecorded():
+            change(alias)
+
+    return write
+
+
+CHANGES = {
+    "first": lambda t: t[0].fill_(9),
+    "last": lambda t: t[-1].fill_(9),
+    "middle": lambda t: t[len(t) // 2].fill_(9),
+    "signs": lambda t: t.neg_(),
+    "order": lambda t: t.copy_(t.roll(4)),
+}
+
+
+@pytest.mark.parametrize("size", [7, 509 * 8 + 1])
+@pytest.mark.parametrize("change", CHANGES)
+def test_an_extension_that_overwrites_what_an_op_has_yet_to_read_is_refused(target, change, size):
+    buffer = torch.rand(size, dtype=torch.float64).to(target.device)
+    write = unseen(buffer)
+
+    def step(wait):
+        before = buffer * 2
+        if wait:
+            before.sum().item()
+        write(CHANGES[change])
+        return before, buffer * 2
+
+    with pytest.raises(partitioner.UnsupportedError, match=r"overwritten after test_foreign.py:\d+.*custom_op"):
+        target.compile(step)(False)
+    expected = buffer.cpu() * 2
+    before, after = target.compile(step)(True)
+    assert torch.equal(before.cpu(), expected) and torch.equal(after.cpu(), buffer.cpu() * 2)
+
+
+def test_an_extension_may_write_beside_what_an_op_has_yet_to_read(target):
+    halves = torch.ones(2, 8).to(target.device)
+    write = unseen(halves[1])
+    assert target.compile(lambda: (halves[0] * 2, write(torch.Tensor.zero_))[0])().sum().item() == 16
+
+
+def test_an_overwrite_in_a_later_step_is_found_before_any_weight_is_read(target):
+    model, buffer = target.model(nn.Linear(4, 4)), torch.ones(4).to(target.device)
+    write = unseen(buffer)
+    step = target.compile(lambda change: (model(buffer).sum().backward(), write(change))[1])
+    step(lambda _: None)
+    with pytest.raises(partitioner.UnsupportedError, match="overwritten"):
+        step(torch.Tensor.zero_)
+        model.weight.tolist()
+
+
+def test_numpy_may_write_a_tensor_that_the_step_has_written_and_then_read(cpu):
+    def step(tensor, array):
+        doubled = tensor.add_(1) * 2
+        array[:] = 0
+        return doubled
+
+    tensor = torch.ones(4)
+    assert cpu.compile(step)(tensor, tensor.numpy()).tolist() == [4] * 4
 
 
 def test_higher_order_ops_are_refused_by_name():

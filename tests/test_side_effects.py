@@ -1,8 +1,14 @@
 """Arguments, flags and state that an op's result does not show, and errors that a script catches."""
 
 import contextlib
+import contextvars
 import functools
+import itertools
+import threading
+import types
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -11,8 +17,10 @@ from torch.nn.utils import rnn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
+import jobs
 import partitioner
 from forms import Use, check, every_form, layers
+from partitioner.trace.regions import Region
 from support import on_cpu
 
 
@@ -72,6 +80,72 @@ def test_a_checkpointed_function_whose_second_run_differs_runs_twice(target, cha
         return gradients(use, model, forward), counter, numbers
 
     check(target, "step", script)
+
+
+class Slotted:
+    __slots__ = ("gain",)
+
+
+def nested(depth):
+    inner = outer = [1.0]
+    for _ in range(depth):
+        outer = SimpleNamespace(inner=outer)
+    return outer, inner
+
+
+def hidden_state(kind):
+    """How to read a number, and how to change it."""
+    if kind == "deep":
+        outer, inner = nested(12)
+        return lambda: functools.reduce(getattr, ["inner"] * 12, outer)[0], lambda: inner.__setitem__(0, 2.0)
+    if kind in ("long", "too long", "array", "large array"):
+        size = 1000 if kind in ("long", "array") else 200_000
+        numbers = np.ones(size) if "array" in kind else [1.0] * size
+        return lambda: float(numbers[-1]), lambda: numbers.__setitem__(-1, 2.0)
+    if kind == "iterator":
+        count = itertools.count(1)
+        return lambda: next(count), lambda: None
+    if kind == "generator":
+        numbers = np.random.default_rng(0)
+        return lambda: numbers.random(), lambda: None
+    if kind == "context":
+        variable = contextvars.ContextVar("gain")
+        return lambda: variable.get(1.0), lambda: variable.set(2.0)
+    makers = {"class": lambda: type("Settings", (), {}), "module": lambda: types.ModuleType("settings")}
+    holder = (makers | {"slots": Slotted, "thread": threading.local, "layer": nn.Identity})[kind]()
+    holder.gain = 1.0
+    reached = nn.ModuleList([nn.Tanh(), holder]) if kind == "layer" else [holder]
+    return lambda: reached[-1].gain, lambda: setattr(reached[-1], "gain", 2.0)
+
+
+KINDS = "deep,long,too long,array,large array,iterator,generator,context,class,module,slots,thread,layer"
+
+
+@pytest.mark.parametrize("kind", KINDS.split(","))
+def test_a_checkpointed_function_follows_state_wherever_it_is_kept(cpu, kind):
+    def script(use):
+        model, (gain, change) = use.model(layers()), hidden_state(kind)
+
+        def forward(x):
+            result = checkpoint(lambda x: model(x * gain()).tanh(), x, use_reentrant=False)
+            change()
+            return result
+
+        return gradients(use, model, forward, calls=1)
+
+    check(cpu, "step", script)
+
+
+@pytest.mark.parametrize("build", [jobs.gpt2, jobs.llama])
+def test_a_transformers_layers_need_no_second_run(cpu, build, monkeypatch):
+    model, verdicts, unchanged = build(), [], Region.unchanged
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    monkeypatch.setattr(Region, "unchanged", lambda region: verdicts.append(unchanged(region)) or verdicts[-1])
+    step = cpu.compile(lambda tokens: model(input_ids=tokens, labels=tokens).loss.backward())
+    for _ in range(2):
+        verdicts.clear()
+        step(torch.randint(128, (2, 8)))
+    assert verdicts == [True] * 4
 
 
 def test_denormals_are_flushed_as_at_each_op(cpu):

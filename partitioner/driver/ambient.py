@@ -167,6 +167,7 @@ def reduce_for_process(tensor: Wrapper) -> Any:
     with private.unrecorded():
         mirror = tensor._mirror()
         _SENT[source_of(tensor)._cell] = mirror
+        tensor._viewed_by(mirror)
         return reduce_tensor(dress(mirror, tensor, dict))
 
 

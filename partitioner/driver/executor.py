@@ -70,6 +70,7 @@ class Executor:
                     headroom.grow(account.budget)
             finally:
                 headroom.for_now = 0
+                self.recorder.ownership.fingerprints.after_run(self.tape)
 
     def _attempt(self, account: Account, request: Request) -> bool:
         """False if the device ran out of memory, and the rest is to be planned again with more room left free."""
@@ -298,6 +299,11 @@ class Executor:
             if any(self.tape.waiting()):
                 recovery.cancel_from(self.recorder, self.last_sync)
                 raise
+        try:
+            self.recorder.ownership.fingerprints.check()
+        except UnsupportedError:
+            recovery.cancel_from(self.recorder, self.last_sync)
+            raise
 
     def _first_pending(self) -> int:
         return min((record.time for record in self.tape.pending()), default=self.tape.tick())

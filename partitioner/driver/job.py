@@ -139,7 +139,7 @@ class Job:
             own = view and staging.download(self.device, version, view, may_map=True).reshape(-1)
             version.device = version.host = version.disk = None
             version.spread, version.piece, version.unit = spread, piece, -1
-            self.recorder.mirrors.forget(cell)
+            self.recorder.mirrors.seal(cell)
             if piece is not None and own is not None:
                 staging.stage(self.device, piece, own[stretch.start : stretch.stop].contiguous())
         return spread, piece
@@ -160,6 +160,7 @@ class Job:
             decided = self._decide(account, whole, weights, new), min(BUCKET_BYTES, account.budget // BUCKET_SHARE)
         if not self.dry:
             decided = agreement.start_alike(self.device, self.network, [whole.inputs[name] for name in new], decided)
+            self.recorder.mirrors.read_again(cell for name, cell in new.items() if cell.version is whole.inputs[name])
         assert decided is not None
         placements, self._bucket_bytes = decided
         for (name, cell), placement in zip(new.items(), placements, strict=True):

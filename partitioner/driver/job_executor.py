@@ -34,7 +34,7 @@ class JobExecutor(Executor):
 
     def take_job(self, job: Job | None) -> None:
         recorder, self.job = self.recorder, job
-        recorder.staging = job is not None
+        recorder.staging = recorder.mirrors.under_layout = job is not None
         recorder.replicas = Replicas(recorder.keeper) if job and job.mesh.data * job.mesh.shard > 1 else None
         recorder.exchange = job.exchange() if job else None
 

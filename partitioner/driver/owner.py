@@ -417,10 +417,11 @@ class Owner:
                 return self._dry.read(self.recorder.lossy.operand(cell, written=False).version, layout)
             if cell.newer is not None:
                 self.drain()
+            self.recorder.ownership.fingerprints.report()
             self.recorder.mirrors.take_edits([cell])
             if cell in self._gathered:
                 return self._gathered[cell].view(layout)
-            if self._stays_spread(cell):
+            if self.stays_spread(cell):
                 cell = self._whole_copy(cell)
             self.sync([cell.version])
             with private.unrecorded():
@@ -438,7 +439,7 @@ class Owner:
         finally:
             self._gathered.clear()
 
-    def _stays_spread(self, cell: Cell) -> bool:
+    def stays_spread(self, cell: Cell) -> bool:
         return self.recorder.staging and cell.lasting and not cell.version.present
 
     def _whole_copy(self, cell: Cell) -> Cell:
@@ -462,9 +463,12 @@ class Owner:
         # On a GPU the user would say `.cpu()` first, which on the virtual device does nothing.
         may_fall_back = not (known.written or known.random) and self.device.reported.type == "cpu"
         fallback = functools.partial(immediate.on_cpu, recorder, op, args, kwargs, plain=True)
-        return self._outside(
-            functools.partial(dispatch, recorder, op, args, kwargs), fallback if may_fall_back else None
-        )
+        action = functools.partial(dispatch, recorder, op, args, kwargs)
+        result = self._outside(action, fallback if may_fall_back else None)
+        if known.written and recorder.staging:
+            with self._lock:
+                recorder.mirrors.refresh_viewed()
+        return result
 
     @private.hidden_from_dynamo
     def record(self, action: Callable[[Recorder], Any]) -> Any:
@@ -513,14 +517,24 @@ class Owner:
         return results.hand_over(self.recorder, cells, result)
 
     @private.hidden_from_dynamo
-    def mirror(self, tensor: Managed) -> torch.Tensor:
+    def mirror(self, tensor: Managed, exposed: bool = True, gather: bool = True) -> torch.Tensor:
         with self._lock:
-            if self._dry is not None or self._stays_spread(tensor._cell):
+            if self._dry is not None:
                 return self.read(tensor._cell, tensor._layout, may_map=True)
             if tensor._cell.newer is not None:
                 self.drain()
-            self.sync([tensor._cell.version])
-            return self.recorder.mirrors.plain(tensor)
+            if not self.stays_spread(tensor._cell):
+                self.sync([tensor._cell.version])
+            return self.recorder.mirrors.plain(tensor, exposed, gather)
+
+    def add_viewer(self, cell: Cell, viewer: object) -> None:
+        with self._lock:
+            self.recorder.mirrors.add_viewer(cell, viewer)
+
+    def refresh_viewed(self) -> None:
+        if self.caller is not None and self._dry is None:  # between calls, `run_outside` does it once the op has run
+            with self._lock:
+                self.recorder.mirrors.refresh_viewed()
 
     @private.hidden_from_dynamo
     def rebind(self, tensor: torch.Tensor, source: torch.Tensor) -> None:
@@ -543,10 +557,9 @@ class Owner:
     @private.hidden_from_dynamo
     def state_entry(self, tensor: Managed) -> torch.Tensor:
         """What a state dict holds for one of our tensors. One that is divided among processes is gathered now."""
-        job = self.executor.job
-        if job is not None and job.mesh.data < job.mesh.world:
-            return self.read(tensor._cell, tensor._layout, may_map=True)
         if self._dry is not None or tensor._cell.loan is not None:
             return self.mirror(tensor)
+        job = self.executor.job
+        gathered = self.mirror(tensor, exposed=False) if job is not None and job.mesh.data < job.mesh.world else None
         with private.unrecorded():
-            return entry_of(tensor)
+            return entry_of(tensor, gathered)

@@ -200,7 +200,7 @@ class Retaped:
                 versions[local] = Version(cell, template.values[local])
             version.spread, version.piece = spread, None if local is None else versions[local]
             if cell.mirrored:
-                self._recorder.mirrors.forget(cell)
+                self._recorder.mirrors.seal(cell)
         return versions
 
     def commit(self) -> None:

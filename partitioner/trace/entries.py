@@ -2,6 +2,7 @@
 
 An op that writes an entry, or mixes it with tensors on the device, runs on the tensor that it stands for, in program
 order. Any other op gets that tensor's present values. Code that takes a pointer, as safetensors does, gets a mirror.
+Where tensors are divided among processes, an entry holds a mirror from the start, so that one can read it alone.
 """
 
 from __future__ import annotations
@@ -26,9 +27,10 @@ _PICKLED: weakref.WeakKeyDictionary[Version, weakref.ref[torch.UntypedStorage]] 
 
 
 class Entry(Wrapper):
-    WRAPPED_ATTRIBUTES = ("_source", "_memory")
+    WRAPPED_ATTRIBUTES = ("_source", "_memory", "_gathered")
     _source: Managed
     _memory: torch.Tensor  # the mirror, once its address is known outside
+    _gathered: torch.Tensor | None  # the mirror, where tensors are divided
 
     @classmethod
     @private.hidden_from_dynamo
@@ -36,12 +38,22 @@ class Entry(Wrapper):
         return run(op, args, kwargs or {})
 
     def _values(self) -> torch.Tensor:
-        return read(self._source)
+        if not self._is_divided():
+            return read(self._source)
+        mirror = self._mirror(exposed=False)
+        with private.unrecorded():
+            return mirror.clone()
 
-    def _mirror(self) -> torch.Tensor:
+    def _is_divided(self) -> bool:
+        return self._gathered is not None and self._source._cell.keeper.stays_spread(self._source._cell)
+
+    def _mirror(self, exposed: bool = True) -> torch.Tensor:
         source = self._source
-        mirror = source._cell.keeper.mirror(source)
+        mirror = source._cell.keeper.mirror(source, exposed, gather=self._gathered is None)
         return mirror if mirror.is_cpu else _whole_copy(source).view(source._layout)  # its model has been released
+
+    def _viewed_by(self, viewer: object) -> None:
+        self._source._viewed_by(viewer)
 
     def _addressable(self) -> torch.Tensor:
         self._memory = self._mirror()
@@ -56,13 +68,14 @@ class Entry(Wrapper):
         return private.storage(self._addressable())
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self._mirror().__dlpack__(**options)
+        self._viewed_by(mirror := self._mirror())
+        return mirror.__dlpack__(**options)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Tied entries stay tied. A mirror would be kept up to date for as long as the pickler's garbage lives."""
         source = self._source
         if source._cell.loan is not None or source._cell.mirrored or source._cell.newer is not None:
-            values = self._mirror()
+            values = self._mirror(exposed=False)
         else:
             reference = _PICKLED.get(source._cell.version)
             storage = reference() if reference else None
@@ -74,7 +87,7 @@ class Entry(Wrapper):
             return dress(values, self, dict).__reduce_ex__(protocol)
 
     def __copy__(self) -> Entry:
-        return entry_of(self._source)
+        return entry_of(self._source, self._gathered)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         source = self._source
@@ -82,11 +95,18 @@ class Entry(Wrapper):
             values = self._values()
         else:
             if id(source._cell) not in memo:  # tied entries stay tied
-                memo[id(source._cell)] = _whole_copy(source)
+                memo[id(source._cell)] = self._whole()
             with private.unrecorded():
                 values = memo[id(source._cell)].view(source._layout).detach()
         with private.unrecorded():
             return dress(values, self, lambda attributes: copy.deepcopy(attributes, memo))
+
+    def _whole(self) -> Buffer:
+        if not self._is_divided():
+            return _whole_copy(self._source)
+        storage = private.storage(self._mirror(exposed=False))
+        with private.unrecorded():
+            return Buffer(storage.clone(), storage.nbytes())  # type: ignore[no-untyped-call]
 
     def cpu(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         return self.to("cpu", *args, **kwargs)
@@ -94,12 +114,14 @@ class Entry(Wrapper):
     def to(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         """A script for a GPU says `.cpu()` to keep a copy, so that must not give an entry that follows the weight."""
         named = "device" in kwargs or any(isinstance(arg, str | int | torch.device | torch.Tensor) for arg in args[:1])
-        return self._source.to(*args, **kwargs) if named and not self._source.is_cpu else super().to(*args, **kwargs)
+        if not named or self._source.is_cpu:
+            return super().to(*args, **kwargs)
+        return (self._values() if self._is_divided() else self._source).to(*args, **kwargs)
 
 
-def entry_of(tensor: Managed) -> Entry:
+def entry_of(tensor: Managed, gathered: torch.Tensor | None = None) -> Entry:
     entry: Entry = private.make_wrapper(Entry, tensor._layout, _CPU)
-    entry._source = wrap(tensor._cell, tensor._layout)
+    entry._source, entry._gathered = wrap(tensor._cell, tensor._layout), gathered
     return entry
 
 
@@ -122,7 +144,7 @@ def run(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return private.decompose(op, args, kwargs)
     if known.view and isinstance(first, Entry):
         with torch.inference_mode(first.is_inference()):
-            return map_leaves(entry_of, op(first._source, *args[1:], **kwargs))
+            return map_leaves(lambda view: entry_of(view, first._gathered), op(first._source, *args[1:], **kwargs))
     if op is torch.ops.aten.set_.source_Tensor:
         first.data = args[1]
         return first
@@ -137,17 +159,20 @@ def run(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if isinstance(leaf, Entry):
             if plain:
                 return leaf._values() if device is None or op is _COPY else leaf._values().to(device)
-            if leaf._source.device == device:
+            alone = leaf._is_divided() and not private.recording() and not any(leaf is one for one in written)
+            if leaf._source.device == device and not alone:
                 entries[id(leaf._source)] = leaf
                 return leaf._source
-            leaf = leaf._values()
+            leaf = leaf._values().to(device if alone and op is not _COPY else _CPU)
         follows = written and isinstance(leaf, torch.Tensor) and leaf.is_cpu and leaf.dim()
         return leaf.to(device) if follows and op is not _COPY else leaf
 
     result = op(*map_leaves(operand, args), **{name: map_leaves(operand, arg) for name, arg in kwargs.items()})
     for entry in written:
         if Layout.of(entry) != entry._source._layout:  # as after `t_` or `resize_`
-            become(entry, entry_of(entry._source))
+            become(entry, entry_of(entry._source, entry._gathered))
+        if entry._is_divided() and not private.recording():  # every process writes, and then one may read alone
+            entry._mirror(exposed=False)
     return map_leaves(lambda leaf: entries.get(id(leaf), leaf), result)
 
 

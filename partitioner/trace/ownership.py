@@ -18,6 +18,7 @@ from partitioner.runtime.errors import UnsupportedError
 from partitioner.runtime.layout import Layout
 from partitioner.runtime.staging import stage
 from partitioner.trace.entries import Entry, entry_of
+from partitioner.trace.fingerprints import Fingerprints
 from partitioner.trace.origins import user_line
 from partitioner.trace.referrers import MustStay, Referrers
 from partitioner.trace.storage import Cell, Keeper, Version
@@ -31,7 +32,7 @@ class Ownership:
         self._keeper, self._device = keeper, keeper.device
         self._lent: weakref.WeakValueDictionary[int, Cell] = weakref.WeakValueDictionary()  # by id(storage)
         self._spans: dict[Cell, list[tuple[int, int]]] = {}  # what this call has viewed of each
-        self.watch = Watch(keeper)
+        self.watch, self.fingerprints = Watch(keeper), Fingerprints()
         self.attached: weakref.WeakSet[Any] = weakref.WeakSet()  # where results join recorded autograd graphs
         self.notes: dict[int, str] = {}  # why a weight was left where it is
         self.referrers = Referrers(self._device)
@@ -115,6 +116,7 @@ class Ownership:
         """Stop counting a plain tensor, unless one of ours views its memory."""
         self._spans.pop(cell, None)
         self.watch.stop(cell)
+        self.fingerprints.forget(cell)
         if cell.loan is not None and not cell.lasting and not any(isinstance(ref(), Managed) for ref in cell.wrappers):
             cell.loan.charge(0)
             self._lent.pop(id(cell.loan.storage), None)

@@ -126,7 +126,9 @@ class Recorder:
         for span in reversed(self.journal.updates):
             if span[1] == STILL_OPEN:
                 span[1] = self.tape.tick()
-                return
+                break
+        if self.staging:
+            self.keeper.refresh_viewed()
 
     def record_own(self, target: Any, *args: Any) -> Any:
         known = facts(target)
@@ -206,7 +208,7 @@ class Recorder:
         elif isinstance(arg, torch.Tensor):
             ownership = self.ownership
             native = ownership.native(arg)
-            if not written and ownership.lent_cell(arg) is None:
+            if not written and ((lent := ownership.lent_cell(arg)) is None or lent.shared_with_numpy):
                 if arg.dim() == 0 or arg.device != self.device.reported:
                     return self._input(call, native.detach().clone(), (Layout.of(arg)[:3], arg.device))
                 if native.is_cpu and not private.storage(native).resizable():
@@ -260,6 +262,10 @@ class Recorder:
         draw, undo = self._draw(facts, args, kwargs, call) if facts.random else (None, None)
         for region in self.regions:
             region.on_op(call.cells, call.written, made)
+        origin = self.origins.current(backward)
+        for i, cell in enumerate(call.cells):
+            if cell.loan is not None and i not in call.written and not self.dry:
+                self.ownership.fingerprints.on_read(cell, call.tensors[i], origin[1])
         written = tuple({call.cells[i]: i for i in call.written}.values()) if call.written else ()
         for i in written:
             cell = call.cells[i]
@@ -269,7 +275,6 @@ class Recorder:
             self.note_write(cell)
             if cell.loan is not None and not (self.staging or self.dry):
                 self.ownership.watch.on_write(cell, call.tensors[i])
-        origin = self.origins.current(backward)
         time, versions, count = self.tape.tick(), (*operands, *made), len(operands)
         if self.staging:
             unit.staged.append(Staged(unit, time, signature, versions, count, written, origin, draw, call.inputs))
@@ -322,8 +327,10 @@ class Recorder:
     def _after_write(self, cell: Cell) -> None:
         if cell.shared_with_numpy:
             self.keeper.finish_all()
-        elif cell.mirrored and not self.staging:  # other processes may have no mirror, and so would not join a sync
+        elif cell.mirrored and not self.staging:
             self.mirrors.refresh([cell])
+        elif cell.mirrored and self.updating is None:  # one sync serves a whole update
+            self.keeper.refresh_viewed()
 
     def _draw(
         self, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any], call: Call

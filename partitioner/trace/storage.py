@@ -120,8 +120,17 @@ class Keeper(Protocol):
 
     def known_optimizers(self) -> list[torch.optim.Optimizer]: ...
 
-    def mirror(self, tensor: Any) -> torch.Tensor:
-        """A plain CPU tensor that behaves as if it shared the memory of one of ours."""
+    def stays_spread(self, cell: Cell) -> bool:
+        """Whether reading it involves other processes, and leaves this one with no more than its piece."""
+
+    def mirror(self, tensor: Any, exposed: bool = True, gather: bool = True) -> torch.Tensor:
+        """A plain CPU tensor that behaves as if it shared the memory of one of ours. See `Mirrors.plain`."""
+
+    def add_viewer(self, cell: Cell, viewer: object) -> None:
+        """Learn of something that shows the cell's mirror for as long as it lives."""
+
+    def refresh_viewed(self) -> None:
+        """Under a layout, after a write: bring the mirrors that have viewers up to date."""
 
     def rebind(self, tensor: torch.Tensor, source: torch.Tensor) -> None:
         """`tensor.data = source`."""

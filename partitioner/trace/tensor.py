@@ -40,6 +40,10 @@ class Wrapper(torch.Tensor):
         """A CPU copy that behaves as if it shared the memory."""
         raise NotImplementedError
 
+    def _viewed_by(self, viewer: object) -> None:
+        """Say what shows the mirror."""
+        raise NotImplementedError
+
     def tolist(self) -> Any:
         values = self._values()
         with private.unrecorded():
@@ -52,7 +56,10 @@ class Wrapper(torch.Tensor):
             raise RuntimeError("Can't call numpy() on Tensor that requires grad. Use tensor.detach().numpy().")
         values = self._mirror() if self.device.type == "cpu" else self._values()
         with private.unrecorded():
-            return values.numpy(force=force)
+            array = values.numpy(force=force)
+        if self.device.type == "cpu":
+            self._viewed_by(array)
+        return array
 
     def __repr__(self) -> str:  # type: ignore[override]
         values = self._values()
@@ -94,6 +101,9 @@ class Managed(Wrapper):
 
     def _mirror(self) -> torch.Tensor:
         return self._cell.keeper.mirror(self)
+
+    def _viewed_by(self, viewer: object) -> None:
+        self._cell.keeper.add_viewer(self._cell, viewer)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         values = self._cell.keeper.read(self._cell, self._layout, may_map=True)

@@ -2,7 +2,7 @@
 
 `threads.py` covers a thread that the step wakes. If one that polls uses a tensor that the tape has yet to write, the
 tape runs first, and if it writes one that the tape has yet to read, that is refused. C++ gets no pointer to memory that
-the tape has yet to write.
+the tape has yet to write. `fingerprints.py` finds the writes that PyTorch does not count.
 """
 
 from __future__ import annotations
