@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import inspect
 import os
 from collections.abc import Callable, Collection, Mapping
@@ -10,7 +12,7 @@ from typing import Any, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, overloa
 import torch
 
 from partitioner import trainers
-from partitioner.driver import placing
+from partitioner.driver import hugging_face, placing
 from partitioner.driver.checkpoints import Weights
 from partitioner.layouts import Layout
 from partitioner.options import options_of, parse_device, parse_directory
@@ -103,6 +105,7 @@ def attach(trainer: R, /, **options: Unpack[_Options]) -> R:
     return trainer
 
 
+@overload
 def place(
     model: M,
     device: str | torch.device,
@@ -110,24 +113,59 @@ def place(
     dtype: torch.dtype | None = None,
     weights: Weights | None = None,
     spill_dir: str | os.PathLike[str] | None = None,
-) -> M:
+) -> M: ...
+@overload
+def place(
+    model: Callable[[], M],
+    device: str | torch.device,
+    *,
+    dtype: torch.dtype | None = None,
+    weights: Weights | None = None,
+    spill_dir: str | os.PathLike[str] | None = None,
+) -> M: ...
+
+
+def place(
+    model: Any,
+    device: str | torch.device,
+    *,
+    dtype: torch.dtype | None = None,
+    weights: Weights | None = None,
+    spill_dir: str | os.PathLike[str] | None = None,
+) -> Any:
     """Make a model report `device` while its bytes stay in RAM or on disk. Returns the same model.
 
-    A model built on `meta` gets its values one tensor at a time: from `weights`, which is a Hugging Face name, a
-    folder or safetensors files, or else from its own initialisers.
+    Given a function or a class that builds the model, it runs that with the values going to disk as they are made.
+    With `weights`, which is a Hugging Face name, a folder or safetensors files, the values come from there instead.
+    A model built on `meta` gets its values in the same way: from `weights`, or else from its own initialisers.
     """
-    _check_model("place", model)
+    if not callable(model):
+        raise TypeError(f"place takes a torch.nn.Module or a function that builds one, not a {type(model).__name__}.")
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise TypeError(f"dtype must be a floating-point torch.dtype, not {dtype!r}.")
     name, directory = parse_device(device), parse_directory(spill_dir)
+    if not isinstance(model, torch.nn.Module) and (weights is not None or disabled()):
+        with contextlib.nullcontext() if weights is None else torch.device("meta"):
+            model = _built(model)
     if disabled() and weights is None and not any(t.is_meta for t in (*model.parameters(), *model.buffers())):
-        return model.to("cpu" if name == "virtual" else name, dtype)
+        if dtype is not None:
+            hugging_face.cast(model, dtype)
+        return model.to("cpu" if name == "virtual" else name)
     owner = open_device(name)
-    placing.place(
-        model, owner, dtype, weights, owner.device.limits._replace(spill_dir=directory) if directory else None
-    )
+    limits = owner.device.limits._replace(spill_dir=directory) if directory else None
+    if not isinstance(model, torch.nn.Module):
+        return placing.build(functools.partial(_built, model), owner, dtype, limits)
+    placing.place(model, owner, dtype, weights, limits)
     if disabled():
         release(model).to(owner.device.reported)
+    return model
+
+
+def _built(constructor: Callable[[], Any]) -> torch.nn.Module:
+    model = constructor()
+    if not isinstance(model, torch.nn.Module):
+        kind = "Tensor" if isinstance(model, torch.Tensor) else type(model).__name__
+        raise TypeError(f"the function given to place must return a torch.nn.Module, not a {kind}.")
     return model
 
 

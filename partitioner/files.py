@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import difflib
+import errno
 import json
 import os
 import stat
@@ -41,6 +42,8 @@ def write(path: Path, data: bytes, durable: bool = False) -> None:
         return
     with replacing(path, durable) as draft:
         draft.write_bytes(data)
+        if durable and draft.read_bytes() != data:
+            raise OSError(errno.EIO, "it does not hold what was written to it")
 
 
 @contextlib.contextmanager

@@ -11,7 +11,9 @@ import torch
 
 from partitioner.driver.owner import Owner
 from partitioner.layouts import Layout
+from partitioner.nn import TieredEmbeddingBag
 from partitioner.runtime import private
+from partitioner.trace.patches import wrap_method
 
 
 def fit(trainer: Any, layout: Layout, owner: Owner) -> None:
@@ -47,23 +49,26 @@ def fit(trainer: Any, layout: Layout, owner: Owner) -> None:
         with owner.gathered(private.tree_tensors(tensors()), keep=trainer.args.should_save):
             return original(*args, **kwargs)
 
-    _wrap(accelerator, "prepare_model", prepare_model)
-    _wrap(trainer, "save_model", functools.partial(saving, lambda: trainer.model.state_dict(keep_vars=True)))
-    _wrap(trainer, "_save_optimizer_and_scheduler", functools.partial(saving, lambda: trainer.optimizer.state_dict()))
+    def save_model(original: Any, *args: Any, **kwargs: Any) -> Any:
+        with contextlib.ExitStack() as stack:
+            for table in (module for module in trainer.model.modules() if isinstance(module, TieredEmbeddingBag)):
+                stack.enter_context(table._gathered())
+            return saving(lambda: trainer.model.state_dict(keep_vars=True), original, *args, **kwargs)
+
+    wrap_method(accelerator, "prepare_model", prepare_model)
+    wrap_method(trainer, "save_model", save_model)
+    wrap_method(
+        trainer, "_save_optimizer_and_scheduler", functools.partial(saving, lambda: trainer.optimizer.state_dict())
+    )
     if len(speakers) < mesh.world:
         accelerator.dataloader_config.dispatch_batches = False  # that would give each process a batch of its own
-        _wrap(accelerator, "prepare_data_loader", prepare_data_loader)
-        _wrap(accelerator, "gather_for_metrics", gather_for_metrics)
+        wrap_method(accelerator, "prepare_data_loader", prepare_data_loader)
+        wrap_method(accelerator, "gather_for_metrics", gather_for_metrics)
         use_objects = trainer.args.eval_use_gather_object
         trainer.gather_function = functools.partial(accelerator.gather_for_metrics, use_gather_object=use_objects)
         sharing = mesh.world // len(speakers)
         trainer.get_tp_size = lambda: sharing
-        _wrap(trainer, "get_batch_samples", functools.partial(get_batch_samples, sharing))
-
-
-def _wrap(target: Any, name: str, gate: Callable[..., Any]) -> None:
-    original = getattr(target, name)
-    setattr(target, name, functools.wraps(original)(functools.partial(gate, original)))
+        wrap_method(trainer, "get_batch_samples", functools.partial(get_batch_samples, sharing))
 
 
 @contextlib.contextmanager

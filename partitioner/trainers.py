@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from partitioner import trainer_layout
+from partitioner import trainer_files, trainer_layout
 from partitioner.options import Options
 from partitioner.runtime.errors import UnsupportedError
 from partitioner.steps import Runner, compile_model, disabled
@@ -73,6 +73,7 @@ def _attach_hugging_face(trainer: Any, runner: Runner) -> None:
             compile_model(model, runner)
     _compile_method(trainer, "training_step", runner, keep_open=True)  # clipping and the update follow it
     _compile_method(trainer, "prediction_step", runner)
+    trainer_files.fit_hugging_face(trainer, runner)
     make_model = trainer.call_model_init
 
     def call_model_init(*args: Any, **kwargs: Any) -> Any:
@@ -99,6 +100,7 @@ def _attach_lightning(trainer: Any, runner: Runner, lightning: Any) -> None:
         move()  # nothing is left to move, but the module learns its device
 
     strategy.model_to_device = model_to_device
+    trainer_files.fit_lightning(strategy, runner, lightning)
     # With automatic optimization the optimizer's step holds the rest, as its closure.
     _compile_method(strategy, "training_step", runner, keep_open=True)
     for name in ("validation_step", "test_step", "predict_step"):

@@ -57,6 +57,7 @@ class Device(abc.ABC):
         self.held: weakref.WeakKeyDictionary[Slot, None] = weakref.WeakKeyDictionary()  # least recently used first
         self.own = Tally()  # memory that a schedule may move or free
         self.lent = Tally()  # the user's plain tensors, while a call uses them
+        self.copies: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()  # of whole values, made for the user
         self.bytes_to_device = 0
         self.bytes_to_host = 0
         self.runs = 0
@@ -95,6 +96,16 @@ class Device(abc.ABC):
         return self.shares_host and (
             not nbytes or self.own.nbytes + self.outside_bytes() + nbytes <= self.limits.budget // 2
         )
+
+    def has_ram_for(self, nbytes: int) -> bool:
+        """Whether copies of so many bytes, such as a saver or a loader makes, fit the budget for RAM beside ours."""
+        if self.disk.in_use():
+            return False
+        nbytes += sum(storage.nbytes() for storage in self.copies)
+        if self.shares_host:
+            budget = self.limits.budget
+            return self.own.nbytes + self.outside_bytes() + self.reserve_bytes(budget) + nbytes <= budget
+        return self.pool.held_bytes + nbytes <= self.host_room
 
     def impose(self, limits: Limits) -> None:
         self.limits = limits

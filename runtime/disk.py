@@ -51,11 +51,11 @@ class _Lane:
             self._pinned = self._link.pin(self.bounce.data_ptr(), self.size)
 
     def transfer(self, extent: Extent, data: torch.Tensor, keep_alive: object) -> None:
-        file, nbytes, done = extent.file, extent.nbytes, 0
+        nbytes, done = extent.nbytes, 0
         reading = self.queue is Queue.DISK_IN
         if data.is_cpu and not data.data_ptr() % PAGE and not extent.offset % PAGE and nbytes >= PAGE:
             done = nbytes // PAGE * PAGE
-            (file.read if reading else file.write)(extent.offset, _memory(data.data_ptr(), done))
+            (extent.read if reading else extent.write)(extent.offset, _memory(data.data_ptr(), done))
         bounce = self.bounce
         assert bounce is not None
         while done < nbytes:
@@ -63,16 +63,16 @@ class _Lane:
             start, count = extent.offset + done - skew, min(len(bounce) - skew, nbytes - done)
             pages = _memory(bounce.data_ptr(), whole_pages(skew + count))
             if reading:
-                file.read(start, pages)
+                extent.read(start, pages)
                 self._copy(data[done : done + count], bounce[skew : skew + count])
             else:
                 # A window shares its first and last page with its neighbours.
                 if skew:
-                    file.read(start, pages[:PAGE])
+                    extent.read(start, pages[:PAGE])
                 if extent.parent is not None and (skew + count) % PAGE:
-                    file.read(start + len(pages) - PAGE, pages[-PAGE:])
+                    extent.read(start + len(pages) - PAGE, pages[-PAGE:])
                 self._copy(bounce[skew : skew + count], data[done : done + count])
-                file.write(start, pages)
+                extent.write(start, pages)
             done += count
 
     def _copy(self, target: torch.Tensor, source: torch.Tensor) -> None:

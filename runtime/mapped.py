@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import mmap
 import os
 import sys
 import threading
 import time
 import weakref
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
+from typing import IO
 
 import torch
 
-from partitioner.runtime import memory
+from partitioner.runtime import memory, private
 from partitioner.runtime.spill import claim, explained, nameless_file
 
 MIN_BYTES = 1 << 20  # a process may only have some 65,000 mappings
+_NAMELESS = "/proc/self/fd/"
 SWEEP_SECONDS = 0.02
 SWEEP_BYTES = 16 << 20  # growth of the process that starts a sweep
 
@@ -58,6 +62,32 @@ def _unmap(storage: torch.UntypedStorage | None) -> None:
 
 
 _SWEEPER = _Sweeper()
+_LOADING: contextvars.ContextVar[Collection[tuple[int, int]]] = contextvars.ContextVar("loading", default=())
+
+
+@contextlib.contextmanager
+def loading() -> Iterator[None]:
+    """Inside this, a tensor whose memory is a checkpoint's file is taken to be read only once."""
+    token = _LOADING.set(memory.file_mappings())
+    try:
+        yield
+    finally:
+        _LOADING.reset(token)
+
+
+def passing(data: torch.Tensor, part_bytes: int) -> Iterator[torch.Tensor]:
+    """A row of bytes. If its memory is a file's it comes in parts, and each leaves RAM when the next is asked for."""
+    address = data.data_ptr() if data.is_cpu else 0
+    ours = (private.storage(data).filename or "").startswith(_NAMELESS)
+    if ours or any(0 <= address - start < nbytes for start, nbytes in _LOADING.get()):
+        return _leaving(data.split(part_bytes), mmap.MADV_DONTNEED if ours else memory.MADV_PAGEOUT)
+    return iter([data])
+
+
+def _leaving(parts: Iterable[torch.Tensor], advice: int) -> Iterator[torch.Tensor]:
+    for part in parts:
+        yield part
+        memory.advise(part.data_ptr(), len(part), advice)
 
 
 def suits(nbytes: int) -> bool:
@@ -68,10 +98,18 @@ def copy_of(parts: Iterable[torch.Tensor], nbytes: int, directory: Path) -> torc
     with nameless_file(directory) as file:
         claim(file.fileno(), 0, nbytes, directory)
         for part in parts:
-            left = part.numpy().data
-            with explained("write a copy of a tensor", directory):
-                while left:
-                    left = left[os.write(file.fileno(), left) :]
-        data = torch.from_file(f"/proc/self/fd/{file.fileno()}", shared=True, size=nbytes, dtype=torch.uint8)
+            append(file, part.numpy().data, directory)
+        return of_file(file, nbytes)
+
+
+def append(file: IO[bytes], data: memoryview, directory: Path) -> None:
+    with explained("write a copy of a tensor", directory):
+        while data:
+            data = data[os.write(file.fileno(), data) :]
+
+
+def of_file(file: IO[bytes], nbytes: int) -> torch.Tensor:
+    """A row of bytes that outlives the file's closing."""
+    data = torch.from_file(f"{_NAMELESS}{file.fileno()}", shared=True, size=nbytes, dtype=torch.uint8)
     _SWEEPER.watch(data.untyped_storage())
     return data

@@ -488,6 +488,9 @@ def conversion_entry() -> tuple[Any, str]:
     return torch.nn.Module, "_apply"
 
 
+# What `torch.distributed.checkpoint.async_save` copies each tensor with.
+STAGER_ENTRY = "torch.distributed.checkpoint._state_dict_stager:StateDictStager", "_offload_tensor"
+
 # What each call of a `torch.compile`d function asks for its compiler.
 COMPILER_ENTRY = "torch._dynamo.eval_frame", "_callback_from_stance"
 
@@ -594,6 +597,10 @@ math_attention: Any = torch.ops.aten._scaled_dot_product_attention_math.default
 
 def widening_softmax(source: torch.Tensor, dim: int, log: bool) -> torch.Tensor:
     return (torch._log_softmax if log else torch._softmax)(source, dim, True)
+
+
+# The methods in which Hugging Face's `Trainer` reads a checkpoint.
+TRAINERS_LOADERS = "_load_from_checkpoint", "_load_optimizer_and_scheduler", "_load_best_model"
 
 
 def model_from_config(kind: Any, config: Any, dtype: torch.dtype) -> Any:

@@ -11,7 +11,7 @@ import shutil
 import tempfile
 import warnings
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -25,6 +25,7 @@ _NETWORK_FILE_SYSTEMS = (
     "pvfs2", "9p", "fuse",
 )  # fmt: skip
 MOUNTS = Path("/proc/self/mounts")
+Run = tuple[int, int]  # an offset in a file, and bytes
 
 
 def _file_system(directory: Path) -> str:
@@ -99,20 +100,41 @@ def claim(descriptor: int, start: int, nbytes: int, directory: Path) -> None:
 
 
 class Extent:
-    """Bytes of a spill file, which are free again when this object dies. A window is a part of its `parent`."""
+    """Bytes of a spill file, which are free again when this object dies. A window is a part of its `parent`.
 
-    __slots__ = ("accesses", "file", "nbytes", "offset", "parent")
+    They lie in `runs` of whole pages, one after another, from `offset` on. So any free page serves any value.
+    """
 
-    def __init__(self, file: SpillFile, offset: int, nbytes: int, parent: Extent | None = None) -> None:
-        self.file, self.offset, self.nbytes, self.parent = file, offset, nbytes, parent
+    __slots__ = ("accesses", "file", "nbytes", "offset", "parent", "runs")
+
+    def __init__(
+        self, file: SpillFile, runs: Sequence[Run], nbytes: int, offset: int = 0, parent: Extent | None = None
+    ) -> None:
+        self.file, self.runs, self.offset, self.nbytes, self.parent = file, runs, offset, nbytes, parent
         self.accesses: Any = None  # for a back end that checks ordering
 
     def window(self, start: int, nbytes: int) -> Extent:
-        return Extent(self.file, self.offset + start, nbytes, self)
+        return Extent(self.file, self.runs, nbytes, self.offset + start, self)
 
-    def __del__(self, page: int = PAGE) -> None:  # at exit, a module's globals may be gone first
-        if self.parent is None and self.nbytes:
-            self.file.returned.append((self.offset, self.nbytes + -self.nbytes % page))
+    def read(self, start: int, pages: memoryview) -> None:
+        """`start` counts from the first run, here and in `write`."""
+        for place, part in self._places(start, pages):
+            self.file.read(place, part)
+
+    def write(self, start: int, pages: memoryview) -> None:
+        for place, part in self._places(start, pages):
+            self.file.write(place, part)
+
+    def _places(self, start: int, pages: memoryview) -> Iterator[tuple[int, memoryview]]:
+        for offset, length in self.runs:
+            if start < length and len(pages):
+                yield offset + start, pages[: length - start]
+                pages = pages[length - start :]
+            start = max(0, start - length)
+
+    def __del__(self) -> None:
+        if self.parent is None:
+            self.file.returned.extend(self.runs)
 
 
 class SpillFile:
@@ -123,8 +145,8 @@ class SpillFile:
         self._file = nameless_file(directory)
         self._process = os.getpid()
         self._size = 0
-        self._free: list[tuple[int, int]] = []  # (offset, bytes), in order
-        self.returned: deque[tuple[int, int]] = deque()  # extents die on any thread, so they only append here
+        self._free: list[Run] = []  # in order
+        self.returned: deque[Run] = deque()  # extents die on any thread, so they only append here
         self.direct = self._try_direct()
         if is_in_ram(directory):
             warnings.warn(
@@ -159,39 +181,47 @@ class SpillFile:
             )
 
     def allocate(self, nbytes: int) -> Extent:
-        self.check_process()
-        self._collect()
-        size = whole_pages(nbytes)
-        if not size:
-            return Extent(self, 0, 0)
-        fits = [(length, i) for i, (_, length) in enumerate(self._free) if length >= size]
-        if fits:
-            offset, length = self._free.pop(min(fits)[1])
-            if length > size:
-                bisect.insort(self._free, (offset + size, length - size))
-            return Extent(self, offset, nbytes)
-        offset = self._end_in_use()
-        claim(self._file.fileno(), self._size, offset + size - self._size, self.directory)
-        self._resized(offset, offset + size)
-        return Extent(self, offset, nbytes)
+        """From the smallest free run that holds it, or else from the largest ones."""
+        self.reserve(left := whole_pages(nbytes))
+        runs = []
+        while left:
+            fits = [(length, i) for i, (_, length) in enumerate(self._free) if length >= left]
+            _, i = min(fits) if fits else max((length, i) for i, (_, length) in enumerate(self._free))
+            offset, length = self._free.pop(i)
+            if length > left:
+                self._free.insert(i, (offset + left, length - left))
+            runs.append((offset, min(length, left)))
+            left -= runs[-1][1]
+        return Extent(self, runs, nbytes)
 
     def in_use(self) -> int:
         self._collect()
         return self._size - sum(length for _, length in self._free)
 
-    def check_space(self, nbytes: int) -> None:
-        """Raise unless `nbytes` more can be spilled."""
-        free = self._size - self.in_use() + shutil.disk_usage(self.directory).free
-        if nbytes > free:
+    def reserve(self, nbytes: int) -> None:
+        """Take enough of the disk now that `nbytes` more can be spilled, whatever others or a quota then allow."""
+        self.check_process()
+        unused = self._size - self.in_use()
+        if (more := whole_pages(nbytes) - unused) <= 0:
+            return
+        if more > (free := shutil.disk_usage(self.directory).free):
             with explained(f"spill {format_bytes(nbytes)} more", self.directory):
-                raise OSError(errno.ENOSPC, f"only {format_bytes(free)} is free")
+                raise OSError(errno.ENOSPC, f"only {format_bytes(unused + free)} is free")
+        try:
+            claim(self._file.fileno(), self._size, more, self.directory)
+        except OSError:
+            os.ftruncate(self._file.fileno(), self._size)  # it may have been given a part
+            raise
+        self.returned.append((self._size, more))
+        self._size += more
+        self._collect()
 
     def trim(self) -> None:
         self._collect()
-        end = self._end_in_use()
         if os.getpid() == self._process:
+            end = self._free.pop()[0] if self._free and sum(self._free[-1]) == self._size else self._size
+            self._size = end
             os.ftruncate(self._file.fileno(), end)
-            self._resized(end, end)
 
     def read(self, offset: int, pages: memoryview) -> None:
         """The offset, the length and the memory's address are whole pages, here and in `write`."""
@@ -216,14 +246,6 @@ class SpillFile:
     def _uncache(self, offset: int, nbytes: int) -> None:
         if not self.direct and hasattr(os, "posix_fadvise"):
             os.posix_fadvise(self._file.fileno(), offset, nbytes, os.POSIX_FADV_DONTNEED)
-
-    def _end_in_use(self) -> int:
-        return self._free[-1][0] if self._free and sum(self._free[-1]) == self._size else self._size
-
-    def _resized(self, old_end_in_use: int, size: int) -> None:
-        if old_end_in_use < self._size:
-            self._free.pop()
-        self._size = size
 
     def _collect(self) -> None:
         while self.returned:

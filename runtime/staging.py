@@ -24,7 +24,7 @@ def parts_of(data: torch.Tensor) -> Iterator[torch.Tensor]:
 def stage(device: Device, slot: Slot, source: torch.Tensor) -> None:
     """Give a slot a copy of a contiguous, one-dimensional tensor, wherever the budgets leave room."""
     data = source.detach().resolve_conj().resolve_neg()
-    stage_parts(device, slot, [data.view(torch.uint8)] if len(data) else [])
+    stage_parts(device, slot, mapped.passing(data.view(torch.uint8), PART_BYTES) if len(data) else [])
 
 
 def stage_parts(device: Device, slot: Slot, parts: Iterable[torch.Tensor], to_disk: bool = False) -> None:
@@ -76,12 +76,24 @@ def read_parts(device: Device, slot: Slot, start: int, nbytes: int) -> Iterator[
 def download(device: Device, slot: Slot, layout: Layout, may_map: bool = False) -> torch.Tensor:
     """A CPU tensor with memory of its own, holding a view of a value that is present.
 
-    With `may_map`, and once RAM has proved short, that memory is a file's. All of a model can then be held.
+    With `may_map`, that memory is a file's if RAM has no room in the budget. All of a model can then be held.
     """
     start, nbytes = layout.offset * layout.dtype.itemsize, layout.span * layout.dtype.itemsize
-    if may_map and mapped.suits(nbytes) and device.disk.in_use():
-        data = mapped.copy_of(read_parts(device, slot, start, nbytes), nbytes, device.disk.file.directory)
-    else:
-        data = torch.empty(nbytes, dtype=torch.uint8, device="cpu")
-        read_into(device, slot, start, data)
+    data = in_a_file(device, read_parts(device, slot, start, nbytes), nbytes) if may_map else None
+    if data is None:
+        read_into(device, slot, start, data := in_ram(device, nbytes, counted=may_map))
     return Buffer(data.untyped_storage(), nbytes).view(layout._replace(offset=0))
+
+
+def in_a_file(device: Device, parts: Iterable[torch.Tensor], nbytes: int) -> torch.Tensor | None:
+    """A copy for the user, as a row of bytes. None if it is better off in RAM."""
+    if not mapped.suits(nbytes) or device.has_ram_for(nbytes):
+        return None
+    return mapped.copy_of(parts, nbytes, device.disk.file.directory)
+
+
+def in_ram(device: Device, nbytes: int, counted: bool) -> torch.Tensor:
+    data = torch.empty(nbytes, dtype=torch.uint8, device="cpu")
+    if counted and mapped.suits(nbytes):
+        device.copies.add(data.untyped_storage())
+    return data

@@ -115,8 +115,13 @@ class Faults:
 
         class File(io.FileIO):
             def write(self, data):
-                if faults.is_due():
-                    super().write(memoryview(data)[: len(data) // 2])
+                if len(data) and faults.is_due():
+                    data, middle = bytes(data), len(data) // 2
+                    if error == "flips a bit":
+                        return super().write(data[:middle] + bytes([data[middle] ^ 4]) + data[middle + 1 :])
+                    super().write(data[:middle])
+                    if error == "loses half":
+                        return len(data)
                     raise error
                 return super().write(data)
 
@@ -126,7 +131,7 @@ class Faults:
 
         for module in (io, builtins):
             patch.setattr(module, "open", opened)
-        for name in ("fsync", "replace", "rename", "mkdir"):
+        for name in () if isinstance(error, str) else ("fsync", "replace", "rename", "mkdir"):
             patch.setattr(os, name, self.failing(getattr(os, name), root))
 
     def is_due(self):
@@ -144,7 +149,9 @@ class Faults:
         return gate
 
 
-@pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "full"), KeyboardInterrupt()], ids=repr)
+@pytest.mark.parametrize(
+    "error", [OSError(errno.ENOSPC, "full"), KeyboardInterrupt(), "flips a bit", "loses half"], ids=repr
+)
 def test_each_write_of_a_save_fails_in_turn(tmp_path, monkeypatch, error):
     tables = {done: make.table(done) for done in range(3)}
     monkeypatch.setattr(make, "table", lambda done, table=make.table: tables[done] if done else table(0))
@@ -155,14 +162,67 @@ def test_each_write_of_a_save_fails_in_turn(tmp_path, monkeypatch, error):
             faults = Faults(patch, run, number, error)
             try:
                 save(run, 2, with_table=True)
-            except type(error) as raised:
-                assert isinstance(error, KeyboardInterrupt) or (raised.errno, "No space" in str(raised)) == (28, True)
+            except (OSError, KeyboardInterrupt) as raised:
+                assert isinstance(raised, KeyboardInterrupt) == isinstance(error, KeyboardInterrupt)
+                cause = "does not hold what was written" if isinstance(error, str) else "No space"
+                assert isinstance(error, KeyboardInterrupt) or (cause in str(raised) and raised.errno in (5, 28))
             else:
                 assert not faults.struck
                 break
         assert loaded(run, with_table=True) in (1, 2)
         assert len(everything(run)) == len(everything(tmp_path / "good"))
-    assert number > 30 and loaded(run, with_table=True) == 2
+    assert number > 20 and loaded(run, with_table=True) == 2
+
+
+class ReadFaults:
+    """Harms the read with some number, among all of a folder's files."""
+
+    def __init__(self, patch, root, number, harm):
+        self.struck, calls, faults, real_open = False, itertools.count(), self, io.open
+
+        class File(io.FileIO):
+            ended = False
+
+            def readinto(self, buffer):
+                count = 0 if self.ended else super().readinto(buffer)
+                if count and next(calls) == number:
+                    faults.struck = True
+                    if harm == "fails":
+                        raise OSError(errno.EIO, "Input/output error")
+                    self.ended = harm == "ends"
+                    buffer[count // 2] ^= 4
+                    return count // 2 if self.ended else count
+                return count
+
+            read, readall = io.RawIOBase.read, io.RawIOBase.readall
+
+        def opened(path, mode="r", *args, **kwargs):
+            ours = mode == "rb" and str(path).startswith(str(root))
+            return io.BufferedReader(File(path)) if ours else real_open(path, mode, *args, **kwargs)
+
+        for module in (io, builtins):
+            patch.setattr(module, "open", opened)
+
+
+@pytest.mark.parametrize("harm", ["fails", "ends", "flips a bit"])
+def test_each_read_of_a_load_is_harmed_in_turn(tmp_path, monkeypatch, harm):
+    save(tmp_path, 1, with_table=True)
+    wanted, rows = checkpoint.load(tmp_path, table=(table := make.table(0))), make.table(1).state_dict()["rows"]
+    before = make.table(2).state_dict()
+    for number in itertools.count():
+        table.load_state_dict(before)
+        with monkeypatch.context() as patch:
+            faults = ReadFaults(patch, tmp_path, number, harm)
+            try:
+                found = checkpoint.load(tmp_path, table=table)
+            except (ValueError, OSError) as error:
+                assert faults.struck and str(tmp_path) in str(error)
+                assert torch.equal(table.state_dict()["rows"], before["rows"])
+                continue
+        torch.testing.assert_close((found, table.state_dict()["rows"]), (wanted, rows), rtol=0, atol=0)
+        if not faults.struck:
+            break
+    assert number > 8
 
 
 @pytest.mark.parametrize("harm", ["removed", "shortened", "flipped"])

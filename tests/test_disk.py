@@ -22,6 +22,7 @@ from safetensors.torch import load_file
 
 import limited_training
 import partitioner
+from partitioner.driver.planner import Runnable
 from partitioner.passes.instructions import Action, Move
 from partitioner.passes.recompute import Step
 from partitioner.runtime import memory, spill
@@ -138,12 +139,46 @@ def test_extents_never_overlap_and_all_space_comes_back(tmp_path_factory, reques
     file, live = SpillFile(tmp_path_factory.getbasetemp()), {}
     for nbytes, key in requests:
         live[key] = file.allocate(nbytes)
-        ranges = sorted((e.offset, e.offset + memory.whole_pages(e.nbytes)) for e in live.values() if e.nbytes)
+        ranges = sorted((start, start + length) for extent in live.values() for start, length in extent.runs)
+        assert sum(length for _, length in live[key].runs) == memory.whole_pages(nbytes)
         assert all(end <= start for (_, end), (start, _) in itertools.pairwise(ranges))
         assert file.in_use() == sum(end - start for start, end in ranges)
     live.clear()
     file.trim()
     assert os.fstat(file._file.fileno()).st_size == 0
+
+
+def test_a_value_fills_the_holes_that_others_have_left(virtual, tmp_path):
+    disk = virtual.device.disk
+    disk.configure(tmp_path, 1 << 20)
+    kept = [disk.file.allocate(pages * memory.PAGE) for pages in (3, 1, 2, 1, 4, 1)][1::2]
+    data, size = torch.randint(256, (9 * memory.PAGE - 5,), dtype=torch.uint8), os.fstat(disk.file._file.fileno())
+    extent, back = disk.file.allocate(len(data)), torch.empty(5 * memory.PAGE, dtype=torch.uint8)
+    disk.transfer(Queue.DISK_OUT, extent, data)
+    disk.transfer(Queue.DISK_IN, extent.window(10_001, len(back)), back)
+    assert torch.equal(back, data[10_001:][: len(back)])
+    assert len(extent.runs) == len(kept) and os.fstat(disk.file._file.fileno()).st_size == size.st_size
+
+
+@pytest.mark.parametrize("most_kib", range(150, 500, 50))
+def test_a_quota_never_tears_an_update(tiered, tmp_path, monkeypatch, most_kib):
+    def claim(descriptor, start, nbytes):
+        assert not running, "space is taken before a schedule starts"
+        if start + nbytes > most_kib << 10:
+            raise OSError(errno.EDQUOT, "Disk quota exceeded")
+        os.ftruncate(descriptor, start + nbytes)
+
+    model, optimizer, step = training(tiered, spill_dir=tmp_path)
+    running, run = [], Runnable.run
+    monkeypatch.setattr(Runnable, "run", lambda *args: (running.append(1), run(*args), running.clear()))
+    monkeypatch.setattr(os, "posix_fallocate", claim)
+    for _ in range(3):
+        before = [weight.tolist() for weight in model.parameters()]
+        try:
+            step(*tiered.batch())
+        except OSError as error:
+            assert "quota" in str(error) and before == [weight.tolist() for weight in model.parameters()]
+            optimizer.zero_grad()
 
 
 def test_too_little_free_space_is_found_before_any_op_runs(tiered, tmp_path, monkeypatch):

@@ -2,7 +2,6 @@
 
 import copy
 import io
-import itertools
 import pickle
 import queue
 import signal
@@ -13,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 import torch.utils.checkpoint
 from torch import nn
 from torch.nn import functional
@@ -185,19 +185,23 @@ def test_the_default_generator_is_read_after_pending_draws():
 
 
 def test_a_checkpointed_function_runs_once(cpu):
-    layer, calls = nn.Linear(2, 2), itertools.count()  # a list that grew would be a reason to run it again
-    layer.register_forward_pre_hook(lambda *_: [next(calls)].clear())
+    layer, output = nn.Linear(2, 2), io.StringIO()  # a list that grew would be a reason to run it again
+    layer.register_forward_pre_hook(lambda *_: print("ran", file=output))
     step = cpu.compile(lambda: torch.utils.checkpoint.checkpoint(layer, PLAIN, use_reentrant=False).sum().backward())
     step()
-    assert next(calls) == 1 and not any(step.again for step in steps_of(step.plan))
+    assert output.getvalue() == "ran\n" and not any(step.again for step in steps_of(step.plan))
 
 
-def test_every_lasting_patch_takes_effect():
+def test_every_lasting_patch_takes_effect(tmp_path):
     model, seen = partitioner.compile(nn.Linear(2, 2), device="virtual"), set()
     optimizer, scripted = torch.optim.SGD(model.parameters()), torch.jit.script(model.eval())
     sys.setprofile(lambda frame, event, _: seen.add(frame.f_code))
     try:
         model(PLAIN).sum().backward()
+        model.load_state_dict(model.state_dict()), torch.amp.GradScaler(enabled=False).step(optimizer)
+        dcp.save(model.state_dict(), checkpoint_id=tmp_path, no_dist=True)
+        for where in ({"checkpoint_id": tmp_path}, {"storage_writer": dcp.FileSystemWriter(tmp_path)}):
+            dcp.async_save(model.state_dict(), no_dist=True, **where).result()
         model.state_dict(), optimizer.load_state_dict(optimizer.state_dict()), nn.GRU(2, 2).to("cpu")
         torch.jit.save(scripted, io.BytesIO()), copy.deepcopy(scripted), torch.jit.freeze(scripted)
         torch.ones(2).set_(PLAIN).data = PLAIN

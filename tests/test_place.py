@@ -1,5 +1,6 @@
 """Models that start on `meta`: from initialisers and from checkpoints, and back to files."""
 
+import copy
 import hashlib
 import json
 
@@ -11,8 +12,10 @@ from safetensors.torch import load_file, save_file, save_model
 from torch import nn
 
 import partitioner
+from partitioner.driver import constructing
 from partitioner.runtime import mapped, staging
-from support import assert_same, on_cpu, plain_step
+from partitioner.trace.tensor import Managed
+from support import assert_same, on_cpu, plain_step, slow
 
 
 class Net(nn.Module):
@@ -73,12 +76,210 @@ def test_a_models_own_scheme_comes_after_its_layers_defaults_and_spares_what_has
     assert 0 < model[1].bias.abs().max() <= 0.5
 
 
-def test_a_hugging_face_model_initialises_itself():
-    model = partitioner.place(on_meta(lambda: transformers.LlamaForCausalLM(llama(tie_word_embeddings=True))), "cpu")
-    assert model.lm_head.weight is model.model.embed_tokens.weight
-    assert model.model.layers[1].mlp.up_proj.weight.std().item() == pytest.approx(0.02, rel=0.1)
-    assert_same(model.model.rotary_emb.inv_freq, transformers.LlamaForCausalLM(llama()).model.rotary_emb.inv_freq)
-    assert model.model.norm.weight.tolist() == [1.0] * 32
+class ByHand(nn.Module):
+    """Its constructor does what nanoGPT's, DiT's and LoRA's do."""
+
+    def __init__(self, width=32):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(100, width), nn.Linear(width, 100, bias=False)
+        self.blocks = nn.TransformerEncoder(nn.TransformerEncoderLayer(width, 4, 64, batch_first=True), 2)
+        self.position, self.low = nn.Parameter(torch.randn(8, width) * 0.02), nn.Linear(width, 4)
+        self.norm, self.mask = nn.BatchNorm1d(width), torch.ones(200, 200).tril()
+        self.register_buffer("rates", 1 / 100 ** torch.linspace(0, 1, width), persistent=False)
+        self.embedding.weight = self.head.weight
+        nn.init.trunc_normal_(self.head.weight, std=0.02)
+        nn.init.orthogonal_(self.low.weight).data.mul_(self.position.std().item())
+        self.low.bias.data.zero_()
+
+    def forward(self, x):
+        x = self.blocks(self.embedding(x) + self.position * self.rates, self.mask[:8, :8].log().to(x.device))
+        return self.head(x).square().mean() + self.low(x).mean()
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+def test_a_constructor_gives_its_own_values(tiered, monkeypatch, dtype):
+    monkeypatch.setattr(constructing, "ROOM_BYTES", 64 << 10)
+    torch.manual_seed(1)
+    eager, after = ByHand().to(dtype).eval(), torch.rand(1)
+    torch.manual_seed(1)
+    model = partitioner.place(ByHand, tiered.name, dtype=dtype).eval()
+    assert_same((all_tensors(model), model.mask, torch.rand(1)), (all_tensors(eager), eager.mask, after))
+    assert model.head.weight is model.embedding.weight and model.position.device == tiered.device
+    assert all(isinstance(param, Managed) and param._cell.version.value.weight for param in model.parameters())
+    if dtype is None:
+        x = torch.randint(100, (2, 8))
+        tiered.compile(lambda: model(x.to(tiered.device)).backward())()
+        eager(x).backward()
+        assert_same(model.head.weight.grad, eager.head.weight.grad, exact=False)
+
+
+def test_a_constructor_with_weights_or_that_fails(tmp_path):
+    save_model(eager := nn.Linear(8, 8), tmp_path / "a.safetensors")
+    assert_same(all_tensors(partitioner.place(lambda: nn.Linear(8, 8), "cpu", weights=tmp_path)), all_tensors(eager))
+    with pytest.raises(TypeError, match=r"must return a torch\.nn\.Module, not a Tensor"):
+        partitioner.place(lambda: torch.ones(2), "cpu")
+    with pytest.raises(TypeError, match="in_features"):
+        partitioner.place(nn.Linear, "cpu")
+
+
+def narrow(layer):
+    layer.weight.data.normal_(std=0.02)
+
+
+class ThroughAHelper(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 4)
+        self.apply(lambda module: module is self or narrow(module))
+
+
+class OnlyLayers(nn.Module):
+    def __init__(self, depth):
+        super().__init__()
+        self.layers = nn.Sequential(*(nn.Linear(4, 4, bias=False) for _ in range(depth)))
+
+
+def changed(change):
+    model = OnlyLayers(2)
+    model.layers.extend([nn.Linear(4, 4), nn.Embedding(4, 4)])
+    change(model.layers)
+    return model
+
+
+LOSSES = {
+    "ByHand.__init__ uses": ByHand,
+    "ThroughAHelper.__init__ uses `weight`": ThroughAHelper,
+    "layers.1 was changed": lambda: changed(lambda layers: nn.init.zeros_(layers[1].weight)),
+    "layers.2 was changed": lambda: changed(lambda layers: setattr(layers[2], "bias", nn.Parameter(torch.zeros(4)))),
+    "is tied to": lambda: changed(lambda layers: setattr(layers[3], "weight", layers[0].weight)),
+}
+
+
+@pytest.mark.parametrize("cause", LOSSES)
+def test_a_model_on_meta_that_may_have_lost_values_is_refused(cause, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "item", lambda _: 1.0)  # which `meta` lacks
+    model = on_meta(LOSSES[cause])
+    with pytest.raises(partitioner.UnsupportedError, match=f"{cause}.*place.lambda"):
+        partitioner.place(model, "cpu")
+    assert all(param.is_meta for param in model.parameters())
+
+
+def test_a_model_on_meta_that_has_lost_nothing_is_accepted():
+    def build():
+        return nn.Sequential(OnlyLayers(3), nn.Transformer(8, 2, 1, 1, 16, batch_first=True).encoder.norm, nn.GRU(4, 4))
+
+    torch.manual_seed(1)
+    want = all_tensors(OnlyLayers(3))
+    torch.manual_seed(1)
+    assert_same(all_tensors(partitioner.place(on_meta(build), "cpu")[0]), want)
+    for layers in (lambda: nn.Transformer(8, 2, 2, 2, 16), lambda: copy.deepcopy(nn.Linear(4, 4))):
+        assert all(param.isfinite().all() for param in partitioner.place(on_meta(layers), "cpu").parameters())
+
+
+TEXT = {
+    "vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2,
+    "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 1,
+}  # fmt: skip
+DECODER = TEXT | {"num_key_value_heads": 2, "head_dim": 16}
+T5 = {"vocab_size": 64, "d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2}
+BART = {"vocab_size": 64, "d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "pad_token_id": 0}
+BART |= {f"{part}_{name}": 4 for part in ("encoder", "decoder") for name in ("attention_heads", "ffn_dim")}
+ARCHITECTURES = {
+    "llama": ("CausalLM", DECODER | {"tie_word_embeddings": True}),
+    "bert": ("MaskedLM", TEXT),
+    "t5": ("Seq2SeqLM", T5),
+    "gemma2": ("CausalLM", DECODER),
+    "qwen3": ("CausalLM", DECODER),
+    "phi3": ("CausalLM", TEXT),
+    "gpt2": ("CausalLM", TEXT),
+    "gpt_neox": ("CausalLM", TEXT),
+    "opt": ("CausalLM", TEXT | {"ffn_dim": 32, "word_embed_proj_dim": 32}),
+    "mixtral": ("CausalLM", DECODER | {"num_local_experts": 2}),
+    "gpt_oss": ("CausalLM", DECODER | {"num_local_experts": 4}),
+    "mamba": ("CausalLM", TEXT),
+    "modernbert": ("MaskedLM", TEXT),
+    "deberta-v2": ("SequenceClassification", TEXT),
+    "bart": ("Seq2SeqLM", BART),
+    "whisper": ("SpeechSeq2Seq", BART),
+    "vit": ("ImageClassification", TEXT | {"image_size": 32}),
+    "resnet": ("ImageClassification", {"embedding_size": 8, "hidden_sizes": [8], "depths": [1]}),
+}
+QUICK = ("llama", "bert", "t5")
+every_architecture = pytest.mark.parametrize("kind", [kind if kind in QUICK else slow(kind) for kind in ARCHITECTURES])
+
+
+def auto_and_config(kind):
+    task, sizes = ARCHITECTURES[kind]
+    return getattr(transformers, f"AutoModelFor{task}"), transformers.AutoConfig.for_model(kind, **sizes)
+
+
+def assert_same_model(model, wanted):
+    def ties(each):
+        first = {}
+        return {key: first.setdefault(p, key) for key, p in each.named_parameters(remove_duplicate=False)}
+
+    assert_same(all_tensors(model), all_tensors(wanted))
+    assert (ties(model), model.all_tied_weights_keys) == (ties(wanted), wanted.all_tied_weights_keys)
+
+
+@every_architecture
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_transformers_model_starts_as_from_config_does(kind, dtype):
+    auto, config = auto_and_config(kind)
+    empty = on_meta(lambda: auto.from_config(config, dtype=torch.float32))
+    torch.manual_seed(1)
+    wanted = auto.from_config(config, dtype=dtype)
+    for given, cast in ((empty, dtype), (lambda: auto.from_config(config, dtype=dtype), None)):
+        torch.manual_seed(1)
+        assert_same_model(partitioner.place(given, "virtual", dtype=cast), wanted)
+    model = partitioner.place(auto.from_config(config, dtype=torch.float32), "virtual", dtype=dtype)
+    assert [buffer.dtype for buffer in model.buffers()] == [buffer.dtype for buffer in wanted.buffers()]
+
+
+@every_architecture
+@pytest.mark.parametrize(
+    ("saved", "dtype", "shard"), [(torch.float32, torch.float16, "1GB"), (torch.bfloat16, torch.bfloat16, "9KB")]
+)
+def test_a_transformers_model_loads_as_from_pretrained_does(tmp_path, kind, saved, dtype, shard):
+    auto, config = auto_and_config(kind)
+    auto.from_config(config, dtype=saved).save_pretrained(tmp_path, max_shard_size=shard)
+    empty = on_meta(lambda: auto.from_config(transformers.AutoConfig.from_pretrained(tmp_path)))
+    model = partitioner.place(empty, "virtual", dtype=dtype, weights=tmp_path)
+    assert_same_model(model, auto.from_pretrained(tmp_path, dtype=dtype))
+
+
+@pytest.mark.parametrize("kind", ["head of its own", "pickled", "quantized"])
+def test_other_kinds_of_checkpoint(tmp_path, kind):
+    auto, config = auto_and_config("llama" if kind == "quantized" else "t5")
+    auto.from_config(config).save_pretrained(tmp_path)
+    file = tmp_path / "model.safetensors"
+    state = {key: value.clone() for key, value in load_file(file).items()}
+    if kind == "head of its own":  # as Flan-T5 has
+        save_file(state | {"lm_head.weight": torch.randn(64, 16)}, file, {"format": "pt"})
+    elif kind == "pickled":
+        torch.save(state, tmp_path / "pytorch_model.bin")
+        file.unlink()
+    else:
+        codes = {key: value.to(torch.float8_e4m3fn) for key, value in state.items() if "_proj" in key}
+        scales = {f"{key}_scale_inv": torch.full((1, 1), 3.0) for key in codes}
+        save_file(state | codes | scales, file, {"format": "pt"})
+        config.quantization_config = {"quant_method": "fp8", "weight_block_size": [32, 32]}
+        config.save_pretrained(tmp_path)
+    empty = on_meta(lambda: auto.from_config(transformers.AutoConfig.from_pretrained(tmp_path)))
+    assert_same_model(model := partitioner.place(empty, "virtual", weights=tmp_path), auto.from_pretrained(tmp_path))
+    model.save_pretrained(tmp_path / "again")
+    assert_same(all_tensors(auto.from_pretrained(tmp_path / "again")), all_tensors(model))
+
+
+def test_a_part_that_was_replaced_on_meta_is_initialised():
+    def build():
+        model = transformers.LlamaForSequenceClassification(llama())
+        model.score = nn.Linear(32, 7)
+        return nn.ModuleDict({"model": model, "extra": nn.Linear(4, 4)})
+
+    model = partitioner.place(on_meta(build), "cpu")
+    assert 0 < model.model.score.weight.abs().max() < 0.2 < model.extra.weight.abs().max() <= 0.5
+    assert model.model.model.layers[1].mlp.up_proj.weight.std().item() == pytest.approx(0.02, rel=0.1)
 
 
 def test_a_tensor_that_no_initialiser_sets_is_refused_and_the_model_stays_on_meta():

@@ -3,22 +3,26 @@
 import copy
 import errno
 import gc
+import os
+import pickle
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 
 import jobs
 import partitioner
 import tables
-from partitioner import Layout, PeerError, UnsupportedError, checkpoint
+from partitioner import Layout, PeerError, UnsupportedError, checkpoint, saved_tables
 from partitioner.nn import TieredEmbeddingBag
-from partitioner.runtime.tables import store
+from partitioner.runtime import mapped
+from partitioner.runtime.tables import folders, store
 from stored import make
-from support import slow
+from support import run_python, slow
 from tables import STEPS, batches, expected, outcome, tiered, training
 
 STORED = Path(__file__).with_name("stored") / "table-1"
@@ -51,7 +55,7 @@ def test_under_compile_steps_share_plans_and_trials_change_nothing(cpu):
     compiled = cpu.compile(step, 60_000)
     assert "float32[" in compiled.dry_run(data[0], data[1]).explain("TieredEmbeddingBag.rows")
     partitioner.tune(step, lambda _: (data[0], data[1]), total_batch=1, device="virtual")
-    assert not len(table.state_dict()["_extra_state"]["keys"])
+    assert not len(table.state_dict()["keys"])
     losses = [compiled(batch, batch).item() for batch in data]
     assert_close((losses, outcome(items["model"])), expected())
     cpu.check_peak(compiled, 60_000)
@@ -141,7 +145,7 @@ def test_a_failing_disk_loses_no_update(monkeypatch, method):
 def test_a_block_that_cannot_be_read_stops_a_save(tmp_path):
     held = store.Store(64, tmp_path, 1 << 20)
     held.put(np.arange(2000), np.ones((2000, 64), np.float32))
-    held._db.flush()
+    held._database().flush()
     [path] = tmp_path.rglob("*.sst")
     with path.open("r+b") as file:
         file.seek(path.stat().st_size // 2)
@@ -150,13 +154,67 @@ def test_a_block_that_cannot_be_read_stops_a_save(tmp_path):
         list(held.everything())
 
 
+def test_after_a_failed_write_it_goes_on_with_every_row(tmp_path):
+    """A limit on files' sizes is the process's, so this has one of its own."""
+    run_python(f"""
+        import resource, numpy as np
+        from pathlib import Path
+        from partitioner.runtime.tables.store import Store
+
+        held, limits = Store(64, Path({str(tmp_path)!r}), 1 << 20), resource.getrlimit(resource.RLIMIT_FSIZE)
+        expected, failures, numbers = np.zeros(60_000, np.float32), 0, np.random.default_rng(0)
+        for round_ in range(1, 61):
+            keys = numbers.choice(len(expected), 3000, replace=False)
+            if round_ % 15 == 10:
+                resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+            while True:
+                try:
+                    held.put(keys, np.full((len(keys), 64), round_, np.float32))
+                    break
+                except OSError:
+                    failures += 1
+                    if failures % 3 == 0:
+                        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+            expected[keys] = round_
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        found = np.zeros_like(expected)
+        for keys, rows in held.everything():
+            found[keys] = rows[:, -1]
+        assert failures >= 6 and (found == expected).all(), failures
+    """)
+
+
 def test_its_folder_goes_with_it_and_a_dead_processs_is_removed(tmp_path):
-    (tmp_path / f"{store.PREFIX}dead").mkdir()
+    (dead := tmp_path / f"{folders.PREFIX}of-another-container").mkdir()
     first, second = (tiered(spill_dir=tmp_path) for _ in range(2))
-    assert len(list(tmp_path.iterdir())) == 2 and not (tmp_path / f"{store.PREFIX}dead").exists()
+    assert len(list(tmp_path.iterdir())) == 2 and not dead.exists()
     del first, second
     gc.collect()
     assert not list(tmp_path.iterdir())
+
+
+def test_on_a_network_another_machines_folder_stays_until_it_has_long_been_idle(tmp_path, monkeypatch):
+    monkeypatch.setattr(folders, "is_remote", lambda _: True)
+    ours, recent, old = (tmp_path / f"{folders.PREFIX}{name}-x" for name in (folders._kernel(), "recent", "old"))
+    for folder in (ours, recent, old):
+        folder.mkdir()
+    os.utime(old, (0, 0))
+    tiered(spill_dir=tmp_path)
+    assert [folder.exists() for folder in (ours, recent, old)] == [False, True, False]
+
+
+def test_a_table_past_its_ram_is_copied_to_files_and_back(tmp_path, monkeypatch):
+    monkeypatch.setattr(saved_tables, "BLOCK_BYTES", 1000)
+    monkeypatch.setattr(mapped, "MIN_BYTES", 1000)
+    table, keys = tiered("adam"), batches().unique()[:, None]
+    run(table)
+    assert table.state_dict()["rows"].untyped_storage().filename
+    safetensors.torch.save_file(table.state_dict(), tmp_path / "table.safetensors")
+    (other := tiered("adam")).load_state_dict(safetensors.torch.load_file(tmp_path / "table.safetensors"))
+    copies = other, copy.deepcopy(table), pickle.loads(pickle.dumps(table))
+    before = table(keys)
+    run(table)
+    assert all(torch.equal(each(keys), before) for each in copies) and not torch.equal(table(keys), before)
 
 
 def test_state_dicts_and_exports_carry_the_rows(tmp_path):
@@ -181,6 +239,18 @@ def test_the_stored_sample_opens():
     assert_close(*(each(make.KEYS) for each in (make.stepped(table), make.table(3))))
 
 
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_stored_state_dicts_open(version):
+    """In format 1, an optimizer had no place for the table's probe."""
+    saved, (model, optimizer) = torch.load(STORED.with_name(f"table-state-{version}.pt")), make.with_table(0)
+    model.load_state_dict(saved["model"])
+    optimizer.load_state_dict(saved["optimizer"])
+    wanted, theirs = make.with_table(2)
+    assert_close(model(make.KEYS), wanted(make.KEYS))
+    assert_close(list(optimizer.state.values()), list(theirs.state.values()))
+    assert optimizer.state.keys() == set(model[1].parameters())
+
+
 @pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: data[:-20] + b"?" + data[-19:], lambda _: b""])
 def test_damaged_rows_are_named_and_nothing_is_loaded(tmp_path, damage):
     path = shutil.copytree(STORED, tmp_path / "copy") / "1" / "rows-0.1"
@@ -203,7 +273,6 @@ def test_damaged_rows_are_named_and_nothing_is_loaded(tmp_path, damage):
         (lambda: tiered(layout=Layout(servers=1)), ValueError, "nproc-per-node 2"),
         (lambda: partitioner.nn.serve(Layout()), ValueError, "where layout.is_server"),
         (lambda: tiered()(torch.ones(2, 2)), TypeError, "integers, not torch.float32"),
-        (lambda: copy.deepcopy(tiered()), UnsupportedError, "checkpoint.save"),
     ],
 )
 def test_bad_input(make_, kind, message):
@@ -248,6 +317,8 @@ def misuses(layout):
     with pytest.raises(PeerError, match="different tables"):
         tiered(seed=jobs.rank(), layout=layout)
     pair = tiered(layout=layout), tiered(layout=layout)
+    with pytest.raises(UnsupportedError, match=r"checkpoint\.save"):
+        copy.deepcopy(pair[0])
     with pytest.raises(PeerError, match="look_up of table 1, look_up of table 2"):
         pair[jobs.rank()](batches()[0])
     assert torch.equal(pair[0](batches()[0]), tiered()(batches()[0]))

@@ -73,7 +73,6 @@ def cpu_update(device: Device) -> float:
 def disk(device: Device) -> tuple[float, float]:
     """Bytes a second over a write and a read of the spill file, and the time of the smallest transfer."""
     data = torch.frombuffer(map_pages(PART_BYTES), dtype=torch.uint8).random_()
-    device.disk.file.check_space(STREAM_BYTES)
     extent = device.disk.file.allocate(STREAM_BYTES)
 
     def both_ways(total: int, part: int) -> None:

@@ -27,6 +27,7 @@ from pathlib import Path
 from typing import Any
 
 from partitioner import files
+from partitioner.checkpoint.streams import Scanned
 
 FORMAT = 2
 LATEST, LOCK, BEGUN, ITEMS, CHECKSUMS = "latest.json", "lock", "begun", "items.pt", "checksums.json"
@@ -77,16 +78,18 @@ def latest(root: Path) -> Path | None:
     return root / str(number)
 
 
-def verify(folder: Path) -> None:
-    """One of format 1 has no checksums."""
+def verify(folder: Path) -> dict[str, Scanned]:
+    """Its files, by name. One of format 1 has no checksums."""
     has_checksums = (folder / BEGUN).exists() or (folder / CHECKSUMS).exists()
     listed = _json(folder / CHECKSUMS, "a checkpoint's list of checksums") if has_checksums else {}
     for name in (ITEMS, *listed):
         if not (_CONTENTS.fullmatch(name) and (folder / name).is_file()):
             raise ValueError(f"{folder} is damaged: {name} is not there.")
-    for name in contents(folder) if has_checksums else ():
-        if checksum(folder / name) != listed.get(name):
+    scanned = {name: Scanned(folder / name) for name in contents(folder)}
+    for name, file in scanned.items() if has_checksums else ():
+        if file.checksum != listed.get(name):
             raise ValueError(f"{folder / name} is damaged: it does not match its checksum.")
+    return scanned
 
 
 def contents(folder: Path) -> list[str]:

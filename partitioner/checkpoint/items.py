@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import importlib
 import io
 import os
@@ -61,7 +62,7 @@ def save(path: Where, /, **items: Any) -> None:
     if any(other != keys[0] for other in keys):
         raise ValueError("the processes are saving different things. Each must pass the same items to save.")
     rest = _serialized({"items": outline, "generators": list(generators)})
-    with contextlib.ExitStack() as stack, _explained(root):
+    with contextlib.ExitStack() as stack, _explained(f"save a checkpoint in {root}", " The last whole one stays."):
         folder = root / together(lambda: first and stack.enter_context(folders.new(root)).name)[0]
         together(lambda: _check_shared(folder))
         with talking("saving a checkpoint"):
@@ -82,7 +83,7 @@ def load(path: Where, /, **items: Any) -> dict[str, Any] | None:
     for name, item in items.items():
         if not hasattr(item, "load_state_dict"):
             raise TypeError(f"{name} has no load_state_dict. Leave it out: load returns what it is not given.")
-    with folders.locked(root, saving=False):
+    with folders.locked(root, saving=False), _explained(f"load the checkpoint in {root}"):
         if (folder := folders.latest(root)) is None:
             return None
         state, generators = _read(folder)
@@ -100,7 +101,7 @@ def load(path: Where, /, **items: Any) -> dict[str, Any] | None:
 def export(path: Where, file: Where, item: str | None = None) -> None:
     """Write a checkpoint, or one item's state dict, as one file for `torch.load`. It needs no job."""
     root, target = _folder(path), Path(file).expanduser()
-    with folders.locked(root, saving=False):
+    with folders.locked(root, saving=False), _explained(f"read the checkpoint in {root}"):
         if (folder := folders.latest(root)) is None:
             raise ValueError(f"{root} has no checkpoint.")
         state = _with_rows(_read(folder, item)[0])
@@ -176,12 +177,12 @@ def _generators() -> list[torch.Tensor]:
 
 
 @contextlib.contextmanager
-def _explained(root: Path) -> Iterator[None]:
+def _explained(doing: str, outcome: str = "") -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        cause = os.strerror(error.errno) if error.errno else error
-        raise OSError(error.errno, f"cannot save a checkpoint in {root}: {cause}. The last whole one stays.") from error
+        cause = os.strerror(error.errno) if error.errno in (errno.ENOSPC, errno.EDQUOT) else error.strerror or error
+        raise OSError(error.errno, f"cannot {doing}: {str(cause).rstrip('.')}.{outcome}") from error
 
 
 def _check_shared(folder: Path) -> None:
@@ -193,9 +194,10 @@ def _check_shared(folder: Path) -> None:
 
 
 def _read(folder: Path, item: str | None = None) -> tuple[dict[str, Any], list[list[torch.Tensor]]]:
-    folders.verify(folder)
+    scanned = folders.verify(folder)
     try:
-        rest = torch.load(folder / folders.ITEMS, map_location="cpu", weights_only=True)
+        with scanned[folders.ITEMS].open() as file:
+            rest = torch.load(file, map_location="cpu", weights_only=True)
         outline, generators = rest["items"], rest["generators"]
     except Exception as error:
         raise ValueError(f"{folder / folders.ITEMS} is damaged: {str(error).partition(chr(10))[0][:200]}") from error
@@ -213,13 +215,16 @@ def _read(folder: Path, item: str | None = None) -> tuple[dict[str, Any], list[l
     keys: dict[str, None] = {}
     filled(outline, keys.setdefault)
     with private.unrecorded():
-        return filled(outline, _tensors().read(folder, list(keys)).__getitem__), generators
+        return filled(outline, _tensors().read(folder, scanned, list(keys)).__getitem__), generators
 
 
 def _with_rows(tree: Any) -> Any:
-    if saved_tables.is_in_files(tree):
-        return saved_tables.read_whole(tree)
-    return _mapped(tree, lambda _, inner: _with_rows(inner))
+    """Each table as `state_dict` gives it."""
+    tree = _mapped(tree, lambda _, inner: inner if saved_tables.is_in_files(inner) else _with_rows(inner))
+    for key in [key for key in tree if saved_tables.is_in_files(tree[key])] if isinstance(tree, dict) else ():
+        tensors = saved_tables.read_whole(tree.pop(key))
+        tree.update({key.removesuffix(saved_tables.ENTRY) + name: tensor for name, tensor in tensors.items()})
+    return tree
 
 
 def _check_fit(name: str, model: torch.nn.Module, saved: Mapping[str, Any]) -> None:

@@ -14,19 +14,18 @@ import torch
 from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
-from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
+from torch.distributed.checkpoint.filesystem import FileSystem, FileSystemReader, FileSystemWriter
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
 
 from partitioner import files
 from partitioner.checkpoint.boxes import own_boxes
-from partitioner.checkpoint.folder import contents
+from partitioner.checkpoint.streams import Scanned, written
 from partitioner.driver.owner import OWNERS
 from partitioner.runtime import mapped, memory
 from partitioner.runtime.errors import PeerError
 from partitioner.runtime.spill import default_directory
 
-RAM_SHARE = 8  # what is read may take this fraction of the RAM that a budget allows. More goes to files.
 # All that PyTorch's index is made of, by module.
 _IN_AN_INDEX = {
     "torch.distributed.checkpoint.metadata": r"Metadata|MetadataIndex|\w*StorageMeta(data)?|TensorProperties|_MEM_\w+",
@@ -76,6 +75,14 @@ def _after_freeing(nbytes: int) -> None:
         memory.trim_heap()
 
 
+class _Files(FileSystem):
+    def __init__(self, scanned: Mapping[str, Scanned]) -> None:
+        self._scanned = scanned
+
+    def create_stream(self, path: Any, mode: str) -> Any:
+        return written(Path(path)) if mode == "wb" else self._scanned[Path(path).name].open()
+
+
 class _Writer(FileSystemWriter):
     def write_data(self, *args: Any, **kwargs: Any) -> Any:
         with files.unmasked():
@@ -109,23 +116,24 @@ def _plain_errors(other: Callable[[str], Exception]) -> Iterator[None]:
 def write(folder: Path, tensors: Mapping[str, torch.Tensor], first: bool, alone: bool) -> None:
     with _plain_errors(OSError):
         writer = _Writer(folder, per_thread_copy_ahead=0)  # so that it asks for a box only when the last is written
+        writer.fs = _Files({})
         state_dict_saver.save({}, storage_writer=writer, planner=_Planner(tensors, first), no_dist=alone)
 
 
-def read(folder: Path, keys: list[str]) -> dict[str, torch.Tensor]:
+def read(folder: Path, scanned: Mapping[str, Scanned], keys: list[str]) -> dict[str, torch.Tensor]:
     """Whole. If they would crowd this process's RAM or a budget, their memory is files'."""
     if not keys:
         return {}
     try:
-        with (folder / ".metadata").open("rb") as file:
+        with scanned[".metadata"].open() as file:
             metadata = _IndexUnpickler(file).load()
         forms = {key: (e.size, e.properties.dtype) for key in keys for e in [metadata.state_dict_metadata[key]]}
-        for name in {place.relative_path for place in metadata.storage_data.values()}.difference(contents(folder)):
+        for name in {place.relative_path for place in metadata.storage_data.values()}.difference(scanned):
             raise FileNotFoundError(name)
     except Exception as error:
         raise ValueError(f"{folder} is damaged: its index cannot be read ({error!r}).") from error
     reader: Any = FileSystemReader(folder)
-    reader.read_metadata = lambda *args, **kwargs: metadata
+    reader.fs, reader.read_metadata = _Files(scanned), lambda *args, **kwargs: metadata
     directory = _overflow(sum(size.numel() * dtype.itemsize for size, dtype in forms.values()))
     tensors = {key: _empty(*form, directory) for key, form in forms.items()}
     with _plain_errors(lambda cause: ValueError(f"{folder} is damaged: {cause}")):
@@ -137,8 +145,7 @@ def read(folder: Path, keys: list[str]) -> dict[str, torch.Tensor]:
 def _overflow(nbytes: int) -> Path | None:
     """Where so many bytes go, if not to RAM."""
     for device in (owner.device for owner in OWNERS.values()):
-        ram = device.limits.budget if device.shares_host else device.limits.host_budget
-        if device.disk.in_use() or nbytes > ram // RAM_SHARE:
+        if not device.has_ram_for(2 * nbytes):  # loading copies them once more
             return device.disk.directory or default_directory()
     return default_directory() if nbytes > memory.share_bytes() // 2 else None
 

@@ -33,6 +33,7 @@ class Account:
     publish: Callable[[Plan], None]
     trials: KernelTrials
     absent: bool = False  # it is for dry runs, for a GPU that is not here
+    grows: bool = False  # it is for work of our own, whose budget rises to whatever an op needs
     began: float = 0.0  # when the step in progress did
     headroom: Headroom = field(default_factory=Headroom)
     parts: list[Part] = field(default_factory=list)  # of the step in progress

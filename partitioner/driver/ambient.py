@@ -17,8 +17,11 @@ import torch
 from torch.multiprocessing.reductions import reduce_tensor
 
 from partitioner.driver.owner import OWNERS, Owner, any_in_call
+from partitioner.driver.probes import with_probes
+from partitioner.driver.savers import loading_into
 from partitioner.runtime import private
 from partitioner.trace.entries import source_of
+from partitioner.trace.gates import Gates
 from partitioner.trace.patches import around
 from partitioner.trace.replicas import nodes_behind
 from partitioner.trace.storage import Cell
@@ -86,20 +89,33 @@ def _step(original: Any, optimizer: torch.optim.Optimizer, *args: Any, **kwargs:
     return owner.resume(step, keep_open=False)
 
 
-def load_optimizer(original: Any, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+def save_optimizer(original: Any, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+    Gates.table.install_lasting()  # a saver is about to be called
+    return original(optimizer, *args, **kwargs)
+
+
+def load_optimizer(original: Any, optimizer: torch.optim.Optimizer, state_dict: Any, **kwargs: Any) -> Any:
     """Loading moves all state to the parameters' device. Recorded, that leaves it in host memory."""
+    args = (with_probes(optimizer, state_dict),)
     owner = next(_owners(optimizer), None)
-    if owner is None or owner.device.reported.type == "cpu":
+    if owner is None:
         return original(optimizer, *args, **kwargs)
+    if owner.device.reported.type == "cpu":
+        result = original(optimizer, *args, **kwargs)
+        with loading_into(owner):
+            owner.take_over_state(optimizer)
+        return result
 
     def load() -> Any:
         owner.recorder.optimizers[id(optimizer)] = optimizer
         return original(optimizer, *args, **kwargs)
 
-    return owner.resume(load, keep_open=False)
+    with loading_into(owner):
+        return owner.resume(load, keep_open=False)
 
 
 def save_to_state_dict(original: Any, module: torch.nn.Module, destination: Any, prefix: str, keep_vars: bool) -> None:
+    Gates.table.install_lasting()  # a saver is about to be called
     before = len(destination)
     original(module, destination, prefix, keep_vars)
     if any(map(is_delayed, module.parameters(recurse=False))):

@@ -7,7 +7,6 @@ import importlib
 import json
 import os
 import re
-import sys
 import tempfile
 import threading
 from collections.abc import Collection, Iterator, Sequence
@@ -17,11 +16,11 @@ from typing import Any
 import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from partitioner.driver.filling import Filler
+from partitioner.driver import hugging_face
+from partitioner.driver.filling import Filler, by_key
 from partitioner.driver.initialising import initialise
 from partitioner.runtime import private
 from partitioner.runtime.errors import UnsupportedError
-from partitioner.trace.tensor import Managed, wrap
 from partitioner.trace.turning import become
 
 Weights = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -30,13 +29,9 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _FILE_SUFFIXES = (".safetensors", ".json", ".bin", ".pt", ".pth", ".ckpt")
 
 
-def is_hugging_face(model: torch.nn.Module) -> bool:
-    return "transformers" in sys.modules and isinstance(model, sys.modules["transformers"].PreTrainedModel)
-
-
 def load(model: torch.nn.Module, filler: Filler, weights: Weights, dtype: torch.dtype | None) -> None:
     source = _resolve(weights)
-    if is_hugging_face(model):
+    if hugging_face.is_one(model):
         with _as_folder(source) as folder:
             _load_hugging_face(model, filler, folder, dtype)
         if not isinstance(source, list):  # PEFT records this as an adapter's base
@@ -108,12 +103,8 @@ def _some(names: Collection[str]) -> str:
     return ", ".join(sorted(names)[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
 
-def _named_tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:
-    return dict([*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)])
-
-
 def _load_files(model: torch.nn.Module, filler: Filler, files: list[Path]) -> None:
-    readers, tensors = _open(files), _named_tensors(model)
+    readers, tensors = _open(files), by_key(model)
     saved = model.state_dict(keep_vars=True).keys()
     found = {id(tensors[key]): key for key in sorted(readers.keys() & tensors.keys())}  # one key serves tied weights
     missing = [key for key, tensor in tensors.items() if tensor.is_meta and key in saved and id(tensor) not in found]
@@ -184,28 +175,15 @@ def _load_hugging_face(model: Any, filler: Filler, source: str, dtype: torch.dty
             "weights: this checkpoint is quantized, and Transformers keeps it as codes for kernels of its own. Load a "
             'checkpoint of the same model that is not quantized, and pass allow={"weights8"} or "weights4" to compile.'
         )
-    theirs = _named_tensors(twin)
+    theirs = by_key(twin)
     needed = {id(p) for part in (twin.base_model, twin.get_output_embeddings()) if part for p in part.parameters()}
     if missing := [key for key in report["missing_keys"] if id(theirs.get(key)) in needed and ".pooler." not in key]:
         raise ValueError(f"weights: the checkpoint lacks {_some(missing)}. Is it for a {type(model).__name__}?")
-    taken: dict[int, torch.Tensor] = {}
-    for key, tensor in _named_tensors(model).items():
-        values = theirs.get(key)
-        if values is None and not tensor.is_meta:
-            continue
-        if values is None or values.shape != tensor.shape or taken.get(id(tensor), values) is not values:
-            raise ValueError(
-                f"weights: {key} is not as the checkpoint and the model's config describe it. Place the model "
-                "first, and then change or wrap it."
-            )
-        if id(tensor) not in taken:
-            shared = isinstance(values, Managed) and any(values is other for other in taken.values())
-            if isinstance(values, Managed) and not shared:
-                filled = wrap(values._cell, values._layout)
-            else:
-                filled = filler.copy(values, values.clone() if shared else values)
-            taken[id(tensor)] = values
-            filler.put(tensor, filled, f"{type(model).__name__}.{key}")
-    model.config.dtype = twin.config.dtype
+    for key in hugging_face.differences(model, twin):
+        raise ValueError(
+            f"weights: {key} is not as the checkpoint and the model's config describe it. Place the model first, and "
+            "then change or wrap it."
+        )
+    hugging_face.take_values(model, twin, filler)
     if model.can_generate():
         model.generation_config = twin.generation_config

@@ -71,7 +71,7 @@ def _plan(account: Account, victims: list[Slot], places: list[Place], host_room:
 
 def _run(device: Device, compiled: Compiled, victims: list[Slot]) -> None:
     if compiled.footprint.disk_growth_bytes:
-        device.disk.file.check_space(compiled.footprint.disk_growth_bytes)
+        device.disk.file.reserve(compiled.footprint.disk_growth_bytes)
     machine = Machine(device)
     try:
         Runnable(compiled, 0, 0).run(machine, [victims[i] for i in compiled.code.slots], (), ())

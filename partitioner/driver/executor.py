@@ -107,7 +107,13 @@ class Executor:
     def _check_floor(self, account: Account, work: list[Work], spare_bytes: int) -> None:
         self._meter.survey(account)
         notes = self.recorder.ownership.notes.values()
-        check_floor(account, self.device, work, self.device.floor_bytes(), spare_bytes, notes)
+        try:
+            check_floor(account, self.device, work, self.device.floor_bytes(), spare_bytes, notes)
+        except BudgetError as error:
+            if not account.grows:
+                raise
+            account.budget += error.minimum_bytes
+            account.impose(self.device)
 
     def _run_work(self, account: Account, work: list[Work], spare_bytes: int, may_retry: bool = True) -> None:
         self.recorder.journal.release_gradients()
@@ -155,7 +161,7 @@ class Executor:
         if (excess := other_host_bytes(device, used) + footprint.host_peak_bytes - device.host_room) > 0:
             evict_from_host(device, account, excess, used)
         if footprint.disk_growth_bytes:
-            device.disk.file.check_space(footprint.disk_growth_bytes)
+            device.disk.file.reserve(footprint.disk_growth_bytes)
         unit = segment.unit
         machine = (TimedMachine if planner.options.measure else Machine)(device, lambda i: unit.records[i].blame())
         if len(compiled.schedule.instructions) > 1 or not account.parts:

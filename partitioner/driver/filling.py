@@ -19,6 +19,11 @@ from partitioner.trace.turning import exchange
 SWEEP_BYTES = 4 * PART_BYTES
 
 
+def by_key(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """A tied weight is there under each of its keys."""
+    return dict([*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)])
+
+
 class Filler:
     def __init__(self, owner: Owner) -> None:
         self.owner = owner

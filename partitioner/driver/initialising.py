@@ -8,15 +8,11 @@ from typing import Any
 
 import torch
 
+from partitioner.driver.constructing import little_room
 from partitioner.driver.filling import Filler
-from partitioner.options import parse_options
-from partitioner.plan import Stats
+from partitioner.driver.lost_values import check_nothing_is_lost, reset
 from partitioner.runtime.errors import UnsupportedError
 from partitioner.trace.tensor import Managed
-
-# The initialisers run as a compiled call, with this much of the device or room for so many of the largest tensor.
-MIN_ROOM_BYTES, LARGEST_AT_ONCE = 64 << 20, 3
-HOST_BYTES = 16 << 20
 
 
 def _takes(function: Any, *args: Any) -> bool:
@@ -27,14 +23,19 @@ def _takes(function: Any, *args: Any) -> bool:
     return True
 
 
-def initialise(model: torch.nn.Module, filler: Filler, wanted: Mapping[str, torch.Tensor]) -> None:
-    """Give values to the `wanted` tensors. Modules that have a parameter with values already are left alone."""
+def initialise(model: torch.nn.Module, filler: Filler, wanted: Mapping[str, torch.Tensor], check: bool = False) -> None:
+    """Give values to the `wanted` tensors. Modules that have a parameter with values already are left alone.
+
+    With `check`, a model is refused unless those are sure to be the values that its constructor would have given.
+    """
     ids = {id(tensor) for tensor in wanted.values()}
 
     def tensors(module: torch.nn.Module) -> list[torch.Tensor]:
         return [*module.parameters(), *module.buffers()]
 
     blank = {m for m in model.modules() if all(p.is_meta for p in m.parameters()) and ids & set(map(id, tensors(m)))}
+    if check:
+        check_nothing_is_lost(model, [module for module in model.modules() if module in blank])
     touched = {id(tensor): tensor for module in blank for tensor in tensors(module) if tensor.is_meta}
     names = {id(tensor): name for name, tensor in wanted.items()}
     for key, tensor in touched.items():
@@ -43,33 +44,17 @@ def initialise(model: torch.nn.Module, filler: Filler, wanted: Mapping[str, torc
 
     def run() -> None:
         with torch.no_grad():
-            _reset(model, blank, set())
+            reset(model, blank, set())
             _refine(model, blank, None)
 
-    owner, device = filler.owner, filler.owner.device
-    room = max(MIN_ROOM_BYTES, LARGEST_AT_ONCE * max((tensor.nbytes for tensor in touched.values()), default=0))
-    budget = room + device.own.nbytes + device.outside_bytes()
-    host_budget = budget if device.shares_host else HOST_BYTES + device.pool.in_use()
-    options = parse_options(budget, host_budget=host_budget, spill_dir=device.disk.directory)
-    owner.call_aside(owner.open_account(options, Stats(), lambda plan: None), run)
+    filler.owner.call_aside(little_room(filler.owner), run)
     for tensor in tensors(model):
         unwritten = isinstance(tensor, Managed) and tensor._cell.version is before.get(id(tensor)) and tensor.numel()
         if id(tensor) in ids and (unwritten or tensor.is_meta):
             raise UnsupportedError(
                 f"{names[id(tensor)]} has no values, and no initialiser gave it any. Set it in a reset_parameters "
-                "method of its module, or pass weights=."
+                "method of its module, pass weights=, or give place the model's constructor."
             )
-
-
-def _reset(module: torch.nn.Module, blank: set[torch.nn.Module], seen: set[torch.nn.Module]) -> None:
-    """Children first, which is the order in which constructors draw their random numbers."""
-    seen.add(module)
-    for child in module.children():
-        if child not in seen:
-            _reset(child, blank, seen)
-    reset = getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
-    if module in blank and reset is not None:
-        reset()
 
 
 def _refine(module: Any, blank: set[torch.nn.Module], each: Callable[[torch.nn.Module], object] | None) -> None:

@@ -92,7 +92,8 @@ class Owner:
         self._caches = Caches(device, self.recorder.shapes)
         self._trials, self._pinned = KernelTrials(device), PinnedWatch(device.pool)
         self._stray = self.open_account(parse_options(), Stats(), lambda plan: None)  # for ops between steps
-        self._account = self._last = self._stray
+        self._account, self._last = self._stray, replace(self._stray)
+        self._default = self._last
         self._stray.impose(device)
         self._stray.planner.limit_to(STRAY_OPS, 1)
         # A step may span calls: a model's forward, then backward, then the optimizer. Its unit stays open meanwhile.
@@ -129,7 +130,12 @@ class Owner:
         """Make this the last budget, which covers whatever happens to our tensors outside a call."""
         stray = self._stray
         self._last, stray.budget, stray.stats = account, account.budget, account.stats
-        stray.host_budget, stray.spill_dir = account.host_budget, account.spill_dir
+        stray.host_budget, stray.spill_dir, stray.grows = account.host_budget, account.spill_dir, account.grows
+
+    @property
+    def has_budget(self) -> bool:
+        """Whether any step, model or trainer has stated one."""
+        return self._last is not self._default
 
     def take_layout(self, options: Options, dry: bool = False) -> None:
         """Before a step of the user's. A dry run needs no other process."""
@@ -417,7 +423,7 @@ class Owner:
                 return self._dry.read(self.recorder.lossy.operand(cell, written=False).version, layout)
             if cell.newer is not None:
                 self.drain()
-            self.recorder.ownership.fingerprints.report()
+            self.recorder.ownership.fingerprints.report(wait=True)
             self.recorder.mirrors.take_edits([cell])
             if cell in self._gathered:
                 return self._gathered[cell].view(layout)
@@ -548,6 +554,13 @@ class Owner:
     def take_over(self, tensor: torch.Tensor, label: str) -> bool:
         with self._lock:
             return self.recorder.ownership.adopt(tensor, label, weight=isinstance(tensor, torch.nn.Parameter))
+
+    def take_over_state(self, optimizer: torch.optim.Optimizer) -> None:
+        with self._lock, private.no_function_modes():
+            self.optimizers.add(optimizer)
+            self.recorder.ownership.referrers.look_again()
+            self.recorder.ownership.adopt_state(optimizer)
+            self.recorder.ownership.referrers.look_again()
 
     @private.hidden_from_dynamo
     def give_back(self, tensor: Managed) -> None:

@@ -17,7 +17,7 @@ import torch
 from torch.nn import functional
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from partitioner.driver import ambient
+from partitioner.driver import ambient, probes, savers
 from partitioner.runtime import private
 from partitioner.trace import (
     checkpointing,
@@ -37,6 +37,7 @@ from partitioner.trace.patches import Kind, Patch, Table
 from partitioner.trace.tensor import Managed
 
 LASTING, IN_CALL, FUNCTION = Kind
+_CHECKPOINTS = "torch.distributed.checkpoint"
 
 
 def _rows(kind: Kind, owner: Any, names: str, gate: Callable[..., Any]) -> list[Patch]:
@@ -51,6 +52,7 @@ def rows() -> list[Patch]:
         Patch(LASTING, *private.backward_entry(), ambient.backward),
         Patch(LASTING, *private.state_dict_entry(), ambient.save_to_state_dict),
         Patch(LASTING, *private.conversion_entry(), ambient.convert_module),
+        Patch(LASTING, torch.optim.Optimizer, "state_dict", ambient.save_optimizer),
         Patch(LASTING, torch.optim.Optimizer, "load_state_dict", ambient.load_optimizer),
         Patch(LASTING, torch.nn.RNNBase, "flatten_parameters", recurrent.flatten_parameters),
         Patch(LASTING, tensor, "data", ambient.set_data),
@@ -59,6 +61,12 @@ def rows() -> list[Patch]:
         *(Patch(LASTING, *saver, torchscript.save) for saver in private.script_module_savers()),
         Patch(LASTING, torch.ScriptModule, "__deepcopy__", torchscript.copy),
         Patch(LASTING, *private.FREEZE_ENTRY, torchscript.freeze),
+        Patch(LASTING, torch.amp.GradScaler, "step", probes.scaler_step),
+        # PyTorch's savers and loaders
+        Patch(LASTING, torch.nn.Module, "load_state_dict", savers.load_module),
+        Patch(LASTING, f"{_CHECKPOINTS}.default_planner:DefaultSavePlanner", "resolve_data", savers.resolve_data),
+        Patch(LASTING, f"{_CHECKPOINTS}.staging:BlockingAsyncStager", "stage", savers.stage_state_dict),
+        Patch(LASTING, *private.STAGER_ENTRY, savers.stage_tensor),
         # Memory that is used without an op
         *_rows(IN_CALL, tensor, "numpy tolist __repr__ __deepcopy__ __reduce_ex__ __dlpack__", readers.plain_reader),
         *_rows(IN_CALL, tensor, "data_ptr untyped_storage apply_ map_", readers.plain_reader),

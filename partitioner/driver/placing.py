@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable
 
 import torch
 from torch.nn.parameter import is_lazy
 
-from partitioner.driver import checkpoints
+from partitioner.driver import checkpoints, hugging_face
+from partitioner.driver.constructing import construct, hand_to, named_tensors
 from partitioner.driver.filling import Filler
 from partitioner.driver.initialising import initialise
-from partitioner.driver.owner import OWNERS, Owner, any_in_call
+from partitioner.driver.lost_values import check_constructors
+from partitioner.driver.owner import OWNERS, Owner, any_in_call, owner_of
 from partitioner.passes.ir import Value
 from partitioner.runtime import private
 from partitioner.runtime.buffers import Buffer
@@ -23,12 +25,6 @@ from partitioner.trace.ownership import follow
 from partitioner.trace.storage import Cell, Version
 from partitioner.trace.tensor import Managed, wrap
 from partitioner.trace.turning import become
-
-
-def _tensors(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
-    prefix = type(model).__name__
-    yield from model.named_parameters(prefix)
-    yield from model.named_buffers(prefix)
 
 
 def _refuse_in_call(what: str) -> None:
@@ -45,27 +41,27 @@ def place(
 ) -> None:
     """`limits` say how much of the model may stay in RAM, and where the rest goes. The default is the latest."""
     _refuse_in_call("place")
-    for name, tensor in _tensors(model):
+    for name, tensor in named_tensors(model):
         known = isinstance(tensor, Managed | Entry) or owner.device.native_tensor(tensor) is not None
         if not known or tensor.layout is not torch.strided:
             raise UnsupportedError(f"{name} is not a plain dense tensor, so it cannot be placed.")
-    on_meta = any(tensor.is_meta for _, tensor in _tensors(model))
+    on_meta = any(tensor.is_meta for _, tensor in named_tensors(model))
     if weights is not None and not on_meta:
         raise ValueError('weights= is for a model built under torch.device("meta"), and this one has values already.')
-    if any(isinstance(t, Managed) and (dtype or t._cell.keeper is not owner) for _, t in _tensors(model)):
+    if any(isinstance(t, Managed) and (dtype or t._cell.keeper is not owner) for _, t in named_tensors(model)):
         release(model)
     if limits is not None:
         owner.finish_all()
         with private.unrecorded():
             owner.device.impose(limits)
-    if dtype is not None and not (weights is not None and checkpoints.is_hugging_face(model)):
-        model.to(dtype)
+    if dtype is not None and not (weights is not None and hugging_face.is_one(model)):
+        hugging_face.cast(model, dtype)
     if on_meta:
         _fill(model, owner, dtype, weights)
     ownership = owner.recorder.ownership
     sharers: dict[int, list[tuple[str, torch.Tensor]]] = {}  # tensors that share a storage go on sharing it
     with private.unrecorded():
-        for name, tensor in _tensors(model):
+        for name, tensor in named_tensors(model):
             if isinstance(tensor, Entry):
                 source = tensor._source
                 become(tensor, source if source._cell.keeper is owner else tensor._values())
@@ -79,19 +75,49 @@ def place(
         ownership.referrers.look_again()
 
 
+def build(
+    constructor: Callable[[], torch.nn.Module], owner: Owner, dtype: torch.dtype | None, limits: Limits | None
+) -> torch.nn.Module:
+    """The constructor runs where it would without us, so that it draws the same numbers."""
+    _refuse_in_call("place")
+    builder = owner if torch.get_default_device().type == owner.device.reported.type else owner_of("cpu")
+    owner.finish_all()
+    with private.unrecorded():
+        owner.device.impose(limits or owner.device.limits)
+
+    def work() -> torch.nn.Module:
+        model = constructor()
+        if dtype is not None:
+            hugging_face.cast(model, dtype)
+        return model
+
+    with builder.aside():
+        builder.device.impose(builder.device.limits._replace(spill_dir=owner.device.limits.spill_dir))
+        model = construct(work, builder)
+        hand_to(owner, model)
+    place(model, owner)
+    return model
+
+
 def _fill(model: torch.nn.Module, owner: Owner, dtype: torch.dtype | None, weights: checkpoints.Weights | None) -> None:
     """Give the tensors on `meta` their values, on disk. A step brings back what its budgets have room for."""
-    empty = {name: tensor for name, tensor in _tensors(model) if tensor.is_meta}
+    empty = {name: tensor for name, tensor in named_tensors(model) if tensor.is_meta}
     storages: dict[torch.UntypedStorage, str] = {}
     for name, tensor in empty.items():
         if (other := storages.setdefault(private.storage(tensor), name)) != name:
             raise UnsupportedError(f"{name} and {other} are views of one tensor on meta. Tie them, or make them apart.")
     sizes = (t.numel() * (dtype if dtype and t.is_floating_point() else t.dtype).itemsize for t in empty.values())
-    owner.device.disk.file.check_space(sum(sizes))
+    owner.device.disk.file.reserve(sum(sizes))
     filler = Filler(owner)
     with filler.all_or_nothing():
         if weights is None:
-            initialise(model, filler, empty)
+            inside = {module for part in hugging_face.outermost(model) for module in part.modules()}
+            check_constructors(m for m in model.modules() if m not in inside and any(p.is_meta for p in m.parameters()))
+            for part in hugging_face.outermost(model):
+                if any(param.is_meta for param in part.parameters()):
+                    hugging_face.initialise(part, filler, dtype)
+            if rest := {name: tensor for name, tensor in empty.items() if tensor.is_meta}:
+                initialise(model, filler, rest, check=True)
         else:
             checkpoints.load(model, filler, weights, dtype)
 
@@ -130,7 +156,7 @@ def release(model: torch.nn.Module) -> None:
     optimizers = [optimizer for owner in OWNERS.values() for optimizer in owner.optimizers]
     storages: dict[Cell, torch.Tensor] = {}
     with private.unrecorded():
-        for _, tensor in _tensors(model):
+        for _, tensor in named_tensors(model):
             home = (tensor._cell.home if isinstance(tensor, Managed) else None) or tensor.device
             grad, tensor.grad = tensor.grad, None
             states = [optimizer.state[tensor] for optimizer in optimizers if tensor in optimizer.state]

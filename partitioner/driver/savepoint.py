@@ -34,7 +34,7 @@ class _Savepoint(Watcher):
             return self.before_write(cell.loan.storage)
         copy = Version(cell, version.value)
         with private.unrecorded():
-            self.device.disk.file.check_space(version.nbytes)
+            self.device.disk.file.reserve(version.nbytes)
             parts = read_parts(self.device, version, 0, version.nbytes) if version.nbytes else ()
             stage_parts(self.device, copy, parts, to_disk=True)
         self.cells[cell] = copy, cell.was_coded

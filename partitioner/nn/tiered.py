@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-import functools
 import importlib
 import numbers
 import os
 import warnings
-import weakref
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NoReturn
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch.nn import functional
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from partitioner import files, saved_tables
+from partitioner.driver import patch_table, probes
 from partitioner.driver.owner import calling_owner
 from partitioner.layouts import Layout
 from partitioner.nn.checks import number, whole_number
+from partitioner.nn.table_gradients import Gradient, Rows, Update, Waiting
 from partitioner.options import parse_budget, parse_directory
 from partitioner.runtime import memory, private
 from partitioner.runtime.errors import UnsupportedError
@@ -31,10 +31,8 @@ if TYPE_CHECKING:
     from partitioner.runtime.tables.table import Table
 
 MAX_WIDTH = 1 << 16
-MAX_UNAPPLIED = 4096  # backward passes
 _MODES = ("sum", "mean", "max")
 _KEYS = (torch.int64, torch.uint64, torch.int32, torch.uint32)
-_STATE = "_extra_state"
 
 
 def _tables() -> Any:
@@ -42,7 +40,7 @@ def _tables() -> Any:
 
 
 class TieredEmbeddingBag(torch.nn.Module):
-    """`torch.nn.EmbeddingBag` by key. It is its own optimizer: call `step` after backward.
+    """`torch.nn.EmbeddingBag` by key. Its rows are updated when an optimizer with its parameters steps, or by `step`.
 
     A batch's rows go to the device that its keys are on, frequent rows stay in RAM, and the rest are on disk.
     """
@@ -52,9 +50,11 @@ class TieredEmbeddingBag(torch.nn.Module):
     lr: float
     betas: tuple[float, float]
     eps: float
+    probe: torch.nn.Parameter
     _lookups: int
     _distinct: int
-    _waiting: _Waiting
+    _waiting: Waiting
+    _copy: dict[str, torch.Tensor] | None = None
 
     def __init__(
         self,
@@ -88,9 +88,30 @@ class TieredEmbeddingBag(torch.nn.Module):
         spreads = layout is not None and layout._mesh().world + layout.servers > 1
         line = tables.jobs_line(layout.servers) if layout and spreads else tables.own_line()
         self._table: Table = tables.Table(tables.Setup(spec, ram, parse_directory(spill_dir)), line)
-        self._waiting = _Waiting()
-        _never_stepped()[self._waiting] = 0
+        self.probe = torch.nn.Parameter(torch.empty(1, dtype=torch.float32))
+        self.reset_parameters()
         self._lookups = self._distinct = 0
+        self._start()
+
+    def _start(self) -> None:
+        patch_table.install()
+        setattr(self.probe, probes.MARK, True)
+        self._waiting = Waiting(self)
+
+    def reset_parameters(self) -> None:
+        """The probe's value has no use. The rows stay as they are."""
+        torch.nn.init.zeros_(self.probe)
+
+    def _apply(self, fn: Any, *args: Any, **kwargs: Any) -> Any:
+        """Like the rows, the probe stays in float32."""
+        result = super()._apply(lambda tensor: _in_float32(fn, tensor), *args, **kwargs)  # type: ignore[no-untyped-call]
+        setattr(self.probe, probes.MARK, True)
+        return result
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        """So that a `GradScaler` can step the table as it does an optimizer."""
+        return [{"params": [self.probe], "lr": self.lr}]
 
     def extra_repr(self) -> str:
         return f"{self.embedding_dim}, mode={self.mode!r}, optimizer={self._table.spec.optimizer!r}, lr={self.lr}"
@@ -106,14 +127,14 @@ class TieredEmbeddingBag(torch.nn.Module):
             and not owner.recorder.dry
         ):
             raise UnsupportedError("each process would train a table of its own. Give the table the step's layout=.")
+        self._catch_up()
         keys, places = distinct(_keys(input))
         weights = np.zeros((_padded(len(keys)), self.embedding_dim), np.float32)
         weights[: len(keys)] = self._table.look_up(keys)
         self._lookups, self._distinct = self._lookups + len(places), self._distinct + len(keys)
         rows = _on_device(weights, input.device)
-        if torch.is_grad_enabled():
-            anchor = torch.empty(0, device=input.device, requires_grad=True)
-            rows = _Rows.apply(self._waiting, keys, [rows], anchor)  # type: ignore[no-untyped-call]
+        if torch.is_grad_enabled() and self.probe.requires_grad:
+            rows = Rows.apply(self, keys, [rows], self.probe)  # type: ignore[no-untyped-call]
         positions = torch.from_numpy(places).view(input.shape).to(input.device)
         offsets = None if offsets is None else offsets.long()
         return functional.embedding_bag(positions, rows, offsets, mode=self.mode, per_sample_weights=per_sample_weights)
@@ -122,22 +143,50 @@ class TieredEmbeddingBag(torch.nn.Module):
         """Start bringing a later batch's rows into RAM. Call it after this batch's forward."""
         self._table.warm(distinct(_keys(input))[0])
 
-    def step(self, grad_scale: float = 1.0) -> None:
-        """Apply and forget the gradients since the last step, times `grad_scale`. It returns while that goes on."""
-        rates, scale, owner = self._rates(), number("grad_scale", float(grad_scale)), calling_owner()
-        if owner is None or not owner.recorder.on_trial:
-            keys = np.concatenate([np.empty(0, np.int64), *(keys for keys, _ in self._waiting.gradients)])
-            parts = [_values(grad)[: len(own)] for own, grad in self._waiting.gradients]
-            self._table.update(
-                keys, np.concatenate([np.empty((0, self.embedding_dim), np.float32), *parts]), scale, rates
-            )
-            self._waiting.gradients = ()  # for good, whatever becomes of the step
+    def step(self, grad_scale: float | None = None) -> None:
+        """Apply and forget the gradients since the last step. It returns while that goes on.
+
+        They are multiplied by `grad_scale` if it is given, and otherwise by whatever the probe's gradient has been.
+        """
+        given, waiting = None if grad_scale is None else number("grad_scale", float(grad_scale)), self._waiting
+        probes.note_step()
+        rates, weighed = self._rates(), []
+        for update in (*waiting.due, Update(waiting.open, self.probe.grad)):
+            for gradient, factor in zip(update.gradients, update.factors(_number), strict=True):
+                if not gradient.skipped and (factor or gradient.passed):
+                    weighed.append((gradient, (factor or 1.0) if given is None else given))
+        if self._update(weighed, rates):
+            waiting.open = ()
         self.zero_grad()
 
+    def _catch_up(self) -> None:
+        """Apply what optimizers have stepped for. The first time that waits, in case the user calls `step`."""
+        waiting = self._waiting
+        while waiting.due and not waiting.by_hand:
+            update, rates = waiting.due[0], self._rates()
+            weighed = [pair for pair in zip(update.gradients, update.factors(_number), strict=True) if pair[1]]
+            rest = waiting.due[1:]
+            self._update(weighed, rates._replace(lr=rates.lr * update.schedule), rest)
+            waiting.become(due=rest, follows=True)
+
+    def _update(self, weighed: list[tuple[Gradient, float]], rates: Rates, rest: tuple[Update, ...] = ()) -> bool:
+        """False in a trial, which changes nothing."""
+        if (owner := calling_owner()) is not None and owner.recorder.on_trial:
+            return False
+        keys = np.concatenate([np.empty(0, np.int64), *(gradient.keys for gradient, _ in weighed)])
+        with np.errstate(invalid="ignore", over="ignore"):
+            parts = [_values(one.values)[: len(one.keys)] * np.float32(factor) for one, factor in weighed]
+        values = np.concatenate([np.empty((0, self.embedding_dim), np.float32), *parts])
+        if not (finite := bool(np.isfinite(values).all())):
+            warnings.warn("a TieredEmbeddingBag skips a step whose gradients are not finite.", stacklevel=1)
+        self._waiting.due = rest  # for good, whatever becomes of the step
+        self._table.update(keys, values, finite, rates)
+        return True
+
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Forget them without applying them. A parent module's `zero_grad` does not call this."""
-        _never_stepped().pop(self._waiting, None)
-        self._waiting.become(())
+        """Forget them without applying them."""
+        self._waiting.take()
+        self._waiting.become(due=(), by_hand=True)
 
     def hit_rates(self, reset: bool = False) -> dict[str, float]:
         """Where lookups found their rows: in the same batch already, in RAM, on disk, or nowhere yet."""
@@ -155,21 +204,62 @@ class TieredEmbeddingBag(torch.nn.Module):
         first, second = (number("betas", beta, below=1) for beta in self.betas)
         return Rates(number("lr", self.lr), first, second, float(self.eps))
 
-    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        """With `keep_vars` the entry is the table itself, and otherwise a copy of its rows."""
-        state = super().state_dict(*args, **kwargs)
-        entry = self._table if kwargs.get("keep_vars") else saved_tables.copy_of(self._table)
-        state[kwargs.get("prefix", "") + _STATE] = entry
-        return state
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        """With `keep_vars` the one entry is the table itself. Otherwise they are a copy of its rows."""
+        self._catch_up()
+        entries = {saved_tables.ENTRY: self._table} if keep_vars else self._copy or saved_tables.copy_of(self._table)
+        destination.update({prefix + name: entry for name, entry in entries.items()})
 
-    def set_extra_state(self, state: Mapping[str, Any]) -> None:
-        saved_tables.load(self._table, state)
-        self._waiting.become(())
+    def _load_from_state_dict(
+        self, state: Any, prefix: str, _: Any, strict: bool, missing: list[str], unexpected: list[str], *rest: Any
+    ) -> None:
+        own = {key.removeprefix(prefix): entry for key, entry in state.items() if key.startswith(prefix)}
+        names = [saved_tables.ENTRY] if saved_tables.ENTRY in own else saved_tables.TENSORS
+        unexpected += [prefix + name for name in own if name not in names]
+        missing += (lacking := [prefix + name for name in names if name not in own])
+        if not lacking:
+            entry = own[saved_tables.ENTRY] if saved_tables.ENTRY in own else saved_tables.entry_from(own)
+            saved_tables.load(self._table, entry)
+            self._waiting.take()
+            self._waiting.become(due=())
 
-    def __reduce_ex__(self, protocol: Any) -> NoReturn:
-        raise UnsupportedError(
-            "a TieredEmbeddingBag cannot be copied or pickled. Save it with partitioner.checkpoint.save."
-        )
+    @contextlib.contextmanager
+    def _gathered(self) -> Iterator[None]:
+        """Every process enters this. Inside it, one may take the state dict alone."""
+        self._catch_up()
+        self._copy = saved_tables.copy_of(self._table) if self._table.shared else None
+        try:
+            yield
+        finally:
+            self._copy = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._table.shared:
+            raise UnsupportedError(
+                "a TieredEmbeddingBag that processes share cannot be copied or pickled. Save it with "
+                "partitioner.checkpoint.save."
+            )
+        self._catch_up()
+        state = {name: item for name, item in super().__getstate__().items() if name != "_waiting"}  # type: ignore[no-untyped-call]
+        return state | {"_table": (*self._table.setup[1:], _Unchanging(saved_tables.copy_of(self._table)))}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        (ram, directory, tensors), tables = state["_table"], _tables()
+        entry = saved_tables.entry_from(tensors)
+        self._table = tables.Table(tables.Setup(saved_tables.spec_of(entry), ram, directory), tables.own_line())
+        saved_tables.load(self._table, entry)
+        self._start()
+
+
+class _Unchanging(dict[str, torch.Tensor]):
+    """Rows that have been copied already."""
+
+    def __deepcopy__(self, memo: Any) -> _Unchanging:
+        return self
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return dict, (dict(self),)
 
 
 def serve(layout: Layout) -> None:
@@ -179,53 +269,9 @@ def serve(layout: Layout) -> None:
     _tables().jobs_line(layout.servers).rounds.serve()
 
 
-class _Waiting:
-    gradients: tuple[tuple[Array, torch.Tensor], ...] = ()
-
-    def become(self, gradients: tuple[tuple[Array, torch.Tensor], ...]) -> None:
-        """A compiled step that is undone undoes this too."""
-        if (owner := calling_owner()) is not None:
-            owner.record(lambda recorder: recorder.journal.save_attribute(self, "gradients"))
-        self.gradients = gradients
-
-
-@functools.cache
-def _never_stepped() -> weakref.WeakKeyDictionary[_Waiting, int]:
-    """For each such table, how many gradients it had when an optimizer first stepped beside some."""
-    tables: weakref.WeakKeyDictionary[_Waiting, int] = weakref.WeakKeyDictionary()
-
-    def check(*_: Any) -> None:
-        for waiting, before in list(tables.items()):
-            if not before:
-                tables[waiting] = len(waiting.gradients)
-            elif len(waiting.gradients) > before:
-                del tables[waiting]
-                warnings.warn(
-                    "a TieredEmbeddingBag is not being trained: no optimizer or trainer sees its rows. Call its step() "
-                    "beside the optimizer's, or call it under no_grad to freeze it.",
-                    stacklevel=3,
-                )
-
-    register_optimizer_step_pre_hook(check)
-    return tables
-
-
-class _Rows(torch.autograd.Function):
-    """Keeps their gradient for `step`. Under `compile` it has no values yet."""
-
-    @staticmethod
-    def forward(ctx: Any, waiting: _Waiting, keys: Array, rows: list[torch.Tensor], anchor: torch.Tensor) -> Any:
-        ctx.waiting, ctx.keys = waiting, keys
-        return rows.pop()
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        if len(ctx.waiting.gradients) >= MAX_UNAPPLIED:
-            raise RuntimeError(
-                f"a table has {MAX_UNAPPLIED} gradients waiting. Call its step() beside the optimizer's."
-            )
-        ctx.waiting.become((*ctx.waiting.gradients, (ctx.keys, grad.detach())))
-        return None, None, None, None
+def _in_float32(convert: Any, tensor: torch.Tensor) -> torch.Tensor:
+    result: torch.Tensor = convert(tensor)
+    return result if result.dtype is torch.float32 else tensor.to(result.device)
 
 
 def _on_device(weights: Array, device: torch.device) -> torch.Tensor:
@@ -253,6 +299,10 @@ def _values(tensor: torch.Tensor) -> Array:
         tensor = read(tensor.clone())  # type: ignore[arg-type]
     with private.unrecorded():
         return tensor.detach().cpu().numpy()
+
+
+def _number(tensor: torch.Tensor) -> float:
+    return float(_values(tensor).item())
 
 
 def _keys(input: torch.Tensor) -> Array:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from partitioner.runtime import mapped, staging
+from partitioner.runtime import staging
 from partitioner.runtime.buffers import Buffer
 from partitioner.runtime.device import Device
 from partitioner.runtime.kernels import books
@@ -44,10 +44,9 @@ def download(device: Device, version: Version, layout: Layout, may_map: bool = F
     if version.value.coding is None:
         return staging.download(device, version, layout, may_map)
     nbytes = version.value.exact.nbytes
-    if may_map and mapped.suits(nbytes) and device.disk.in_use():
-        data = mapped.copy_of(parts(device, version), nbytes, device.disk.file.directory)
-    else:
-        read_all(device, version, data := torch.empty(nbytes, dtype=torch.uint8, device="cpu"))
+    data = staging.in_a_file(device, parts(device, version), nbytes) if may_map else None
+    if data is None:
+        read_all(device, version, data := staging.in_ram(device, nbytes, counted=may_map))
     values = Buffer(data.untyped_storage(), nbytes).view(layout)
     return values if layout.touched_bytes == nbytes else values.clone()
 

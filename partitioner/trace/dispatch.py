@@ -16,7 +16,7 @@ from partitioner.trace import immediate, sparse
 from partitioner.trace.origins import user_line
 from partitioner.trace.recorder import Recorder
 from partitioner.trace.shapes import Resized, flatten, map_leaves, meta_tensor
-from partitioner.trace.tensor import Managed, read, repoint, wrap
+from partitioner.trace.tensor import Managed, is_whole, read, repoint, wrap
 
 _STAND_INS = {aten._efficientzerotensor.default: aten.zeros.default}  # that one returns no memory
 RECORD_STREAM = aten.record_stream.default
@@ -169,6 +169,8 @@ def _unusual(
     ):
         result = sparse.by_rows(recorder, op, args, kwargs, dispatch)
         return immediate.on_device(recorder, op, known, args, kwargs) if result is NotImplemented else result
+    if op is CAST and not lands_here and _moves_state_to_the_cpu(args[0], kwargs):
+        return args[0]._cell.keeper.read(args[0]._cell, args[0]._layout, may_map=True).detach()
     if op is CAST and not lands_here:
         return op(_values(recorder, args[0]), **{**kwargs, "non_blocking": False})
     if op is CAST and not here:
@@ -184,6 +186,14 @@ def _unusual(
         if only_scalars or op is aten._local_scalar_dense.default:
             return immediate.as_written(recorder, op, known, args, kwargs)
     return NotImplemented
+
+
+def _moves_state_to_the_cpu(tensor: torch.Tensor, kwargs: dict[str, Any]) -> bool:
+    """As `model.cpu()` does with each weight. The copies go to files once they would pass the budget for RAM."""
+    if not (isinstance(tensor, Managed) and tensor._cell.lasting and is_whole(tensor)) or any(tensor._layout[4:]):
+        return False
+    same = {"dtype": tensor.dtype, "layout": torch.strided, "memory_format": torch.preserve_format, "pin_memory": False}
+    return kwargs["device"].type == "cpu" and all(kwargs.get(name) in (None, usual) for name, usual in same.items())
 
 
 def _values(recorder: Recorder, tensor: torch.Tensor) -> torch.Tensor:

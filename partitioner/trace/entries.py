@@ -106,7 +106,7 @@ class Entry(Wrapper):
             return _whole_copy(self._source)
         storage = private.storage(self._mirror(exposed=False))
         with private.unrecorded():
-            return Buffer(storage.clone(), storage.nbytes())  # type: ignore[no-untyped-call]
+            return Buffer(storage.clone(), storage.nbytes())
 
     def cpu(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         return self.to("cpu", *args, **kwargs)

@@ -1,20 +1,23 @@
 """Notice when a plain tensor is overwritten between the recording of an op that reads it and the running of that op.
 
 A C++ extension can do that, and so can another thread through numpy or `.data`, and no version counter tells of it.
-So a few sums are taken over the memory at both moments. On a GPU, comparing them is a sync. There it waits for one of
-the user's, or until many are due, except the first time that a line is seen.
+So a few sums are taken over the memory at both moments. A GPU's are compared once they have arrived. We wait for them
+only the first time that a line is seen, and before Python reads a tensor of ours.
 """
 
 from __future__ import annotations
 
 import itertools
+from collections import deque
 from dataclasses import dataclass
 
 import torch
 
 from partitioner.runtime import private
 from partitioner.runtime.buffers import Buffer
+from partitioner.runtime.device import Device
 from partitioner.runtime.errors import UnsupportedError
+from partitioner.runtime.events import Event, Queue
 from partitioner.runtime.layout import Layout
 from partitioner.trace.storage import Cell, Version
 from partitioner.trace.tape import Tape
@@ -22,7 +25,6 @@ from partitioner.trace.tensor import Managed
 
 WORD_BYTES = 8
 ROW_WORDS = 509  # a prime, so that moving a tensor's own rows about changes the sums
-MAX_UNREAD = 64  # comparisons on a GPU
 
 
 @dataclass
@@ -35,9 +37,10 @@ class _Read:
 
 
 class Fingerprints:
-    def __init__(self) -> None:
+    def __init__(self, device: Device) -> None:
+        self._device = device
         self._reads: dict[Cell, list[_Read]] = {}
-        self._unread: list[tuple[torch.Tensor, set[str]]] = []  # whether any differed, with their lines
+        self._due: deque[tuple[Event, list[tuple[torch.Tensor, torch.Tensor, str]]]] = deque()  # then, now, the line
         self._lines: set[str] = set()
 
     def on_read(self, cell: Cell, tensor: torch.Tensor, line: str) -> None:
@@ -62,28 +65,25 @@ class Fingerprints:
             for read in reads
             if read.sums is not None and (now := _sums(cell, read)) is not None
         ]
-        if not pairs:
-            return
-        on_cpu = pairs[0][0].is_cpu
-        with private.unrecorded():
-            for group in [[pair] for pair in pairs] if on_cpu else [pairs]:
-                before, after, lines = zip(*group, strict=True)
-                self._unread.append(((torch.cat(before) != torch.cat(after)).any(), set(lines)))
-        if on_cpu or len(self._unread) >= MAX_UNREAD or not self._lines.issuperset(lines):
-            self._lines.update(lines)
-            self.report()
+        lines = {line for *_, line in pairs} - self._lines
+        self._lines |= lines
+        if pairs:
+            self._due.append((self._device.record(Queue.COMPUTE), pairs))
+        self.report(wait=bool(lines))
 
-    def report(self) -> None:
-        unread, self._unread = self._unread, []
-        with private.unrecorded():
-            lines = next((lines for differs, lines in unread if differs), None)
-        if lines is not None:
-            self._reads.clear()
-            raise UnsupportedError(
-                f"a tensor was overwritten after {' or '.join(sorted(lines))} had used it, and before that op had run. "
-                "If an extension wrote it, wrap that call in torch.library.custom_op. If another thread did, hand work "
-                "over through a queue, an event or a future. Or give the step a clone of the tensor."
-            )
+    def report(self, wait: bool) -> None:
+        while self._due and (wait or self._device.is_done(self._due[0][0])):
+            arrived, pairs = self._due.popleft()
+            self._device.synchronize(arrived)
+            with private.unrecorded():
+                line = next((line for then, now, line in pairs if not torch.equal(then, now)), None)
+            if line is not None:
+                self._reads.clear()
+                raise UnsupportedError(
+                    f"a tensor was overwritten after {line} had used it, and before that op had run. If an extension "
+                    "wrote it, wrap that call in torch.library.custom_op. If another thread did, hand work over "
+                    "through a queue, an event or a future. Or give the step a clone of the tensor."
+                )
 
     def after_run(self, tape: Tape) -> None:
         """Go on watching only what is still to be read."""
@@ -98,7 +98,7 @@ class Fingerprints:
 
 
 def _sums(cell: Cell, read: _Read) -> torch.Tensor | None:
-    """As bytes. None if the tensor's memory does not hold that version."""
+    """As bytes in RAM, where they pin none of a GPU's pages. None if the memory does not hold that version."""
     if cell.loan is None or read.version.device is not cell.loan:
         return None
     with private.unrecorded():
@@ -108,7 +108,8 @@ def _sums(cell: Cell, read: _Read) -> torch.Tensor | None:
         # An odd number of rows, since an even number of changes to a word's top bit would cancel out.
         rows = ((read.end - first) // (WORD_BYTES * ROW_WORDS) - 1) | 1
         if rows < 3:
-            return data[read.start : read.end].clone()
+            return data[read.start : read.end].to("cpu", non_blocking=True, copy=True)
         last = first + rows * ROW_WORDS * WORD_BYTES
         columns = data[first:last].view(torch.int64).view(rows, ROW_WORDS).sum(0)
-        return torch.cat([data[read.start : first], columns.view(torch.uint8), data[last : read.end]])
+        sums = torch.cat([data[read.start : first], columns.view(torch.uint8), data[last : read.end]])
+        return sums.to("cpu", non_blocking=True)

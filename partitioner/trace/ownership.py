@@ -32,7 +32,7 @@ class Ownership:
         self._keeper, self._device = keeper, keeper.device
         self._lent: weakref.WeakValueDictionary[int, Cell] = weakref.WeakValueDictionary()  # by id(storage)
         self._spans: dict[Cell, list[tuple[int, int]]] = {}  # what this call has viewed of each
-        self.watch, self.fingerprints = Watch(keeper), Fingerprints()
+        self.watch, self.fingerprints = Watch(keeper), Fingerprints(self._device)
         self.attached: weakref.WeakSet[Any] = weakref.WeakSet()  # where results join recorded autograd graphs
         self.notes: dict[int, str] = {}  # why a weight was left where it is
         self.referrers = Referrers(self._device)

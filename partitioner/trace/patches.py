@@ -43,10 +43,15 @@ class Table:
     def __init__(self, rows: Sequence[Patch]) -> None:
         self.rows, self.gates = rows, None  # the `Gates` of the call in progress
         self._replacements: dict[tuple[Any, str], tuple[Any, Any]] = {}
+        self._not_yet = [row for row in rows if row.kind is Kind.LASTING]
         self.functions = {_original(row.owner, row.name): row for row in rows if row.kind is Kind.FUNCTION}
 
     def install_lasting(self) -> None:
-        for row, owner in self._places(Kind.LASTING):
+        """Again whenever a module that a row names may have been imported since."""
+        for row in list(self._not_yet):
+            if (owner := _loaded(row.owner)) is None:
+                continue
+            self._not_yet.remove(row)
             original = _original(owner, row.name)
             if hasattr(original, "__set__"):
                 lasting: Any = property(original.__get__, around(original.__set__, row.gate), doc=original.__doc__)
@@ -107,6 +112,11 @@ _signature = functools.lru_cache(maxsize=64)(inspect.signature)
 
 def around(original: Any, gate: Callable[..., Any]) -> Any:
     return functools.wraps(original)(lambda *args, **kwargs: gate(original, *args, **kwargs))
+
+
+def wrap_method(target: Any, name: str, gate: Callable[..., Any]) -> None:
+    """Of one object, such as a trainer. `gate` is given the original first."""
+    setattr(target, name, around(getattr(target, name), gate))
 
 
 def _loaded(owner: Any) -> Any:

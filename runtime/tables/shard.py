@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterator, Sequence
+import errno
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
-from partitioner.runtime.spill import default_directory
+from partitioner.runtime import mapped
+from partitioner.runtime.spill import default_directory, nameless_file
 from partitioner.runtime.tables import rows, saved
 from partitioner.runtime.tables.cache import WAYS, Cache
 from partitioner.runtime.tables.rows import Array, Rates, Spec
@@ -28,7 +31,7 @@ class Setup(NamedTuple):
 class Gradients(NamedTuple):
     keys: Array
     values: Array
-    scale: float
+    finite: bool  # all of the process's, of which these are a part
     rates: Rates
 
 
@@ -75,10 +78,11 @@ class Shard:
         self._warmed = missing
 
     def update(self, requests: Sequence[Gradients]) -> None:
-        """With the mean of the processes' gradients."""
-        keys, places = rows.distinct(np.concatenate([request.keys for request in requests]))
-        values, (_, _, scale, rates) = np.concatenate([request.values for request in requests]), requests[0]
-        self._unapplied.append((keys, rows.summed(values, places, len(keys), scale / len(requests)), rates))
+        """With the mean of the processes' gradients, unless one of those has overflowed."""
+        if all(request.finite for request in requests):
+            keys, places = rows.distinct(np.concatenate([request.keys for request in requests]))
+            values = np.concatenate([request.values for request in requests])
+            self._unapplied.append((keys, rows.summed(values, places, len(keys), 1 / len(requests)), requests[0].rates))
         self._catch_up()
 
     def count(self, resets: Sequence[bool]) -> list[collections.Counter[str]]:
@@ -88,14 +92,16 @@ class Shard:
         return [served] * len(resets)
 
     def save(self, requests: Sequence[Path]) -> None:
-        saved.write(requests[0].with_suffix(f".{self._position}"), self.everything())
+        saved.write(path := requests[0].with_suffix(f".{self._position}"), self.everything())
+        try:
+            collections.deque(saved.read(path, self.spec.columns), 0)
+        except ValueError as error:
+            raise OSError(errno.EIO, f"{path.name} does not hold what was written to it") from error
 
-    def load(self, requests: Sequence[Sequence[Path] | tuple[Array, Array]]) -> None:
+    def load(self, requests: Sequence[Iterable[Path | tuple[Array, Array]]]) -> None:
         """From files, or from keys and rows. If it raises, the old rows stay."""
-        source, store = requests[0], self._new_store()
-        blocks = (
-            [source] if isinstance(source, tuple) else (b for p in source for b in saved.read(p, self.spec.columns))
-        )
+        store, columns = self._new_store(), self.spec.columns
+        blocks = (b for part in requests[0] for b in (saved.read(part, columns) if isinstance(part, Path) else [part]))
         for keys, values in blocks:
             own = rows.holders_of(keys, self._count) == self._position
             store.put(keys[own], values[own])
@@ -111,6 +117,17 @@ class Shard:
             if (nbytes := nbytes + block[1].nbytes) > requests[0]:
                 return [None] * len(requests)
         return [blocks] * len(requests)
+
+    def copy_to_files(self, requests: Sequence[None]) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Every key and row, as tensors whose memory is files'. It is for a table that one process has to itself."""
+        directory, count = self.setup.directory or default_directory(), 0
+        with nameless_file(directory) as keys, nameless_file(directory) as values:
+            for block in self.everything():
+                for file, array in zip((keys, values), block, strict=True):
+                    mapped.append(file, array.data.cast("B"), directory)
+                count += len(block[0])
+            all_rows = mapped.of_file(values, 4 * self.spec.columns * count).view(torch.float32).view(count, -1)
+            return [(mapped.of_file(keys, 8 * count).view(torch.int64), all_rows)]
 
     # The tiers
 

@@ -9,7 +9,7 @@ import functools
 import itertools
 import os
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -53,7 +53,7 @@ def jobs_line(servers: int) -> Line:
 
 class Table:
     def __init__(self, setup: Setup, line: Line) -> None:
-        self.spec, self._line, self._number = setup.spec, line, next(line.numbers)
+        self.setup, self.spec, self._line, self._number = setup, setup.spec, line, next(line.numbers)
         self.holders, self._pid = len(line.rounds.holders), os.getpid()
         self.shared = len(line.rounds.trainers) > 1 or line.rounds.rank not in line.rounds.holders
         self._waiting: collections.deque[Future[Any]] = collections.deque()
@@ -78,9 +78,9 @@ class Table:
     def warm(self, keys: Array) -> None:
         self._start(lambda: self._ask("warm", [keys[pick] for pick in self._picks(keys)]))
 
-    def update(self, keys: Array, grads: Array, scale: float, rates: Rates) -> None:
+    def update(self, keys: Array, grads: Array, finite: bool, rates: Rates) -> None:
         self._start(
-            lambda: self._ask("update", [Gradients(keys[p], grads[p], scale, rates) for p in self._picks(keys)])
+            lambda: self._ask("update", [Gradients(keys[p], grads[p], finite, rates) for p in self._picks(keys)])
         )
 
     def served(self, reset: bool) -> collections.Counter[str]:
@@ -90,8 +90,12 @@ class Table:
         """Holder `i` writes the file with the suffix `.i`."""
         self._tell("save", stem.absolute())
 
-    def load(self, source: list[Path] | tuple[Array, Array]) -> None:
-        self._tell("load", source)
+    def load(self, source: Iterable[Path | tuple[Array, Array]]) -> None:
+        self._tell("load", list(source) if self.shared else source)
+
+    def copy_to_files(self) -> tuple[Any, Any]:
+        keys, values = self._tell("copy_to_files", None)[0]
+        return keys, values
 
     def gather(self, most_bytes: int) -> list[tuple[Array, Array]] | None:
         parts = self._tell("gather", most_bytes // self.holders)

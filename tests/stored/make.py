@@ -1,6 +1,6 @@
 """Writes the samples in this folder. It needs bitsandbytes. A sample of a released format is never written again.
 
-python tests/stored/make.py bitsandbytes | optimizer-1
+python tests/stored/make.py bitsandbytes | optimizer-1 | table-state-2
 torchrun --nproc-per-node 2 make.py checkpoint-2 | table-1     (from this folder)
 """
 
@@ -68,7 +68,24 @@ def table(steps, layout=None):
     return made
 
 
+def with_table(steps):
+    model = torch.nn.Sequential(table(0), torch.nn.Linear(4, 1))
+    for param in model[1].parameters():
+        torch.nn.init.ones_(param)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.5)
+    for _ in range(steps):
+        model(KEYS).square().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        model[0].step()
+    return model, optimizer
+
+
 if __name__ == "__main__":
+    if sys.argv[1].startswith("table-state"):
+        states = [each.state_dict() for each in with_table(2)]
+        torch.save({"model": states[0], "optimizer": states[1]}, Path(__file__).with_name(f"{sys.argv[1]}.pt"))
+        sys.exit()
     if sys.argv[1] == "table-1":
         partitioner.checkpoint.save(sys.argv[1], table=table(2, partitioner.Layout(data=2)))
         sys.exit()
