@@ -1,16 +1,17 @@
-"""A table's entries in a state dict.
+"""A table's entry in a state dict.
 
-Format 2 is three tensors, so that any saver takes it: `keys`, `rows`, and `spec`, which is five int64s: the format, the
-width, the optimizer's number, the seed, and the bits of the scale as a float64.
+Format 2 is one tensor of bytes, so that any saver takes it and none splits it. It begins with `HEAD`, and then has a
+record for each row: its int64 key and its float32s. Everything is little-endian.
 
-Format 1 is one dict under `_extra_state`, with the spec and either the keys and rows or the files that have them. A
-checkpoint's index has the latter.
+Format 1 is a dict with the spec, and either the keys and rows or the files that have them. A checkpoint's index and
+`export` use it.
 """
 
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable, Mapping
+import struct
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,13 +21,15 @@ import torch
 from partitioner.runtime import mapped, memory
 from partitioner.runtime.errors import UnsupportedError, format_bytes
 from partitioner.runtime.tables import saved
-from partitioner.runtime.tables.rows import OPTIMIZERS, Array, Spec
+from partitioner.runtime.tables.rows import OPTIMIZERS, Array, Spec, record_type, records
 
 if TYPE_CHECKING:
     from partitioner.runtime.tables.table import Table
 
 ENTRY, KEY, FORMAT_OF_ENTRY = "_extra_state", "partitioner.table", 1
-TENSORS, FORMAT = ("keys", "rows", "spec"), 2
+FORMAT = 2
+HEAD = struct.Struct("<qqqqd")  # the format, the width, the optimizer's number, the seed and the scale
+MARK = "partitioner_table"  # on such a tensor, whose size a loader cannot know beforehand
 BLOCK_BYTES = 4 << 20
 RAM_SHARE = 8  # a copy in RAM may take this fraction of what is free
 
@@ -43,34 +46,54 @@ def is_in_files(item: Any) -> bool:
     return is_entry(item) and "files" in item
 
 
-def copy_of(table: Table) -> dict[str, torch.Tensor]:
-    """Past the table's own `ram_budget` their memory is files', and the keys are in no order."""
-    most = memory.share_bytes() // RAM_SHARE
+def copy_of(table: Table) -> torch.Tensor:
+    """Past the table's own `ram_budget` its memory is a file's, and the keys are in no order."""
+    most, spec = memory.share_bytes() // RAM_SHARE, table.spec
+    head = HEAD.pack(FORMAT, spec.width, OPTIMIZERS.index(spec.optimizer), spec.seed, spec.scale)
     may_map = not table.shared and mapped.suits(BLOCK_BYTES)
     blocks = table.gather(min(most, max(table.setup.ram_bytes, BLOCK_BYTES)) if may_map else most)
-    if blocks is not None:
-        return _with_rows(table.spec, blocks)
-    if not may_map:
+    if blocks is None and not may_map:
         raise UnsupportedError(
             f"this table has over {format_bytes(most)} of rows, too many to copy into a state dict. "
             "Save it with partitioner.checkpoint.save."
         )
-    return _tensors(table.spec, *table.copy_to_files())
+    if blocks is None:
+        data = table.copy_to_file(head)
+    else:
+        data = torch.from_numpy(np.concatenate([np.frombuffer(head, np.uint8), records(*_sorted(spec, blocks))]))
+    setattr(data, MARK, True)
+    return data
 
 
-def entry_from(tensors: Mapping[str, Any]) -> dict[str, Any]:
-    """Format 2 as format 1, which is what `load` takes."""
-    spec = tensors["spec"]
-    if not (isinstance(spec, torch.Tensor) and spec.dtype is torch.int64 and spec.dim() == 1 and len(spec)):
-        raise ValueError("what was saved under this table's name is not a table.")
-    version, *fields = spec.tolist()
-    if version != FORMAT:
-        raise ValueError(f"the saved table has format {version}, and this release reads up to {FORMAT}. Upgrade it.")
-    if len(fields) != len(Spec._fields) or fields[1] not in range(len(OPTIMIZERS)):
-        raise ValueError("the saved table is damaged: its spec is not one.")
-    width, optimizer, seed, bits = fields
-    found = Spec(width, OPTIMIZERS[optimizer], seed, float(np.int64(bits).view(np.float64)))
-    return {KEY: FORMAT_OF_ENTRY, **found._asdict(), "keys": tensors["keys"], "rows": tensors["rows"]}
+def entry_from(data: Any) -> Any:
+    """Format 2 as format 1, with its keys and rows as `records`. Anything else stays as it is."""
+    if not (isinstance(data, torch.Tensor) and data.dtype is torch.uint8 and data.dim() == 1):
+        return data
+    if len(data) < HEAD.size:
+        raise ValueError("the saved table is damaged: it is cut short.")
+    version, width, optimizer, seed, scale = HEAD.unpack(bytes(data[: HEAD.size].tolist()))
+    if version != FORMAT or optimizer not in range(len(OPTIMIZERS)):
+        raise ValueError("the saved table is damaged, or from a later release: it does not begin as format 2 does.")
+    spec = Spec(width, OPTIMIZERS[optimizer], seed, scale)
+    return {KEY: FORMAT_OF_ENTRY, **spec._asdict(), "records": data.detach().cpu().contiguous()[HEAD.size :]}
+
+
+def keys_and_rows(entry: Mapping[str, Any]) -> Iterator[tuple[Array, Array]]:
+    """In blocks, of an entry that is not in files."""
+    columns = spec_of(entry).columns
+    if "records" not in entry:
+        keys, rows = entry["keys"].numpy(force=True), entry["rows"].numpy(force=True)
+        if rows.shape != (len(keys), columns) or (keys.dtype, rows.dtype) != (np.int64, np.float32):
+            raise ValueError(f"a table's state must have int64 keys, and {columns} float32s for each.")
+        return iter([(keys, rows)])
+    kind = record_type(columns)
+    if len(entry["records"]) % kind.itemsize:
+        raise ValueError("the saved table is damaged: it ends in the middle of a row.")
+    step = max(1, BLOCK_BYTES // kind.itemsize) * kind.itemsize
+    with mapped.loading():
+        parts = mapped.passing(entry["records"], step)
+    blocks = (block.numpy().view(kind) for part in parts for block in part.split(step) if len(block))
+    return ((block["key"].copy(), block["row"].copy()) for block in blocks)
 
 
 def in_files(table: Table, stem: str) -> dict[str, Any]:
@@ -81,9 +104,11 @@ def located(entry: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     return {**entry, "files": [folder.absolute() / Path(name).name for name in entry["files"]]}
 
 
-def read_whole(entry: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+def read_whole(entry: Mapping[str, Any]) -> dict[str, Any]:
     spec = spec_of(entry)
-    return _with_rows(spec, (block for path in entry["files"] for block in saved.read(path, spec.columns)))
+    files = (block for path in entry.get("files", ()) for block in saved.read(path, spec.columns))
+    keys, rows = map(torch.from_numpy, _sorted(spec, files if is_in_files(entry) else keys_and_rows(entry)))
+    return {KEY: FORMAT_OF_ENTRY, **spec._asdict(), "keys": keys, "rows": rows}
 
 
 def check_fit(table: Table, entry: Any) -> None:
@@ -108,18 +133,9 @@ def check_files(entry: Mapping[str, Any]) -> None:
 def load(table: Table, entry: Any) -> None:
     if entry is table:
         return
-    entry = entry_from(copy_of(entry)) if is_table(entry) else entry
+    entry = entry_from(copy_of(entry) if is_table(entry) else entry)
     check_fit(table, entry)
-    if is_in_files(entry):
-        return table.load(list(entry["files"]))
-    keys, rows, columns = entry["keys"].cpu(), entry["rows"].detach().cpu().contiguous(), table.spec.columns
-    if (keys.dim(), rows.shape, keys.dtype, rows.dtype) != (1, (keys.numel(), columns), torch.int64, torch.float32):
-        raise ValueError(f"a table's state must have int64 keys, and {columns} float32s for each.")
-    count = max(1, BLOCK_BYTES // (4 * columns))
-    with mapped.loading():
-        parts = mapped.passing(rows.view(-1).view(torch.uint8), 4 * columns * count) if len(keys) else ()
-    blocks = (block for part in parts for block in part.view(torch.float32).view(-1, columns).split(count))
-    return table.load((own.numpy(), block.numpy()) for own, block in zip(keys.split(count), blocks, strict=False))
+    table.load(list(entry["files"]) if is_in_files(entry) else keys_and_rows(entry))
 
 
 def spec_of(entry: Mapping[str, Any]) -> Spec:
@@ -128,13 +144,8 @@ def spec_of(entry: Mapping[str, Any]) -> Spec:
     return Spec(*(entry[name] for name in Spec._fields))
 
 
-def _with_rows(spec: Spec, blocks: Iterable[tuple[Array, Array]]) -> dict[str, torch.Tensor]:
+def _sorted(spec: Spec, blocks: Iterable[tuple[Array, Array]]) -> tuple[Array, Array]:
     nothing = np.empty(0, np.int64), np.empty((0, spec.columns), np.float32)
     keys, rows = map(np.concatenate, zip(nothing, *blocks, strict=True))
     order = keys.argsort()
-    return _tensors(spec, torch.from_numpy(keys[order]), torch.from_numpy(rows[order]))
-
-
-def _tensors(spec: Spec, keys: torch.Tensor, rows: torch.Tensor) -> dict[str, torch.Tensor]:
-    fields = FORMAT, spec.width, OPTIMIZERS.index(spec.optimizer), spec.seed, np.float64(spec.scale).view(np.int64)
-    return dict(zip(TENSORS, (keys, rows, torch.from_numpy(np.array(fields, np.int64))), strict=True))
+    return keys[order], rows[order]

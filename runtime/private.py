@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode as _TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes, _pop_mode, _push_mode
 
 from partitioner.runtime import internals
-from partitioner.runtime.errors import UnsupportedError
+from partitioner.runtime.errors import UnsupportedError, unknown_version
 from partitioner.runtime.layout import Layout
 
 __all__ = ["OpOverload"]
@@ -347,6 +347,23 @@ def fake_tensor(mode: FakeTensorMode, meta: torch.Tensor, device: torch.device) 
 
 def in_backward() -> bool:
     return bool(_C._current_graph_task_id() != -1)
+
+
+def will_accumulate(node: Any) -> bool:
+    """Whether the backward pass that is running adds to a leaf's `.grad`, as `autograd.grad` does not."""
+    try:
+        return bool(_C._will_engine_execute_node(node))
+    except RuntimeError:  # which is how it answers for a leaf inside `autograd.grad`
+        return False
+
+
+def wrap_value_clipping(gate: Callable[..., Any]) -> None:
+    """Replace the body of `clip_grad_value_`, which reaches callers who have imported it by name."""
+    function: Any = torch.nn.utils.clip_grad_value_
+    if "func" not in function.__code__.co_freevars:
+        raise unknown_version("the body of clip_grad_value_ cannot be found")
+    body = function.__closure__[function.__code__.co_freevars.index("func")]
+    body.cell_contents = functools.partial(gate, body.cell_contents)
 
 
 def backward_number() -> int:

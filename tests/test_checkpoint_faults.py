@@ -207,7 +207,7 @@ class ReadFaults:
 @pytest.mark.parametrize("harm", ["fails", "ends", "flips a bit"])
 def test_each_read_of_a_load_is_harmed_in_turn(tmp_path, monkeypatch, harm):
     save(tmp_path, 1, with_table=True)
-    wanted, rows = checkpoint.load(tmp_path, table=(table := make.table(0))), make.table(1).state_dict()["rows"]
+    wanted, rows = checkpoint.load(tmp_path, table=(table := make.table(0))), make.table(1).state_dict()["_extra_state"]
     before = make.table(2).state_dict()
     for number in itertools.count():
         table.load_state_dict(before)
@@ -217,9 +217,9 @@ def test_each_read_of_a_load_is_harmed_in_turn(tmp_path, monkeypatch, harm):
                 found = checkpoint.load(tmp_path, table=table)
             except (ValueError, OSError) as error:
                 assert faults.struck and str(tmp_path) in str(error)
-                assert torch.equal(table.state_dict()["rows"], before["rows"])
+                assert torch.equal(table.state_dict()["_extra_state"], before["_extra_state"])
                 continue
-        torch.testing.assert_close((found, table.state_dict()["rows"]), (wanted, rows), rtol=0, atol=0)
+        torch.testing.assert_close((found, table.state_dict()["_extra_state"]), (wanted, rows), rtol=0, atol=0)
         if not faults.struck:
             break
     assert number > 8

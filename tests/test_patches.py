@@ -200,6 +200,7 @@ def test_every_lasting_patch_takes_effect(tmp_path):
         model(PLAIN).sum().backward()
         model.load_state_dict(model.state_dict()), torch.amp.GradScaler(enabled=False).step(optimizer)
         dcp.save(model.state_dict(), checkpoint_id=tmp_path, no_dist=True)
+        dcp.load(model.state_dict(), checkpoint_id=tmp_path, no_dist=True), torch.optim.SGD(model.parameters())
         for where in ({"checkpoint_id": tmp_path}, {"storage_writer": dcp.FileSystemWriter(tmp_path)}):
             dcp.async_save(model.state_dict(), no_dist=True, **where).result()
         model.state_dict(), optimizer.load_state_dict(optimizer.state_dict()), nn.GRU(2, 2).to("cpu")

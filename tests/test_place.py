@@ -137,6 +137,47 @@ class OnlyLayers(nn.Module):
     def __init__(self, depth):
         super().__init__()
         self.layers = nn.Sequential(*(nn.Linear(4, 4, bias=False) for _ in range(depth)))
+        self.width, self.layers[0].weight.requires_grad = self.layers[0].weight.shape[0], False
+
+
+class Helpers:
+    narrow = staticmethod(narrow)
+
+
+HELPERS = {"narrow": narrow}
+
+
+class ThroughAClass(OnlyLayers):
+    def __init__(self):
+        super().__init__(1)
+        Helpers.narrow(self.layers[0])
+
+
+class ThroughADict(OnlyLayers):
+    def __init__(self):
+        super().__init__(1)
+        HELPERS["narrow"](self.layers[0])
+
+
+class ThroughADefault(OnlyLayers):
+    def __init__(self, initialise=narrow):
+        super().__init__(1)
+        initialise(self.layers[0])
+
+
+class WithArguments(OnlyLayers):
+    def __init__(self):
+        super().__init__(1)
+        self.init_weights(0.02)
+
+    def init_weights(self, std=1.0):
+        self.layers[0].weight.data.normal_(std=std)
+
+
+def edited_llama():
+    model = transformers.LlamaForCausalLM(llama())
+    nn.init.zeros_(model.lm_head.weight)
+    return model
 
 
 def changed(change):
@@ -147,8 +188,13 @@ def changed(change):
 
 
 LOSSES = {
-    "ByHand.__init__ uses": ByHand,
+    "ByHand.mask is on meta": ByHand,
     "ThroughAHelper.__init__ uses `weight`": ThroughAHelper,
+    **{f"{kind.__name__}.__init__ uses": kind for kind in (ThroughAClass, ThroughADict, ThroughADefault)},
+    "may have given `init_weights` arguments": WithArguments,
+    "lm_head.weight was changed": edited_llama,
+    "Embedding was changed": lambda: nn.Embedding.from_pretrained(torch.ones(4, 4)),
+    "layers.mask is on meta": lambda: changed(lambda layers: setattr(layers, "mask", torch.ones(4))),
     "layers.1 was changed": lambda: changed(lambda layers: nn.init.zeros_(layers[1].weight)),
     "layers.2 was changed": lambda: changed(lambda layers: setattr(layers[2], "bias", nn.Parameter(torch.zeros(4)))),
     "is tied to": lambda: changed(lambda layers: setattr(layers[3], "weight", layers[0].weight)),

@@ -430,3 +430,24 @@ def test_wait_for(tmp_path):
         del ops, args
     finally:
         torch.distributed.destroy_process_group()
+
+
+def test_will_accumulate():
+    leaf, seen = torch.ones(2, requires_grad=True), []
+    result = leaf * 2
+    result.register_hook(lambda _: seen.append(private.will_accumulate(result.grad_fn.next_functions[0][0])))
+    result.sum().backward(retain_graph=True)
+    torch.autograd.grad(result.sum(), leaf)
+    assert seen == [True, False]
+
+
+def test_wrap_value_clipping():
+    clip, seen = torch.nn.utils.clip_grad_value_, []
+    body = clip.__closure__[clip.__code__.co_freevars.index("func")]
+    before = body.cell_contents
+    try:
+        private.wrap_value_clipping(lambda _, *args: seen.append(args))
+        clip([], 2.0)
+    finally:
+        body.cell_contents = before
+    assert seen == [([], 2.0)]

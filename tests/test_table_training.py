@@ -3,9 +3,11 @@
 import lightning
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 import transformers
 from torch import nn
 from torch.nn import functional
+from torch.nn.utils import clip_grad_value_
 
 import jobs
 import partitioner
@@ -68,6 +70,24 @@ def scheduled(net, optimizer, keys, scheduler, **_):
     scheduler.step()
 
 
+def scheduled_by_hand(net, optimizer, keys, **_):
+    optimizer.param_groups[0]["lr"] *= 0.7
+    plain(net, optimizer, keys)
+
+
+def clipping_values(net, optimizer, keys, **_):
+    for part in keys.chunk(2):
+        loss_of(net, part).backward()
+    clip_grad_value_(net.parameters(), 0.01)
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def looking_first(net, optimizer, keys, **_):
+    torch.autograd.grad(loss_of(net, keys), list(net.parameters()))
+    plain(net, optimizer, keys)
+
+
 def clipping(net, optimizer, keys, **_):
     """The table's gradient does not count in the norm."""
     loss_of(net, keys).backward()
@@ -102,6 +122,7 @@ def frozen_for_a_while(net, optimizer, keys, **_):
 
 
 LOOPS = plain, accumulating, discarding, with_a_closure, scheduled, clipping, scaled, scaled_by_hand, frozen_for_a_while
+LOOPS += scheduled_by_hand, clipping_values, looking_first
 
 
 def trained(target, loop, ours, form=None, fused=False):
@@ -160,6 +181,71 @@ def test_gradients_that_are_not_finite_leave_the_rows_whole():
     with pytest.warns(UserWarning, match="not finite"):
         net.table.step()
     assert torch.equal(net.outcome()[0], before)
+
+
+@pytest.mark.parametrize("how", ["added", "assigned"])
+def test_a_gradient_that_the_rows_cannot_follow_is_refused(how):
+    net = Net(True)
+    if how == "added":
+        loss_of(net, KEYS).backward()
+    grads = torch.autograd.grad(loss_of(net, KEYS), list(net.parameters()))
+    for param, grad in zip(net.parameters(), grads, strict=True):
+        param.grad = grad if how == "assigned" else param.grad + 1e-6
+    torch.optim.SGD(net.parameters(), RATE).step()
+    with pytest.raises(partitioner.UnsupportedError, match="set or added to"):
+        net(KEYS)
+
+
+def test_an_update_or_an_average_by_hand_does_not_pass_in_silence():
+    net = Net(True)
+    averaged = torch.optim.swa_utils.AveragedModel(net)
+    loss_of(net, KEYS).backward()
+    for param in net.parameters():
+        param.data -= RATE * param.grad
+    with pytest.warns(UserWarning, match="not being trained"):
+        net(KEYS)
+    averaged.update_parameters(net)
+    with pytest.raises(partitioner.UnsupportedError, match="average of weights"):
+        averaged(KEYS)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_a_cast_model_trains(dtype):
+    nets = Net(True).to(dtype), Net(False).to(dtype)
+    for net in nets:
+        plain(net, torch.optim.SGD(net.parameters(), RATE), KEYS)
+    torch.testing.assert_close(*(net.outcome() for net in nets), rtol=0, atol=1e-6 if dtype is torch.float64 else 5e-3)
+
+
+class Pretrained(transformers.PreTrainedModel):
+    config_class = transformers.PreTrainedConfig
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.net = Net(True)
+        self.post_init()
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("how", ["from_pretrained", "shards", "place", "place plain", "distributed"])
+def test_other_savers_and_loaders_carry_the_rows(tmp_path, how):
+    model, other = (Pretrained(transformers.PreTrainedConfig()) for _ in range(2))
+    plain(model.net, torch.optim.SGD(model.parameters(), RATE), KEYS)
+    model.save_pretrained(tmp_path, max_shard_size=50)
+    if how == "from_pretrained":
+        other = Pretrained.from_pretrained(tmp_path)
+    elif how == "shards":
+        transformers.trainer_utils.load_sharded_checkpoint(other, tmp_path, strict=False)
+    elif how == "distributed":
+        dcp.save(model.state_dict(), checkpoint_id=tmp_path / "dcp", no_dist=True)
+        dcp.load(state := other.state_dict(), checkpoint_id=tmp_path / "dcp", no_dist=True)
+        other.load_state_dict(state)
+    else:
+        build = (lambda: Pretrained(model.config)) if how == "place" else lambda: nn.ModuleDict({"net": Net(True)})
+        other = partitioner.place(build, "virtual", weights=tmp_path)
+    torch.testing.assert_close(other.net.outcome(), model.net.outcome())
+    keys, weights = other.net.table.rows()
+    assert torch.equal(keys, KEYS.unique()) and torch.equal(weights, model.net.outcome()[0][keys])
 
 
 def under_hugging_face(net, folder, wrap, steps=6, resume=None, batch=8, **options):

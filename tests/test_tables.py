@@ -55,7 +55,7 @@ def test_under_compile_steps_share_plans_and_trials_change_nothing(cpu):
     compiled = cpu.compile(step, 60_000)
     assert "float32[" in compiled.dry_run(data[0], data[1]).explain("TieredEmbeddingBag.rows")
     partitioner.tune(step, lambda _: (data[0], data[1]), total_batch=1, device="virtual")
-    assert not len(table.state_dict()["keys"])
+    assert not len(table.rows()[0])
     losses = [compiled(batch, batch).item() for batch in data]
     assert_close((losses, outcome(items["model"])), expected())
     cpu.check_peak(compiled, 60_000)
@@ -208,7 +208,7 @@ def test_a_table_past_its_ram_is_copied_to_files_and_back(tmp_path, monkeypatch)
     monkeypatch.setattr(mapped, "MIN_BYTES", 1000)
     table, keys = tiered("adam"), batches().unique()[:, None]
     run(table)
-    assert table.state_dict()["rows"].untyped_storage().filename
+    assert table.state_dict()["_extra_state"].untyped_storage().filename
     safetensors.torch.save_file(table.state_dict(), tmp_path / "table.safetensors")
     (other := tiered("adam")).load_state_dict(safetensors.torch.load_file(tmp_path / "table.safetensors"))
     copies = other, copy.deepcopy(table), pickle.loads(pickle.dumps(table))

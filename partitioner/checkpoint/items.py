@@ -219,12 +219,9 @@ def _read(folder: Path, item: str | None = None) -> tuple[dict[str, Any], list[l
 
 
 def _with_rows(tree: Any) -> Any:
-    """Each table as `state_dict` gives it."""
-    tree = _mapped(tree, lambda _, inner: inner if saved_tables.is_in_files(inner) else _with_rows(inner))
-    for key in [key for key in tree if saved_tables.is_in_files(tree[key])] if isinstance(tree, dict) else ():
-        tensors = saved_tables.read_whole(tree.pop(key))
-        tree.update({key.removesuffix(saved_tables.ENTRY) + name: tensor for name, tensor in tensors.items()})
-    return tree
+    if saved_tables.is_in_files(tree):
+        return saved_tables.read_whole(tree)
+    return _mapped(tree, lambda _, inner: _with_rows(inner))
 
 
 def _check_fit(name: str, model: torch.nn.Module, saved: Mapping[str, Any]) -> None:

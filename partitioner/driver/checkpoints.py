@@ -108,7 +108,8 @@ def _load_files(model: torch.nn.Module, filler: Filler, files: list[Path]) -> No
     saved = model.state_dict(keep_vars=True).keys()
     found = {id(tensors[key]): key for key in sorted(readers.keys() & tensors.keys())}  # one key serves tied weights
     missing = [key for key, tensor in tensors.items() if tensor.is_meta and key in saved and id(tensor) not in found]
-    if (unexpected := readers.keys() - tensors.keys()) or missing:
+    extra = [key for key in saved if key in readers and key.rpartition(".")[2] == "_extra_state"]
+    if (unexpected := readers.keys() - tensors.keys() - set(extra)) or missing:
         problems = [f"lacks {_some(missing)}"] * bool(missing) + [f"has unknown {_some(unexpected)}"] * bool(unexpected)
         raise ValueError(
             f"weights: the checkpoint {', and '.join(problems)}. Its keys must be those of the model's state_dict. "
@@ -124,6 +125,8 @@ def _load_files(model: torch.nn.Module, filler: Filler, files: list[Path]) -> No
     for key in found.values():
         values = readers[key][1].get_tensor(key)
         filler.put(tensors[key], filler.copy(tensors[key], values), f"{type(model).__name__}.{key}")
+    for key in extra:
+        model.get_submodule(key.rpartition(".")[0]).set_extra_state(readers[key][1].get_tensor(key))
 
 
 @contextlib.contextmanager

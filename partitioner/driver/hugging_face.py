@@ -11,6 +11,7 @@ import torch
 
 from partitioner.driver.constructing import construct
 from partitioner.driver.filling import Filler, by_key
+from partitioner.driver.lost_values import on_meta, refuse
 from partitioner.runtime import private
 from partitioner.runtime.errors import UnsupportedError
 from partitioner.trace.tensor import Managed, wrap
@@ -55,6 +56,7 @@ def cast(model: torch.nn.Module, dtype: torch.dtype) -> None:
 def initialise(model: Any, filler: Filler, dtype: torch.dtype | None) -> None:
     """With what `from_config` gives. A part that the user has replaced stays on `meta`."""
     try:
+        _check_unedited(model, _twin(model, None, torch.device("meta")))
         twin = construct(lambda: _twin(model, dtype, filler.owner.device.reported), filler.owner)
     except TypeError as error:
         raise UnsupportedError(
@@ -63,6 +65,13 @@ def initialise(model: Any, filler: Filler, dtype: torch.dtype | None) -> None:
         ) from error
     changed = {key.rpartition(".")[0] for key in differences(model, twin)}
     take_values(model, twin, filler, frozenset(key for key in by_key(model) if key.rpartition(".")[0] in changed))
+
+
+def _check_unedited(model: Any, fresh: Any) -> None:
+    theirs = by_key(fresh)
+    for key, param in model.named_parameters():
+        if param.is_meta and key in theirs and private.version(param) > private.version(theirs[key]):
+            refuse(f"{key} was changed after the model was built")
 
 
 def differences(model: Any, twin: Any) -> list[str]:
@@ -111,6 +120,12 @@ def take_values(model: Any, twin: Any, filler: Filler, left_out: frozenset[str] 
             setattr(model.get_submodule(path), name, given[id(tensor), id(values)])
     others = dict(twin.named_modules())
     for path, part in model.named_modules():
+        for name in on_meta(part) if path in others else ():
+            values = getattr(others[path], name, None)
+            if not any(tensor.is_meta for tensor in private.tree_tensors(values)) and values is not None:
+                setattr(part, name, values)
+        if left_out is None and path in others and type(part).set_extra_state is not torch.nn.Module.set_extra_state:
+            part.set_extra_state(others[path].get_extra_state())
         if is_one(part) and is_one(others.get(path)):
             part.config.dtype = others[path].config.dtype
             ties = others[path].all_tied_weights_keys

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from partitioner.driver import probes
 from partitioner.driver.constructing import little_room
 from partitioner.driver.filling import Filler
 from partitioner.driver.lost_values import check_nothing_is_lost, reset
@@ -33,7 +34,10 @@ def initialise(model: torch.nn.Module, filler: Filler, wanted: Mapping[str, torc
     def tensors(module: torch.nn.Module) -> list[torch.Tensor]:
         return [*module.parameters(), *module.buffers()]
 
-    blank = {m for m in model.modules() if all(p.is_meta for p in m.parameters()) and ids & set(map(id, tensors(m)))}
+    def is_blank(module: torch.nn.Module) -> bool:
+        return all(param.is_meta or hasattr(param, probes.MARK) for param in module.parameters())
+
+    blank = {m for m in model.modules() if is_blank(m) and ids & set(map(id, tensors(m)))}
     if check:
         check_nothing_is_lost(model, [module for module in model.modules() if module in blank])
     touched = {id(tensor): tensor for module in blank for tensor in tensors(module) if tensor.is_meta}

@@ -62,10 +62,12 @@ def rows() -> list[Patch]:
         Patch(LASTING, torch.ScriptModule, "__deepcopy__", torchscript.copy),
         Patch(LASTING, *private.FREEZE_ENTRY, torchscript.freeze),
         Patch(LASTING, torch.amp.GradScaler, "step", probes.scaler_step),
+        Patch(LASTING, torch.optim.Optimizer, "add_param_group", probes.add_group),
         # PyTorch's savers and loaders
         Patch(LASTING, torch.nn.Module, "load_state_dict", savers.load_module),
         Patch(LASTING, f"{_CHECKPOINTS}.default_planner:DefaultSavePlanner", "resolve_data", savers.resolve_data),
         Patch(LASTING, f"{_CHECKPOINTS}.staging:BlockingAsyncStager", "stage", savers.stage_state_dict),
+        Patch(LASTING, f"{_CHECKPOINTS}.default_planner:DefaultLoadPlanner", "create_local_plan", savers.plan_load),
         Patch(LASTING, *private.STAGER_ENTRY, savers.stage_tensor),
         # Memory that is used without an op
         *_rows(IN_CALL, tensor, "numpy tolist __repr__ __deepcopy__ __reduce_ex__ __dlpack__", readers.plain_reader),
@@ -119,3 +121,8 @@ def install() -> None:
         ForkingPickler.register(kind, ambient.reduce_for_process)
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(before=ambient.before_fork)
+
+
+def install_late() -> None:
+    """The rows for a saver that has been imported since."""
+    Gates.table.install_lasting()

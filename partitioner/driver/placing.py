@@ -11,7 +11,7 @@ from partitioner.driver import checkpoints, hugging_face
 from partitioner.driver.constructing import construct, hand_to, named_tensors
 from partitioner.driver.filling import Filler
 from partitioner.driver.initialising import initialise
-from partitioner.driver.lost_values import check_constructors
+from partitioner.driver.lost_values import check_attributes, check_constructors
 from partitioner.driver.owner import OWNERS, Owner, any_in_call, owner_of
 from partitioner.passes.ir import Value
 from partitioner.runtime import private
@@ -112,6 +112,7 @@ def _fill(model: torch.nn.Module, owner: Owner, dtype: torch.dtype | None, weigh
     with filler.all_or_nothing():
         if weights is None:
             inside = {module for part in hugging_face.outermost(model) for module in part.modules()}
+            check_attributes(model, inside)
             check_constructors(m for m in model.modules() if m not in inside and any(p.is_meta for p in m.parameters()))
             for part in hugging_face.outermost(model):
                 if any(param.is_meta for param in part.parameters()):
@@ -120,6 +121,7 @@ def _fill(model: torch.nn.Module, owner: Owner, dtype: torch.dtype | None, weigh
                 initialise(model, filler, rest, check=True)
         else:
             checkpoints.load(model, filler, weights, dtype)
+        check_attributes(model)
 
 
 def _place_group(owner: Owner, group: list[tuple[str, torch.Tensor]]) -> None:

@@ -1,4 +1,4 @@
-"""A probe is a parameter of one element that stands for a table's rows, among a model's and an optimizer's."""
+"""A probe is a parameter of two elements that stands for a table's rows, among a model's and an optimizer's."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 MARK = "partitioner_probe"
+FIRST_RATE = "probe_lr"  # in a group that holds a probe: the learning rate that it was made with
 ON_SKIP: list[Callable[[], None]] = []  # called when a loss scaler has skipped a step
 _STEPS = threading.local()
 
@@ -27,6 +28,14 @@ def scaler_step(original: Any, scaler: Any, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
+def add_group(original: Any, optimizer: torch.optim.Optimizer, param_group: Any) -> Any:
+    """The gate of `Optimizer.add_param_group`."""
+    result = original(optimizer, param_group)
+    if "lr" in param_group and any(hasattr(param, MARK) for param in param_group["params"]):
+        param_group[FIRST_RATE] = float(param_group["lr"] or 0)
+    return result
+
+
 def with_probes(optimizer: torch.optim.Optimizer, saved: Any) -> Any:
     """An optimizer's state dict, with a place for each probe. One from before tables had probes lacks those."""
     groups = saved.get("param_groups") if isinstance(saved, Mapping) else None
@@ -38,6 +47,7 @@ def with_probes(optimizer: torch.optim.Optimizer, saved: Any) -> Any:
         if any(probes) and len(group["params"]) == probes.count(False):
             numbers = iter(group["params"])
             group = {key: item for key, item in group.items() if key != "param_names"}
+            group[FIRST_RATE] = own.get(FIRST_RATE)
             group["params"] = [object() if probe else next(numbers) for probe in probes]
         filled.append(group)
     return {**saved, "param_groups": filled} if any(a is not b for a, b in zip(filled, groups, strict=True)) else saved

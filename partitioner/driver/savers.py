@@ -1,6 +1,6 @@
 """PyTorch's own savers and loaders, on our tensors and inside the budget for RAM.
 
-The first four are gates of lasting rows in `patch_table.py`. Each leaves other tensors alone.
+The first five are gates of lasting rows in `patch_table.py`. Each leaves other tensors alone.
 """
 
 from __future__ import annotations
@@ -13,11 +13,13 @@ from typing import Any
 
 import torch
 
+from partitioner import saved_tables
 from partitioner.driver.constructing import little_room
 from partitioner.driver.owner import Owner, any_in_call
 from partitioner.runtime import mapped, memory, private, staging
 from partitioner.runtime.buffers import Buffer
 from partitioner.runtime.device import Device
+from partitioner.runtime.spill import default_directory
 from partitioner.trace.entries import Entry
 from partitioner.trace.tensor import Managed, Wrapper
 
@@ -34,6 +36,16 @@ def resolve_data(original: Any, planner: Any, *args: Any, **kwargs: Any) -> Any:
     """`torch.distributed.checkpoint` looks into the storage of what it writes, and keeps it until a file is closed."""
     data = original(planner, *args, **kwargs)
     return _snapshot(data) if isinstance(data, Wrapper) else data
+
+
+def plan_load(original: Any, planner: Any) -> Any:
+    """It loads in place, so a table's entry is first given the size of the one that was saved."""
+    for key, entry in planner.state_dict.items():
+        saved = getattr(planner.metadata.state_dict_metadata.get(key), "size", None)
+        if hasattr(entry, saved_tables.MARK) and saved is not None and saved != entry.shape:
+            large = mapped.suits(nbytes := saved.numel()) and nbytes > memory.share_bytes() // saved_tables.RAM_SHARE
+            entry.data = mapped.copy_of((), nbytes, default_directory()) if large else entry.new_empty(nbytes)
+    return original(planner)
 
 
 def stage_tensor(original: Any, stager: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:

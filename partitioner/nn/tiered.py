@@ -20,12 +20,12 @@ from partitioner.driver import patch_table, probes
 from partitioner.driver.owner import calling_owner
 from partitioner.layouts import Layout
 from partitioner.nn.checks import number, whole_number
-from partitioner.nn.table_gradients import Gradient, Rows, Update, Waiting
+from partitioner.nn.table_gradients import Gradient, Rows, Update, Waiting, joined, on_trial, values_of
 from partitioner.options import parse_budget, parse_directory
-from partitioner.runtime import memory, private
+from partitioner.runtime import memory
 from partitioner.runtime.errors import UnsupportedError
 from partitioner.runtime.tables.rows import OPTIMIZERS, Array, Rates, Spec, distinct
-from partitioner.trace.tensor import Managed, read
+from partitioner.trace.tensor import Managed
 
 if TYPE_CHECKING:
     from partitioner.runtime.tables.table import Table
@@ -54,7 +54,7 @@ class TieredEmbeddingBag(torch.nn.Module):
     _lookups: int
     _distinct: int
     _waiting: Waiting
-    _copy: dict[str, torch.Tensor] | None = None
+    _copy: torch.Tensor | None = None
 
     def __init__(
         self,
@@ -88,8 +88,9 @@ class TieredEmbeddingBag(torch.nn.Module):
         spreads = layout is not None and layout._mesh().world + layout.servers > 1
         line = tables.jobs_line(layout.servers) if layout and spreads else tables.own_line()
         self._table: Table = tables.Table(tables.Setup(spec, ram, parse_directory(spill_dir)), line)
-        self.probe = torch.nn.Parameter(torch.empty(1, dtype=torch.float32))
-        self.reset_parameters()
+        device = "cpu" if torch.get_default_device().type == "meta" else None  # no checkpoint would give it values
+        self.probe = torch.nn.Parameter(torch.zeros(2, dtype=torch.float32, device=device))
+        self._dtype = torch.get_default_dtype()
         self._lookups = self._distinct = 0
         self._start()
 
@@ -98,12 +99,9 @@ class TieredEmbeddingBag(torch.nn.Module):
         setattr(self.probe, probes.MARK, True)
         self._waiting = Waiting(self)
 
-    def reset_parameters(self) -> None:
-        """The probe's value has no use. The rows stay as they are."""
-        torch.nn.init.zeros_(self.probe)
-
     def _apply(self, fn: Any, *args: Any, **kwargs: Any) -> Any:
-        """Like the rows, the probe stays in float32."""
+        """The rows and the probe stay in float32. A cast changes what the table returns."""
+        self._dtype = fn(torch.empty(0, dtype=self._dtype, device="cpu")).dtype
         result = super()._apply(lambda tensor: _in_float32(fn, tensor), *args, **kwargs)  # type: ignore[no-untyped-call]
         setattr(self.probe, probes.MARK, True)
         return result
@@ -135,6 +133,7 @@ class TieredEmbeddingBag(torch.nn.Module):
         rows = _on_device(weights, input.device)
         if torch.is_grad_enabled() and self.probe.requires_grad:
             rows = Rows.apply(self, keys, [rows], self.probe)  # type: ignore[no-untyped-call]
+        rows = rows.to(self._dtype)
         positions = torch.from_numpy(places).view(input.shape).to(input.device)
         offsets = None if offsets is None else offsets.long()
         return functional.embedding_bag(positions, rows, offsets, mode=self.mode, per_sample_weights=per_sample_weights)
@@ -152,7 +151,7 @@ class TieredEmbeddingBag(torch.nn.Module):
         probes.note_step()
         rates, weighed = self._rates(), []
         for update in (*waiting.due, Update(waiting.open, self.probe.grad)):
-            for gradient, factor in zip(update.gradients, update.factors(_number), strict=True):
+            for gradient, factor in zip(update.gradients, update.factors(strict=given is None), strict=True):
                 if not gradient.skipped and (factor or gradient.passed):
                     weighed.append((gradient, (factor or 1.0) if given is None else given))
         if self._update(weighed, rates):
@@ -162,21 +161,19 @@ class TieredEmbeddingBag(torch.nn.Module):
     def _catch_up(self) -> None:
         """Apply what optimizers have stepped for. The first time that waits, in case the user calls `step`."""
         waiting = self._waiting
+        waiting.check_probe()
         while waiting.due and not waiting.by_hand:
             update, rates = waiting.due[0], self._rates()
-            weighed = [pair for pair in zip(update.gradients, update.factors(_number), strict=True) if pair[1]]
+            weighed = [pair for pair in zip(update.gradients, update.factors(), strict=True) if pair[1]]
             rest = waiting.due[1:]
             self._update(weighed, rates._replace(lr=rates.lr * update.schedule), rest)
             waiting.become(due=rest, follows=True)
 
     def _update(self, weighed: list[tuple[Gradient, float]], rates: Rates, rest: tuple[Update, ...] = ()) -> bool:
         """False in a trial, which changes nothing."""
-        if (owner := calling_owner()) is not None and owner.recorder.on_trial:
+        if on_trial():
             return False
-        keys = np.concatenate([np.empty(0, np.int64), *(gradient.keys for gradient, _ in weighed)])
-        with np.errstate(invalid="ignore", over="ignore"):
-            parts = [_values(one.values)[: len(one.keys)] * np.float32(factor) for one, factor in weighed]
-        values = np.concatenate([np.empty((0, self.embedding_dim), np.float32), *parts])
+        keys, values = joined(weighed, self.embedding_dim)
         if not (finite := bool(np.isfinite(values).all())):
             warnings.warn("a TieredEmbeddingBag skips a step whose gradients are not finite.", stacklevel=1)
         self._waiting.due = rest  # for good, whatever becomes of the step
@@ -204,24 +201,35 @@ class TieredEmbeddingBag(torch.nn.Module):
         first, second = (number("betas", beta, below=1) for beta in self.betas)
         return Rates(number("lr", self.lr), first, second, float(self.eps))
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        """With `keep_vars` the one entry is the table itself. Otherwise they are a copy of its rows."""
+    def rows(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """The keys of the rows that have been updated, in order, and a copy of their weights."""
+        entry = saved_tables.read_whole(saved_tables.entry_from(self.get_extra_state()))
+        return entry["keys"], entry["rows"][:, : self.embedding_dim]
+
+    def get_extra_state(self) -> torch.Tensor:
         self._catch_up()
-        entries = {saved_tables.ENTRY: self._table} if keep_vars else self._copy or saved_tables.copy_of(self._table)
-        destination.update({prefix + name: entry for name, entry in entries.items()})
+        return saved_tables.copy_of(self._table) if self._copy is None else self._copy
+
+    def set_extra_state(self, state: Any) -> None:
+        saved_tables.load(self._table, state)
+        self._waiting.take()
+        self._waiting.become(due=())
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        """The probe is left out. With `keep_vars` the entry is the table itself, and otherwise a copy of its rows."""
+        patch_table.install_late()
+        self._catch_up()
+        destination[prefix + saved_tables.ENTRY] = self._table if keep_vars else self.get_extra_state()
 
     def _load_from_state_dict(
         self, state: Any, prefix: str, _: Any, strict: bool, missing: list[str], unexpected: list[str], *rest: Any
     ) -> None:
-        own = {key.removeprefix(prefix): entry for key, entry in state.items() if key.startswith(prefix)}
-        names = [saved_tables.ENTRY] if saved_tables.ENTRY in own else saved_tables.TENSORS
-        unexpected += [prefix + name for name in own if name not in names]
-        missing += (lacking := [prefix + name for name in names if name not in own])
-        if not lacking:
-            entry = own[saved_tables.ENTRY] if saved_tables.ENTRY in own else saved_tables.entry_from(own)
-            saved_tables.load(self._table, entry)
-            self._waiting.take()
-            self._waiting.become(due=())
+        own = prefix + saved_tables.ENTRY
+        unexpected += [key for key in state if key.startswith(prefix) and key != own]
+        if own in state:
+            self.set_extra_state(state[own])
+        else:
+            missing.append(own)
 
     @contextlib.contextmanager
     def _gathered(self) -> Iterator[None]:
@@ -241,25 +249,26 @@ class TieredEmbeddingBag(torch.nn.Module):
             )
         self._catch_up()
         state = {name: item for name, item in super().__getstate__().items() if name != "_waiting"}  # type: ignore[no-untyped-call]
-        return state | {"_table": (*self._table.setup[1:], _Unchanging(saved_tables.copy_of(self._table)))}
+        return state | {"_table": (*self._table.setup[1:], _Unchanging([self.get_extra_state()]))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        (ram, directory, tensors), tables = state["_table"], _tables()
-        entry = saved_tables.entry_from(tensors)
+        (ram, directory, [data]), tables = state["_table"], _tables()
+        entry = saved_tables.entry_from(data)
         self._table = tables.Table(tables.Setup(saved_tables.spec_of(entry), ram, directory), tables.own_line())
         saved_tables.load(self._table, entry)
         self._start()
+        self._waiting.mark_as_copy()
 
 
-class _Unchanging(dict[str, torch.Tensor]):
+class _Unchanging(list[torch.Tensor]):
     """Rows that have been copied already."""
 
     def __deepcopy__(self, memo: Any) -> _Unchanging:
         return self
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return dict, (dict(self),)
+        return list, (list(self),)
 
 
 def serve(layout: Layout) -> None:
@@ -291,22 +300,8 @@ def _padded(count: int) -> int:
     return max(-(-count // unit), 1) * unit
 
 
-def _values(tensor: torch.Tensor) -> Array:
-    owner = calling_owner()
-    if isinstance(tensor, Managed):
-        tensor = read(tensor)
-    elif owner is not None and owner.recorder.ownership.lent_cell(tensor):
-        tensor = read(tensor.clone())  # type: ignore[arg-type]
-    with private.unrecorded():
-        return tensor.detach().cpu().numpy()
-
-
-def _number(tensor: torch.Tensor) -> float:
-    return float(_values(tensor).item())
-
-
 def _keys(input: torch.Tensor) -> Array:
     if not isinstance(input, torch.Tensor) or input.dtype not in _KEYS:
         kind = input.dtype if isinstance(input, torch.Tensor) else type(input).__name__
         raise TypeError(f"a table's keys must be a tensor of 32- or 64-bit integers, not {kind}.")
-    return _values(input).astype(np.int64).ravel()
+    return values_of(input).astype(np.int64).ravel()

@@ -33,7 +33,7 @@ class _Read:
     start: int  # in bytes, from the start of the storage
     end: int
     line: str
-    sums: torch.Tensor | None = None  # None until the write that makes `version` has run
+    sums: torch.Tensor | None = None  # None while the tape runs, and while `version` is still to be made
 
 
 class Fingerprints:
@@ -65,6 +65,8 @@ class Fingerprints:
             for read in reads
             if read.sums is not None and (now := _sums(cell, read)) is not None
         ]
+        for read in itertools.chain(*self._reads.values()):
+            read.sums = None
         lines = {line for *_, line in pairs} - self._lines
         self._lines |= lines
         if pairs:
@@ -94,7 +96,7 @@ class Fingerprints:
         for cell, reads in self._reads.items():
             reads[:] = [read for read in reads if read.version in wanted]
             for read in reads:
-                read.sums = _sums(cell, read) if read.sums is None else read.sums
+                read.sums = _sums(cell, read)
 
 
 def _sums(cell: Cell, read: _Read) -> torch.Tensor | None:

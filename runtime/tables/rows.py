@@ -78,6 +78,17 @@ def summed(values: Array, places: Array, count: int, scale: float) -> Array:
     return totals
 
 
+def record_type(columns: int) -> np.dtype[Any]:
+    return np.dtype([("key", "<i8"), ("row", "<f4", (columns,))])
+
+
+def records(keys: Array, rows: Array) -> Array:
+    """As bytes, with each key before its row."""
+    joined = np.empty(len(keys), record_type(rows.shape[1]))
+    joined["key"], joined["row"] = keys, rows
+    return joined.view(np.uint8)
+
+
 def new_rows(spec: Spec, keys: Array) -> Array:
     """They depend on the key and the seed alone, so not on when or where a row is first used."""
     rows = np.zeros((len(keys), spec.columns), np.float32)

@@ -118,16 +118,14 @@ class Shard:
                 return [None] * len(requests)
         return [blocks] * len(requests)
 
-    def copy_to_files(self, requests: Sequence[None]) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        """Every key and row, as tensors whose memory is files'. It is for a table that one process has to itself."""
-        directory, count = self.setup.directory or default_directory(), 0
-        with nameless_file(directory) as keys, nameless_file(directory) as values:
+    def copy_to_file(self, requests: Sequence[bytes]) -> list[torch.Tensor]:
+        """These bytes and then every record, as a tensor whose memory is a file's. It is for a table of one process."""
+        directory = self.setup.directory or default_directory()
+        with nameless_file(directory) as file:
+            mapped.append(file, memoryview(requests[0]), directory)
             for block in self.everything():
-                for file, array in zip((keys, values), block, strict=True):
-                    mapped.append(file, array.data.cast("B"), directory)
-                count += len(block[0])
-            all_rows = mapped.of_file(values, 4 * self.spec.columns * count).view(torch.float32).view(count, -1)
-            return [(mapped.of_file(keys, 8 * count).view(torch.int64), all_rows)]
+                mapped.append(file, rows.records(*block).data, directory)
+            return [mapped.of_file(file, file.tell())]
 
     # The tiers
 

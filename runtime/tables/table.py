@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from partitioner.runtime.errors import PeerError, UnsupportedError
 from partitioner.runtime.network import rows_group
@@ -93,9 +94,9 @@ class Table:
     def load(self, source: Iterable[Path | tuple[Array, Array]]) -> None:
         self._tell("load", list(source) if self.shared else source)
 
-    def copy_to_files(self) -> tuple[Any, Any]:
-        keys, values = self._tell("copy_to_files", None)[0]
-        return keys, values
+    def copy_to_file(self, head: bytes) -> torch.Tensor:
+        data: torch.Tensor = self._tell("copy_to_file", head)[0]
+        return data
 
     def gather(self, most_bytes: int) -> list[tuple[Array, Array]] | None:
         parts = self._tell("gather", most_bytes // self.holders)
