@@ -136,7 +136,7 @@ class ThroughAHelper(nn.Module):
 class OnlyLayers(nn.Module):
     def __init__(self, depth):
         super().__init__()
-        self.layers = nn.Sequential(*(nn.Linear(4, 4, bias=False) for _ in range(depth)))
+        self.layers = nn.Sequential(*(nn.Linear(4, 4, bias=False) for _ in range(copy.deepcopy(depth))))
         self.width, self.layers[0].weight.requires_grad = self.layers[0].weight.shape[0], False
 
 

@@ -12,6 +12,7 @@ import functools
 import gc
 import inspect
 import itertools
+import sys
 import types
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NoReturn
@@ -28,6 +29,7 @@ _REACH_TENSORS = frozenset(
         "_buffers", "state_dict", "load_state_dict", "__dict__", "vars",
     ]
 )  # fmt: skip
+_LIBRARIES = frozenset([*sys.stdlib_module_names, "torch", "partitioner", "transformers"])
 _NO_VALUES = frozenset(["shape", "size", "dim", "ndim", "numel", "dtype", "device", "requires_grad"])
 
 
@@ -73,9 +75,9 @@ def refuse(cause: str) -> NoReturn:
     )
 
 
-def _is_known(kind: type) -> bool:
-    """Its constructor leaves the values to its initialisers."""
-    return kind.__module__.partition(".")[0] in ("torch", "partitioner", "transformers", "builtins", "typing")
+def _is_known(code: Any) -> bool:
+    """Of a class or a function: whether it is a library's, which leaves values to initialisers."""
+    return str(code.__module__).partition(".")[0] in _LIBRARIES
 
 
 def _names_used(function: Any, kind: type, seen: set[Any]) -> set[str]:
@@ -87,7 +89,7 @@ def _names_used(function: Any, kind: type, seen: set[Any]) -> set[str]:
     if not isinstance(function, types.FunctionType) or function in seen:
         return set()
     seen.add(function)
-    if function.__module__.startswith("torch."):  # `nn.init` is given tensors, but `nn.utils` is given modules
+    if _is_known(function):  # `nn.init` is given tensors, but `nn.utils` is given modules
         return {"parameters"} if function.__module__.startswith("torch.nn.utils") else set()
     names = set(_names_in(function.__code__)) - INITIALISERS
     reached = [cell.cell_contents for cell in function.__closure__ or ()]
