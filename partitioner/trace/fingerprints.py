@@ -57,6 +57,9 @@ class Fingerprints:
     def forget(self, cell: Cell) -> None:
         self._reads.pop(cell, None)
 
+    def forget_all(self) -> None:
+        self._reads.clear()
+
     def check(self) -> None:
         """Before the tape runs."""
         pairs = [
@@ -93,8 +96,9 @@ class Fingerprints:
             return
         ops = itertools.chain(tape.waiting(), *(unit.recipes for unit in tape.units))
         wanted = {version for op in ops for version in op.reads if version.value.lent}
+        kept = ((cell, [read for read in reads if read.version in wanted]) for cell, reads in self._reads.items())
+        self._reads = {cell: reads for cell, reads in kept if reads}
         for cell, reads in self._reads.items():
-            reads[:] = [read for read in reads if read.version in wanted]
             for read in reads:
                 read.sums = _sums(cell, read)
 

@@ -45,6 +45,7 @@ class Ownership:
     def forget_all(self) -> None:
         for cell in list(self._spans):
             self.forget(cell)
+        self.fingerprints.forget_all()  # also those of plain memory that was read through a tensor of ours
 
     def awaited(self, only_writes: bool) -> bool:
         """Whether the tape may have yet to write a plain tensor, or else to use one."""
