@@ -11,9 +11,9 @@ from typing import Any, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, overloa
 
 import torch
 
-from partitioner import trainers
-from partitioner.driver import hugging_face, placing
-from partitioner.driver.checkpoints import Weights
+from partitioner.driver.weights import hugging_face, placing
+from partitioner.driver.weights.loading import Weights
+from partitioner.integrations.attach import attach as attach_trainer
 from partitioner.layouts import Layout
 from partitioner.options import options_of, parse_device, parse_directory
 from partitioner.runtime.errors import UnsupportedError
@@ -101,7 +101,7 @@ def compile(target: Any = None, /, **options: Any) -> Any:
 
 def attach(trainer: R, /, **options: Unpack[_Options]) -> R:
     """Run a Hugging Face or Lightning `Trainer` inside a budget. Takes `compile`'s options; returns the trainer."""
-    trainers.attach(trainer, options_of("attach", options))
+    attach_trainer(trainer, options_of("attach", options))
     return trainer
 
 

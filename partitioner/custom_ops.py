@@ -9,8 +9,8 @@ from typing import Any, Literal
 import torch
 
 from partitioner.files import choices
-from partitioner.passes import ops
-from partitioner.passes.op_table import Scratch, Shards, Tiles
+from partitioner.passes.ir import op_info
+from partitioner.passes.ir.op_table import Scratch, Shards, Tiles
 from partitioner.runtime import private
 
 Amount = float | Callable[..., float]
@@ -57,7 +57,7 @@ def describe_op(
             row[name] = _formula(name, amount, overloads[0])
     if scratch == 0:
         row["scratch"] = Scratch.NONE
-    for known in map(ops.facts, overloads):
+    for known in map(op_info.facts, overloads):
         if not known.foreign:
             raise ValueError(f"{known.name} is PyTorch's own op, and describe_op is for custom ones.")
         if pure and (known.written or torch.Tag.nondeterministic_seeded in known.target.tags):
@@ -65,7 +65,7 @@ def describe_op(
         for name in set(shared).difference(known.arguments):
             raise ValueError(f"{known.name} has no argument {name!r}. {choices(name, known.arguments)}")
     for overload in overloads:
-        ops.add_row(overload, row)
+        op_info.add_row(overload, row)
 
 
 def _formula(name: str, amount: Amount, op: Any) -> Callable[..., float]:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass, fields
 
-from partitioner.runtime.mesh import AXES, Mesh
-from partitioner.runtime.network import join_job, place_in_job
+from partitioner.runtime.distributed.network import join_job, place_in_job
+from partitioner.runtime.spec.mesh import AXES, Mesh
 
 MAX_PROCESSES = 1 << 20
 

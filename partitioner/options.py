@@ -21,8 +21,8 @@ import torch
 from partitioner import profiles
 from partitioner.files import choices
 from partitioner.layouts import Layout
-from partitioner.passes.hardware import USUAL_LINKS, Hardware, Links
-from partitioner.passes.precision import ACTIVATIONS8, DELAYED, STATE8, WEIGHTS4, WEIGHTS8
+from partitioner.passes.cost.hardware import USUAL_LINKS, Hardware, Links
+from partitioner.passes.solver.lossy import ACTIVATIONS8, DELAYED, STATE8, WEIGHTS4, WEIGHTS8
 from partitioner.runtime.errors import UnsupportedError
 
 LOSSY = (STATE8, ACTIVATIONS8, WEIGHTS8, WEIGHTS4, DELAYED)

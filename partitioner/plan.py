@@ -15,7 +15,7 @@ import networkx as nx
 from partitioner import files
 from partitioner.report import build, data, explain, exports, page, summary, svg
 from partitioner.report.parts import Part, Setting
-from partitioner.runtime.memory import collector_paused
+from partitioner.runtime.system import collector_paused
 
 _WRITERS: dict[str, Callable[[data.Report], bytes]] = {
     ".html": page.to_html,

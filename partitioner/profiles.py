@@ -15,9 +15,9 @@ import tomli_w
 import torch
 
 from partitioner import files
-from partitioner.passes import hardware
-from partitioner.passes.hardware import PROFILES, Curve, Hardware
-from partitioner.runtime import memory
+from partitioner.passes.cost import hardware
+from partitioner.passes.cost.hardware import PROFILES, Curve, Hardware
+from partitioner.runtime import system
 
 VERSION = 1
 MAX_BYTES = 1 << 20
@@ -74,7 +74,7 @@ def find(given: Any) -> Hardware:
 
 def nominal(device: str) -> Hardware:
     if device == "cpu":
-        return replace(hardware.for_cpu(torch.get_num_threads()), memory_bytes=memory.system_bytes()[0])
+        return replace(hardware.for_cpu(torch.get_num_threads()), memory_bytes=system.system_bytes()[0])
     if device == "virtual":
         return hardware.DEFAULT
     card = torch.cuda.get_device_properties(device)

@@ -18,7 +18,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from partitioner.runtime import mapped, memory
+from partitioner.runtime import private, system
+from partitioner.runtime.disk import mapped
 from partitioner.runtime.errors import UnsupportedError, format_bytes
 from partitioner.runtime.tables import saved
 from partitioner.runtime.tables.rows import OPTIMIZERS, Array, Spec, record_type, records
@@ -29,9 +30,26 @@ if TYPE_CHECKING:
 ENTRY, KEY, FORMAT_OF_ENTRY = "_extra_state", "partitioner.table", 1
 FORMAT = 2
 HEAD = struct.Struct("<qqqqd")  # the format, the width, the optimizer's number, the seed and the scale
-MARK = "partitioner_table"  # on such a tensor, whose size a loader cannot know beforehand
 BLOCK_BYTES = 4 << 20
 RAM_SHARE = 8  # a copy in RAM may take this fraction of what is free
+
+
+class TableState(torch.Tensor):
+    """Format 2. Indexing it with a name, such as "keys" or "rows", gives that item of format 1."""
+
+    __torch_function__ = private.NO_TORCH_FUNCTION
+
+    def __getitem__(self, index: Any) -> Any:
+        return read_whole(entry_from(self))[index] if isinstance(index, str) else super().__getitem__(index)
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return self.clone().as_subclass(TableState)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """As what `torch.load` takes without us: format 1, unless that would bring a large table into RAM."""
+        if self.untyped_storage().filename is not None:
+            return self.detach().__reduce_ex__(protocol)
+        return collections.OrderedDict(read_whole(entry_from(self))).__reduce_ex__(protocol)
 
 
 def is_table(item: Any) -> bool:
@@ -48,7 +66,7 @@ def is_in_files(item: Any) -> bool:
 
 def copy_of(table: Table) -> torch.Tensor:
     """Past the table's own `ram_budget` its memory is a file's, and the keys are in no order."""
-    most, spec = memory.share_bytes() // RAM_SHARE, table.spec
+    most, spec = system.share_bytes() // RAM_SHARE, table.spec
     head = HEAD.pack(FORMAT, spec.width, OPTIMIZERS.index(spec.optimizer), spec.seed, spec.scale)
     may_map = not table.shared and mapped.suits(BLOCK_BYTES)
     blocks = table.gather(min(most, max(table.setup.ram_bytes, BLOCK_BYTES)) if may_map else most)
@@ -61,8 +79,8 @@ def copy_of(table: Table) -> torch.Tensor:
         data = table.copy_to_file(head)
     else:
         data = torch.from_numpy(np.concatenate([np.frombuffer(head, np.uint8), records(*_sorted(spec, blocks))]))
-    setattr(data, MARK, True)
-    return data
+    with private.unrecorded():
+        return data.as_subclass(TableState)
 
 
 def entry_from(data: Any) -> Any:

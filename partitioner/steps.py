@@ -14,16 +14,17 @@ from typing import Any, Generic, ParamSpec, TypeVar
 import torch
 
 from partitioner import module_calls
-from partitioner.driver import patch_table, placing
-from partitioner.driver.account import Account
+from partitioner.driver import patch_table
+from partitioner.driver.dry_run.rehearsal import Rehearsal
 from partitioner.driver.owner import OWNERS, Owner, any_in_call, owner_of
-from partitioner.driver.rehearsal import Rehearsal
+from partitioner.driver.plans.account import Account
+from partitioner.driver.weights import placing
 from partitioner.options import Options
 from partitioner.plan import Plan, Stats
 from partitioner.runtime import private
 from partitioner.runtime.errors import UnsupportedError
-from partitioner.trace import foreign
-from partitioner.trace.tensor import Managed
+from partitioner.trace.hooks import foreign
+from partitioner.trace.tensors.tensor import Managed
 
 P = ParamSpec("P")
 R = TypeVar("R")

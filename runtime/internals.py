@@ -1,7 +1,7 @@
 """Changes that PyTorch and Python have no call for, made by writing to their objects' memory.
 
 Each finds its place by comparing objects that were made through ordinary calls, so no offset is written down here.
-A version in which that fails is refused. `tests/test_private.py` tests each on every version that we support.
+A version in which that fails is refused. `tests/runtime/test_private.py` tests each on every version that we support.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Every use of a private PyTorch interface. `tests/test_private.py` has a test for each function."""
+"""Every use of a private PyTorch interface. `tests/runtime/test_private.py` has a test for each function."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from torch.utils._python_dispatch import _disable_current_modes, _pop_mode, _pus
 
 from partitioner.runtime import internals
 from partitioner.runtime.errors import UnsupportedError, unknown_version
-from partitioner.runtime.layout import Layout
+from partitioner.runtime.spec.tensor_layout import TensorLayout
 
 __all__ = ["OpOverload"]
 
@@ -48,7 +48,7 @@ class RecordingMode(DispatchMode):
     """The one kind of mode that `recording` looks for."""
 
 
-def make_wrapper(cls: type, layout: Layout, device: torch.device) -> Any:
+def make_wrapper(cls: type, layout: TensorLayout, device: torch.device) -> Any:
     """A tensor of class `cls` without storage. Asking for its pointer raises instead of giving null."""
     dtype, shape, stride, offset, conj, neg = layout
     wrapper = _make_wrapper(cls, shape, stride, offset, None, dtype, torch.strided, device)
@@ -56,7 +56,7 @@ def make_wrapper(cls: type, layout: Layout, device: torch.device) -> Any:
     return set_view_bits(wrapper, layout) if conj or neg else wrapper
 
 
-def set_view_bits(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
+def set_view_bits(tensor: torch.Tensor, layout: TensorLayout) -> torch.Tensor:
     _C._set_conj(tensor, layout.conj)
     _C._set_neg(tensor, layout.neg)
     return tensor
@@ -635,7 +635,10 @@ def has_cpp_compiler() -> bool:
 
 
 def inductor(
-    function: Callable[..., Any], inputs: Sequence[tuple[Layout, torch.device]], threads: int, empty: Callable[..., Any]
+    function: Callable[..., Any],
+    inputs: Sequence[tuple[TensorLayout, torch.device]],
+    threads: int,
+    empty: Callable[..., Any],
 ) -> tuple[Callable[..., Any], str]:
     """Compile a function of tensors. Returns it, and the source of the Python that launches its kernels.
 

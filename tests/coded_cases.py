@@ -123,7 +123,7 @@ def check_bits(kernels, numel, device="cpu"):
 
 def sparse(numel, dtype):
     """Zeros that take no memory until they are written."""
-    from partitioner.runtime.memory import map_pages
+    from partitioner.runtime.system import map_pages
 
     return torch.frombuffer(map_pages(numel * dtype.itemsize), dtype=dtype)[:numel]
 

@@ -6,9 +6,10 @@ import torch
 from hypothesis import settings
 
 from partitioner.driver.owner import OWNERS, Owner
-from partitioner.passes import gradients, losses, split, tiles
-from partitioner.runtime import cpu as cpu_back_end
-from partitioner.runtime.virtual import VirtualDevice
+from partitioner.passes.rewrites import chunked_loss, gradients
+from partitioner.passes.tiling import apply, single_op
+from partitioner.runtime.backends import cpu as cpu_back_end
+from partitioner.runtime.backends.virtual import VirtualDevice
 from support import ON_STAND_IN, Target
 
 # Registering a device changes autograd for the whole process, so test_other_device.py starts a new one.
@@ -102,9 +103,9 @@ def tiered(request, virtual):
 def small_pieces(monkeypatch):
     """Rewrite and tile tensors of a few kilobytes, as those of megabytes are."""
     for module, name in (
-        (tiles, "MIN_TILE_BYTES"),
-        (split, "MIN_TILE_BYTES"),
-        (losses, "MIN_LOGITS_BYTES"),
+        (single_op, "MIN_TILE_BYTES"),
+        (apply, "MIN_TILE_BYTES"),
+        (chunked_loss, "MIN_LOGITS_BYTES"),
         (gradients, "MIN_SAVED_BYTES"),
         (cpu_back_end, "MIN_MAPPED_BYTES"),
     ):

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 import partitioner
-from partitioner.runtime import memory
+from partitioner.runtime import system
 
 LAYERS, WIDTH = 56, 1024  # 224 MiB of weights
 BUDGET, LIMIT = 96 << 20, 200 << 20
@@ -47,12 +47,12 @@ def main(path):
         sys.exit("the limit does not stop a plain model")
     except RuntimeError:
         pass
-    memory.reset_peak_resident()
-    before = memory.resident_bytes()
+    system.reset_peak_resident()
+    before = system.resident_bytes()
     with torch.device("meta"):
         model = build()
     losses = train(partitioner.place(model, "cpu"), partitioner.compile(budget=BUDGET))
-    growth = memory.peak_resident_bytes() - before
+    growth = system.peak_resident_bytes() - before
     save_file(model.state_dict(), path)
     print(json.dumps({"losses": losses, "growth": growth}))
 

@@ -9,8 +9,8 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from partitioner.runtime import private
-from partitioner.runtime.layout import Layout
-from partitioner.runtime.virtual import VirtualDevice
+from partitioner.runtime.backends.virtual import VirtualDevice
+from partitioner.runtime.spec.tensor_layout import TensorLayout
 
 _setup_privateuseone_for_python_backend("other")
 DEVICE = torch.device("other", 0)
@@ -23,7 +23,7 @@ class Other(torch.Tensor):
 
     @staticmethod
     def of(inner):
-        tensor = private.make_wrapper(Other, Layout.of(inner), DEVICE)
+        tensor = private.make_wrapper(Other, TensorLayout.of(inner), DEVICE)
         tensor.inner = inner
         return tensor
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import io
 import os
 import subprocess
 import sys
@@ -15,11 +16,12 @@ from torch import nn
 
 import partitioner
 from partitioner.driver.owner import OWNERS, owner_of
-from partitioner.passes import hardware
-from partitioner.passes.recompute import Step
-from partitioner.runtime.cuda import CudaDevice
-from partitioner.runtime.device import Device
+from partitioner.passes.cost import hardware
+from partitioner.passes.ir.program import Step
+from partitioner.runtime.backends.cuda import CudaDevice
+from partitioner.runtime.backends.device import Device
 
+TESTS = Path(__file__).parent
 AMPLE = 1 << 30
 ON_STAND_IN = "STANDIN_LIBRARIES" in os.environ
 needs_the_stand_in = pytest.mark.skipif(not ON_STAND_IN, reason="reads the stand-in's counters, or sets its card")
@@ -168,8 +170,7 @@ def latest_graph(step):
 
 
 def _run_python(arguments, settings):
-    tests = Path(__file__).parent
-    paths = [str(tests.parent), str(tests), *filter(None, [os.environ.get("PYTHONPATH")])]
+    paths = [str(TESTS.parent), str(TESTS), *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), **settings}
     done = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
@@ -184,7 +185,7 @@ def run_python(code, **settings):
 def run_script(name, *args, interpret=True):
     """Triton takes its mode when it is imported, so whatever uses it has a process of its own."""
     pytest.importorskip("triton")
-    return _run_python([Path(__file__).parent / name, *args], {"TRITON_INTERPRET": str(int(interpret))})
+    return _run_python([TESTS / name, *args], {"TRITON_INTERPRET": str(int(interpret))})
 
 
 HOSTILE = '</script><img src=x onerror="document_title=1">&amp;\\N"]; $data <!--\n\0'
@@ -198,3 +199,15 @@ def hostile_plan():
     plain = plain_step(model, torch.optim.AdamW(model.parameters()))
     step = partitioner.compile(lambda *batch: plain(*batch).item(), budget=250_000, device="virtual", hardware=SCALED)
     return step.dry_run(torch.ones(128, 64), torch.ones(128, dtype=torch.long))
+
+
+def distance(model, other):
+    return (
+        sum((a - b).square().sum() for a, b in zip(*on_cpu([[*m.parameters()] for m in (model, other)]), strict=True))
+        ** 0.5
+    )
+
+
+def through_a_file(state):
+    torch.save(state, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)

@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 import partitioner
-from partitioner.runtime import memory
+from partitioner.runtime import system
 
 LAYERS, WIDTH = 16, 2048  # 256 MiB of weights, and twice that of Adam's state
 BUDGET = 256 << 20
@@ -49,14 +49,14 @@ class Life:
     def __init__(self, folder):
         self.folder, self.first = folder, not (folder / "run").exists()
         torch.optim.SGD([torch.zeros(1)])  # the first optimizer imports much of PyTorch
-        memory.reset_peak_resident()
-        self.before = memory.resident_bytes()
+        system.reset_peak_resident()
+        self.before = system.resident_bytes()
         self.model = partitioner.place(Net, "cpu", weights=folder / "first.safetensors")
         self.end("load")
 
     def end(self, phase):
-        print("phase", phase, memory.peak_resident_bytes() - self.before, flush=True)
-        memory.reset_peak_resident()
+        print("phase", phase, system.peak_resident_bytes() - self.before, flush=True)
+        system.reset_peak_resident()
 
     def stepped(self, number):
         self.end("train")

@@ -13,10 +13,10 @@ import torch
 
 from partitioner import api, profiles
 from partitioner.calibration import probes, rates
-from partitioner.passes.hardware import Hardware
+from partitioner.passes.cost.hardware import Hardware
 from partitioner.plan import Plan
-from partitioner.runtime import memory, private
-from partitioner.runtime.device import Device
+from partitioner.runtime import private, system
+from partitioner.runtime.backends.device import Device
 from partitioner.steps import open_device
 from partitioner.tuning import feedback
 
@@ -55,7 +55,7 @@ def _rates(device: Device, report: Callable[[str], None]) -> Hardware:
         cpu_bytes_per_second=rates.cpu_update(device),
         disk_bytes_per_second=disk,
         disk_latency_seconds=disk_latency,
-        host_bytes=memory.system_bytes()[0],
+        host_bytes=system.system_bytes()[0],
         source=f"measured by partitioner calibrate on {datetime.date.today()}, with PyTorch {torch.__version__}",
     )
 

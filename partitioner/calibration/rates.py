@@ -9,12 +9,12 @@ from collections.abc import Callable
 
 import torch
 
-from partitioner.runtime.device import Device
-from partitioner.runtime.events import Queue
+from partitioner.runtime.backends.device import Device
 from partitioner.runtime.kernels import updates_cpu
 from partitioner.runtime.kernels.updates import AdamStep
-from partitioner.runtime.memory import map_pages
-from partitioner.runtime.staging import PART_BYTES
+from partitioner.runtime.machine.staging import PART_BYTES
+from partitioner.runtime.spec.queues import Queue
+from partitioner.runtime.system import map_pages
 
 SECONDS = 0.5  # for each loop
 STREAM_BYTES = 256 << 20  # of each array, to be well past any cache

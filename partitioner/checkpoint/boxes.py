@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 import torch
 
-from partitioner.passes.parallel.cuts import Cut, cut_of, local_layout
+from partitioner.passes.parallel.sharding_rules import Sharding, cut_of, local_layout
 from partitioner.passes.parallel.states import Bounds
 from partitioner.runtime.errors import UnsupportedError
-from partitioner.runtime.layout import Layout
-from partitioner.runtime.mesh import Mesh
-from partitioner.trace import contents
-from partitioner.trace.tensor import Managed, Wrapper, is_whole, read
+from partitioner.runtime.spec.mesh import Mesh
+from partitioner.runtime.spec.tensor_layout import TensorLayout
+from partitioner.trace.tensors import contents
+from partitioner.trace.tensors.tensor import Managed, Wrapper, is_whole, read
 
 Index = tuple[int, ...]
 
@@ -29,7 +29,7 @@ class Box(NamedTuple):
     values: Callable[[], torch.Tensor]  # a new CPU tensor
 
 
-def _small_boxes(offsets: Index, view: Layout, fetch: Callable[[Layout], torch.Tensor]) -> Iterator[Box]:
+def _small_boxes(offsets: Index, view: TensorLayout, fetch: Callable[[TensorLayout], torch.Tensor]) -> Iterator[Box]:
     """Cut along the dimension with the longest stride, so that each part is a short stretch of memory."""
     if view.numel * view.dtype.itemsize <= MAX_BOX_BYTES:
         yield Box(offsets, view.shape, functools.partial(fetch, view))
@@ -47,11 +47,11 @@ def _with(index: Index, dim: int, item: int) -> Index:
 
 
 def _whole(tensor: torch.Tensor) -> list[Box]:
-    def fetch(view: Layout) -> torch.Tensor:
+    def fetch(view: TensorLayout) -> torch.Tensor:
         part = tensor.detach().as_strided(view.shape, view.stride, view.offset)
         return part._values() if isinstance(part, Wrapper) else part.to("cpu", copy=True)
 
-    return list(_small_boxes((0,) * tensor.dim(), Layout.of(tensor), fetch))
+    return list(_small_boxes((0,) * tensor.dim(), TensorLayout.of(tensor), fetch))
 
 
 def own_boxes(tensor: torch.Tensor, first: bool) -> list[Box]:
@@ -98,7 +98,7 @@ def _stretch(shape: Index, low: int, high: int) -> Iterator[tuple[Index, Index]]
             low += end - rest
 
 
-def _turns(corner: Index, sizes: Index, cut: Cut | None, mesh: Mesh) -> Iterator[tuple[Index, Index, Index]]:
+def _turns(corner: Index, sizes: Index, cut: Sharding | None, mesh: Mesh) -> Iterator[tuple[Index, Index, Index]]:
     """A box of the tensor axis's piece, parted where another process has a turn: corner here, corner there, sizes."""
     if cut is None:
         yield corner, corner, sizes

@@ -19,9 +19,9 @@ from partitioner import files, saved_tables
 from partitioner.checkpoint import folder as folders
 from partitioner.driver.owner import OWNERS, any_in_call
 from partitioner.runtime import private
+from partitioner.runtime.distributed.network import join_job, place_in_job, talking
 from partitioner.runtime.errors import UnsupportedError
-from partitioner.runtime.network import join_job, place_in_job, talking
-from partitioner.trace.tensor import Managed, read
+from partitioner.trace.tensors.tensor import Managed, read
 
 _TENSOR = "partitioner.tensor"
 Where = str | os.PathLike[str]

@@ -22,9 +22,10 @@ from partitioner import files
 from partitioner.checkpoint.boxes import own_boxes
 from partitioner.checkpoint.streams import Scanned, written
 from partitioner.driver.owner import OWNERS
-from partitioner.runtime import mapped, memory
+from partitioner.runtime import system
+from partitioner.runtime.disk import mapped
+from partitioner.runtime.disk.spill import default_directory
 from partitioner.runtime.errors import PeerError
-from partitioner.runtime.spill import default_directory
 
 # All that PyTorch's index is made of, by module.
 _IN_AN_INDEX = {
@@ -37,7 +38,7 @@ _IN_AN_INDEX = {
 }
 
 
-class _Planner(DefaultSavePlanner):
+class _SavePlanner(DefaultSavePlanner):
     def __init__(self, tensors: Mapping[str, torch.Tensor], first: bool) -> None:
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
         self._written: torch.Tensor | None = None
@@ -72,7 +73,7 @@ class _LoadPlanner(DefaultLoadPlanner):
 def _after_freeing(nbytes: int) -> None:
     """Small allocations settle in the hole that a box leaves, so `malloc` would grow by every box."""
     if nbytes >= mapped.MIN_BYTES:
-        memory.trim_heap()
+        system.trim_heap()
 
 
 class _Files(FileSystem):
@@ -83,7 +84,7 @@ class _Files(FileSystem):
         return written(Path(path)) if mode == "wb" else self._scanned[Path(path).name].open()
 
 
-class _Writer(FileSystemWriter):
+class _FolderWriter(FileSystemWriter):
     def write_data(self, *args: Any, **kwargs: Any) -> Any:
         with files.unmasked():
             return super().write_data(*args, **kwargs)
@@ -115,9 +116,11 @@ def _plain_errors(other: Callable[[str], Exception]) -> Iterator[None]:
 
 def write(folder: Path, tensors: Mapping[str, torch.Tensor], first: bool, alone: bool) -> None:
     with _plain_errors(OSError):
-        writer = _Writer(folder, per_thread_copy_ahead=0)  # so that it asks for a box only when the last is written
+        writer = _FolderWriter(
+            folder, per_thread_copy_ahead=0
+        )  # so that it asks for a box only when the last is written
         writer.fs = _Files({})
-        state_dict_saver.save({}, storage_writer=writer, planner=_Planner(tensors, first), no_dist=alone)
+        state_dict_saver.save({}, storage_writer=writer, planner=_SavePlanner(tensors, first), no_dist=alone)
 
 
 def read(folder: Path, scanned: Mapping[str, Scanned], keys: list[str]) -> dict[str, torch.Tensor]:
@@ -147,7 +150,7 @@ def _overflow(nbytes: int) -> Path | None:
     for device in (owner.device for owner in OWNERS.values()):
         if not device.has_ram_for(2 * nbytes):  # loading copies them once more
             return device.disk.directory or default_directory()
-    return default_directory() if nbytes > memory.share_bytes() // 2 else None
+    return default_directory() if nbytes > system.share_bytes() // 2 else None
 
 
 def _empty(size: torch.Size, dtype: torch.dtype, directory: Path | None) -> torch.Tensor:

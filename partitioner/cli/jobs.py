@@ -10,8 +10,8 @@ import typer
 
 from partitioner import files
 from partitioner.layouts import Layout
-from partitioner.passes.hardware import USUAL_LINKS, Hardware, Links
-from partitioner.runtime.mesh import AXES
+from partitioner.passes.cost.hardware import USUAL_LINKS, Hardware, Links
+from partitioner.runtime.spec.mesh import AXES
 from partitioner.tuning.ranking import MAX_GPUS, Ranked, Ranking
 from partitioner.tuning.trials import Trials
 

@@ -12,7 +12,7 @@ from partitioner import profiles
 from partitioner.calibration import measure
 from partitioner.cli import common
 from partitioner.options import parse_device, parse_directory
-from partitioner.passes.hardware import MATMUL_EFFICIENCY, MEMORY_EFFICIENCY, PROFILES, Hardware
+from partitioner.passes.cost.hardware import MATMUL_EFFICIENCY, MEMORY_EFFICIENCY, PROFILES, Hardware
 from partitioner.tuning.result import table
 
 

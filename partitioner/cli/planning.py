@@ -12,9 +12,9 @@ import msgspec
 import typer
 
 from partitioner.cli import common, jobs
-from partitioner.passes.hardware import USUAL_LINKS
-from partitioner.passes.precision import ACTIVATIONS8, STATE8, WEIGHTS4, WEIGHTS8
-from partitioner.passes.residency import NEVER
+from partitioner.passes.cost.hardware import USUAL_LINKS
+from partitioner.passes.schedule.residency import NEVER
+from partitioner.passes.solver.lossy import ACTIVATIONS8, STATE8, WEIGHTS4, WEIGHTS8
 from partitioner.plan import Plan, writer_for
 from partitioner.runtime.errors import BudgetError, format_bytes
 from partitioner.tuning import ranking

@@ -11,7 +11,7 @@ import typer
 
 from partitioner import api, profiles
 from partitioner.cli import common, jobs
-from partitioner.passes.hardware import USUAL_LINKS, Hardware
+from partitioner.passes.cost.hardware import USUAL_LINKS, Hardware
 from partitioner.runtime import private
 from partitioner.tuning import ranking
 from partitioner.tuning.result import check_ending

@@ -15,8 +15,8 @@ from torch.nn import functional
 from partitioner import api
 from partitioner.demo.gpt import GPT, Shape
 from partitioner.demo.text import tokenize
-from partitioner.runtime import memory, private
-from partitioner.runtime.ledger import Ledger
+from partitioner.runtime import private, system
+from partitioner.runtime.backends.ledger import Ledger
 
 # On a GPU the model is larger, so that the libraries' workspaces are a small part of the budget. On the
 # CPU it is larger so that the code that PyTorch loads is.
@@ -81,13 +81,13 @@ def process_peak(text: str, budget: int | str | None) -> int:
 def _process_peak(text: str, budget: int | str | None) -> int:
     tokens, vocabulary = tokenize(text, at_least=1)
     torch.optim.SGD([torch.zeros(1)])  # the first optimizer imports much of PyTorch
-    memory.trim_heap()
-    before = memory.resident_bytes()
+    system.trim_heap()
+    before = system.resident_bytes()
     training = Training(tokens, vocabulary, "cpu", MEASURED_STEPS, budget)
     training.advance()
-    memory.reset_peak_resident()
+    system.reset_peak_resident()
     training.advance()
-    return memory.peak_resident_bytes() - before
+    return system.peak_resident_bytes() - before
 
 
 class _LiveStorages(private.DispatchMode):

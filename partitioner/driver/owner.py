@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import logging
 import threading
 import time
 import traceback
@@ -17,42 +18,47 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from partitioner import profiles
-from partitioner.driver import budgets, recovery, results
-from partitioner.driver.account import Account
-from partitioner.driver.caches import Caches
-from partitioner.driver.dry_run import DryRun
-from partitioner.driver.job import Job
-from partitioner.driver.job_executor import JobExecutor
-from partitioner.driver.kernel_trials import KernelTrials
-from partitioner.driver.pinned import PinnedWatch
-from partitioner.driver.planner import Planner
-from partitioner.driver.precision import Precision
-from partitioner.driver.rehearsal import Rehearsal
+from partitioner.driver.dry_run.recording import DryRun
+from partitioner.driver.dry_run.rehearsal import Rehearsal
+from partitioner.driver.execute import recovery, results
+from partitioner.driver.execute.pinned import PinnedWatch
+from partitioner.driver.job.executor import JobExecutor
+from partitioner.driver.job.process import Job
+from partitioner.driver.plans import budgets
+from partitioner.driver.plans.account import Account
+from partitioner.driver.plans.caches import Caches
+from partitioner.driver.plans.kernel_trials import KernelTrials
+from partitioner.driver.plans.lossy import Precision
+from partitioner.driver.plans.planner import Planner
 from partitioner.options import Options, parse_options
-from partitioner.passes.ir import Phase
-from partitioner.passes.ops import aten, facts
-from partitioner.passes.residency import NEVER
+from partitioner.passes.ir.graph import Phase
+from partitioner.passes.ir.op_info import aten, facts
+from partitioner.passes.schedule.residency import NEVER
 from partitioner.plan import Plan, Stats
-from partitioner.report.parts import Setting, Sync
-from partitioner.runtime import fusion, memory, private
-from partitioner.runtime.buffers import Buffer
-from partitioner.runtime.cpu import CpuDevice
-from partitioner.runtime.cuda import CudaDevice
-from partitioner.runtime.device import Device
+from partitioner.report.parts import Setting, SyncPoint
+from partitioner.runtime import private, system
+from partitioner.runtime.backends.cpu import CpuDevice
+from partitioner.runtime.backends.cuda import CudaDevice
+from partitioner.runtime.backends.device import Device
+from partitioner.runtime.backends.virtual import VirtualDevice
 from partitioner.runtime.errors import BudgetError, UnsupportedError
-from partitioner.runtime.layout import Layout
-from partitioner.runtime.virtual import VirtualDevice
-from partitioner.trace import contents, immediate
+from partitioner.runtime.kernels import fusion
+from partitioner.runtime.memory.buffers import Buffer
+from partitioner.runtime.spec.tensor_layout import TensorLayout
+from partitioner.trace import immediate
 from partitioner.trace.dispatch import RECORD_STREAM, dispatch, tensors_in
-from partitioner.trace.entries import entry_of
-from partitioner.trace.foreign import refuse_tracing
-from partitioner.trace.gates import Gates
 from partitioner.trace.guard import Guard
+from partitioner.trace.hooks.foreign import refuse_tracing
+from partitioner.trace.hooks.modes import Gates
 from partitioner.trace.origins import user_line, users_file
 from partitioner.trace.recorder import Recorder
-from partitioner.trace.storage import Cell, Version
-from partitioner.trace.tensor import Managed, is_delayed, wrap
-from partitioner.trace.turning import become
+from partitioner.trace.tensors import contents
+from partitioner.trace.tensors.entries import entry_of
+from partitioner.trace.tensors.storage import Cell, Version
+from partitioner.trace.tensors.tensor import Managed, is_delayed, wrap
+from partitioner.trace.tensors.turning import become
+
+_LOG = logging.getLogger(__name__)
 
 # A loss computed outside the step holds about this many tensors the size of the model's output.
 LOSS_COPIES = 3
@@ -153,7 +159,7 @@ class Owner:
         """With `keep_open`, an update that comes after the call is planned as part of the same step."""
         if any_in_call():
             return step()  # it is part of the outer step, and of that one's plan
-        with _CALLS, self._lock.deferring(), memory.collector_slowed():
+        with _CALLS, self._lock.deferring(), system.collector_slowed():
             try:
                 self._begin(account, resumed)
                 try:
@@ -166,6 +172,9 @@ class Owner:
                     with private.unrecorded():
                         account.precision.settle()
                 return result
+            except (BudgetError, UnsupportedError) as error:
+                _LOG.info("refused a call: %s", str(error))  # the error itself would keep the step's tensors
+                raise
             finally:
                 self._end(account)
 
@@ -337,7 +346,7 @@ class Owner:
         recorder, stats = self.recorder, account.stats
         self.device.end_call()
         self._refusal = None
-        stats.resident_peak_bytes = memory.peak_resident_bytes()
+        stats.resident_peak_bytes = system.peak_resident_bytes()
         stats.bytes_to_device, stats.bytes_to_host = self.device.bytes_to_device, self.device.bytes_to_host
         notes = [note for key, note in recorder.ownership.notes.items() if key in recorder.parameters]
         notes += self.device.caveats(account.budget)
@@ -405,7 +414,7 @@ class Owner:
         with self._lock.deferring():
             self._run_in_step(needed, **request)
         if len(parts) > before and self.caller is not None:
-            parts[-1] = parts[-1]._replace(syncs=(Sync(user_line()),))
+            parts[-1] = parts[-1]._replace(syncs=(SyncPoint(user_line()),))
 
     def _run_in_step(self, needed: Sequence[Version] = (), **request: Any) -> None:
         if self._refusal is not None:
@@ -417,7 +426,7 @@ class Owner:
             raise
 
     @private.hidden_from_dynamo
-    def read(self, cell: Cell, layout: Layout, may_map: bool = False) -> torch.Tensor:
+    def read(self, cell: Cell, layout: TensorLayout, may_map: bool = False) -> torch.Tensor:
         with self._lock:
             if self._dry is not None:
                 return self._dry.read(self.recorder.lossy.operand(cell, written=False).version, layout)
@@ -438,7 +447,7 @@ class Owner:
         """Every process enters this. Inside it, one that will `keep` them may read these tensors alone."""
         try:
             for cell in dict.fromkeys(t._cell for t in tensors if isinstance(t, Managed) and t._cell.version.spread):
-                data = self.read(cell, Layout.flat(torch.uint8, cell.version.nbytes), may_map=keep)
+                data = self.read(cell, TensorLayout.flat(torch.uint8, cell.version.nbytes), may_map=keep)
                 if keep:
                     self._gathered[cell] = Buffer(data.untyped_storage(), len(data))
             yield
@@ -449,7 +458,7 @@ class Owner:
         return self.recorder.staging and cell.lasting and not cell.version.present
 
     def _whole_copy(self, cell: Cell) -> Cell:
-        whole = wrap(cell, Layout.flat(cell.version.value.dtype, cell.version.nbytes))
+        whole = wrap(cell, TensorLayout.flat(cell.version.value.dtype, cell.version.nbytes))
         with torch.no_grad():
             copy: Cell = self.record(lambda recorder: recorder.record_own(aten.clone.default, whole)._cell)
         return copy

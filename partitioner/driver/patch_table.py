@@ -1,4 +1,4 @@
-"""Everything that we replace in PyTorch and in Python. `trace/patches.py` says when a row applies."""
+"""Everything that we replace in PyTorch and in Python. `trace/hooks/patches.py` says when a row applies."""
 
 from __future__ import annotations
 
@@ -17,24 +17,15 @@ import torch
 from torch.nn import functional
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from partitioner.driver import ambient, probes, savers
+from partitioner.driver import between_calls, probes
+from partitioner.driver.weights import savers
 from partitioner.runtime import private
-from partitioner.trace import (
-    checkpointing,
-    foreign,
-    guard,
-    readers,
-    recurrent,
-    sparse,
-    states,
-    threads,
-    torchscript,
-    updates,
-)
-from partitioner.trace.entries import Entry
-from partitioner.trace.gates import Gates
-from partitioner.trace.patches import Kind, Patch, Table
-from partitioner.trace.tensor import Managed
+from partitioner.trace import guard, sparse
+from partitioner.trace.hooks import checkpointing, foreign, optimizers, readers, recurrent, states, threads, torchscript
+from partitioner.trace.hooks.modes import Gates
+from partitioner.trace.hooks.patches import Kind, Patch, PatchTable
+from partitioner.trace.tensors.entries import StateEntry
+from partitioner.trace.tensors.tensor import Managed
 
 LASTING, IN_CALL, FUNCTION = Kind
 _CHECKPOINTS = "torch.distributed.checkpoint"
@@ -49,15 +40,15 @@ def rows() -> list[Patch]:
     newer_readers = "philox_state" * hasattr(generator, "philox_state")
     return [
         # Our tensors outside a compiled call
-        Patch(LASTING, *private.backward_entry(), ambient.backward),
-        Patch(LASTING, *private.state_dict_entry(), ambient.save_to_state_dict),
-        Patch(LASTING, *private.conversion_entry(), ambient.convert_module),
-        Patch(LASTING, torch.optim.Optimizer, "state_dict", ambient.save_optimizer),
-        Patch(LASTING, torch.optim.Optimizer, "load_state_dict", ambient.load_optimizer),
+        Patch(LASTING, *private.backward_entry(), between_calls.backward),
+        Patch(LASTING, *private.state_dict_entry(), between_calls.save_to_state_dict),
+        Patch(LASTING, *private.conversion_entry(), between_calls.convert_module),
+        Patch(LASTING, torch.optim.Optimizer, "state_dict", between_calls.save_optimizer),
+        Patch(LASTING, torch.optim.Optimizer, "load_state_dict", between_calls.load_optimizer),
         Patch(LASTING, torch.nn.RNNBase, "flatten_parameters", recurrent.flatten_parameters),
-        Patch(LASTING, tensor, "data", ambient.set_data),
-        Patch(LASTING, tensor, "set_", ambient.set_view),
-        Patch(LASTING, torch.nn.Parameter, "__new__", ambient.new_parameter),
+        Patch(LASTING, tensor, "data", between_calls.set_data),
+        Patch(LASTING, tensor, "set_", between_calls.set_view),
+        Patch(LASTING, torch.nn.Parameter, "__new__", between_calls.new_parameter),
         *(Patch(LASTING, *saver, torchscript.save) for saver in private.script_module_savers()),
         Patch(LASTING, torch.ScriptModule, "__deepcopy__", torchscript.copy),
         Patch(LASTING, *private.FREEZE_ENTRY, torchscript.freeze),
@@ -92,8 +83,8 @@ def rows() -> list[Patch]:
         Patch(IN_CALL, torch.nn.Module, "__setattr__", states.set_module_attribute),
         *_rows(IN_CALL, torch.cuda.Event, "record wait", states.cuda_event),
         # Work that we do in another way
-        Patch(IN_CALL, "torch.optim.adam", "adam", updates.adam, updates.ADAM_KNOWS),
-        Patch(IN_CALL, "torch.optim.sgd", "sgd", updates.sgd, updates.SGD_KNOWS),
+        Patch(IN_CALL, "torch.optim.adam", "adam", optimizers.adam, optimizers.ADAM_KNOWS),
+        Patch(IN_CALL, "torch.optim.sgd", "sgd", optimizers.sgd, optimizers.SGD_KNOWS),
         Patch(IN_CALL, *private.checkpoint_generator(), checkpointing.checkpoint, checkpointing.KNOWS),
         Patch(FUNCTION, functional, "embedding_bag", sparse.embedding_bag, sparse.BAG_KNOWS),
         # Other people's kernels and compilers
@@ -114,13 +105,13 @@ def rows() -> list[Patch]:
 @functools.cache
 def install() -> None:
     """When the first device is opened."""
-    Gates.table = Table(rows())
+    Gates.table = PatchTable(rows())
     Gates.table.install_lasting()
-    register_optimizer_step_pre_hook(ambient.before_step)
-    for kind in (Managed, Entry):
-        ForkingPickler.register(kind, ambient.reduce_for_process)
+    register_optimizer_step_pre_hook(between_calls.before_step)
+    for kind in (Managed, StateEntry):
+        ForkingPickler.register(kind, between_calls.reduce_for_process)
     if hasattr(os, "register_at_fork"):
-        os.register_at_fork(before=ambient.before_fork)
+        os.register_at_fork(before=between_calls.before_fork)
 
 
 def install_late() -> None:

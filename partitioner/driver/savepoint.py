@@ -13,9 +13,9 @@ import torch
 
 from partitioner.driver.owner import Owner
 from partitioner.runtime import private
-from partitioner.runtime.buffers import Buffer
-from partitioner.runtime.staging import read_parts, stage_parts
-from partitioner.trace.storage import Cell, Version, Watcher
+from partitioner.runtime.machine.staging import read_parts, stage_parts
+from partitioner.runtime.memory.buffers import Buffer
+from partitioner.trace.tensors.storage import Cell, Version, Watcher
 
 
 class _Savepoint(Watcher):

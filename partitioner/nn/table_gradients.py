@@ -25,7 +25,7 @@ from partitioner.runtime import private
 from partitioner.runtime.errors import UnsupportedError
 from partitioner.runtime.tables import rows
 from partitioner.runtime.tables.rows import Array
-from partitioner.trace.tensor import Managed, read
+from partitioner.trace.tensors.tensor import Managed, read
 
 UNIT = 2.0**-40  # too small to count in a norm
 COPY_MARK = 2.0**-80
@@ -41,7 +41,7 @@ class Gradient(NamedTuple):
     skipped: bool = False  # a loss scaler has skipped a step since
 
 
-class Update(NamedTuple):
+class TableUpdate(NamedTuple):
     """The gradients of one step."""
 
     gradients: tuple[Gradient, ...]
@@ -93,7 +93,7 @@ def values_of(tensor: torch.Tensor) -> Array:
 
 class Waiting:
     open: tuple[Gradient, ...] = ()
-    due: tuple[Update, ...] = ()  # an optimizer that holds the probe has stepped
+    due: tuple[TableUpdate, ...] = ()  # an optimizer that holds the probe has stepped
     by_hand = False  # the user calls the table's `step`, so an optimizer only notes what is due
     asked = False  # `autograd.grad` has given the user something for the probe's gradient
     follows = False  # optimizers' steps are known to be the table's
@@ -144,7 +144,7 @@ class Waiting:
             return
         if table._table.shared:
             raise UnsupportedError("a table that processes share cannot be clipped by value. Use clip_grad_norm_.")
-        update = Update(self.open, self.probe.grad)
+        update = TableUpdate(self.open, self.probe.grad)
         weighed = [pair for pair in zip(update.gradients, update.factors(), strict=True) if pair[1]]
         keys, values = joined(weighed, table.embedding_dim)
         keys, places = rows.distinct(keys)
@@ -171,9 +171,9 @@ class Waiting:
             owner.record(lambda recorder: recorder.journal.add(undo))
         self.probe.grad = grad
 
-    def take(self) -> Update:
+    def take(self) -> TableUpdate:
         """The gradients that no optimizer has stepped for."""
-        update = Update(self.open, self.probe.grad)
+        update = TableUpdate(self.open, self.probe.grad)
         self.become(open=(), asked=False)
         self._set_probed(None)
         return update

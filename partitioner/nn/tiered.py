@@ -20,12 +20,12 @@ from partitioner.driver import patch_table, probes
 from partitioner.driver.owner import calling_owner
 from partitioner.layouts import Layout
 from partitioner.nn.checks import number, whole_number
-from partitioner.nn.table_gradients import Gradient, Rows, Update, Waiting, joined, on_trial, values_of
+from partitioner.nn.table_gradients import Gradient, Rows, TableUpdate, Waiting, joined, on_trial, values_of
 from partitioner.options import parse_budget, parse_directory
-from partitioner.runtime import memory
+from partitioner.runtime import system
 from partitioner.runtime.errors import UnsupportedError
 from partitioner.runtime.tables.rows import OPTIMIZERS, Array, Rates, Spec, distinct
-from partitioner.trace.tensor import Managed
+from partitioner.trace.tensors.tensor import Managed
 
 if TYPE_CHECKING:
     from partitioner.runtime.tables.table import Table
@@ -51,6 +51,7 @@ class TieredEmbeddingBag(torch.nn.Module):
     betas: tuple[float, float]
     eps: float
     probe: torch.nn.Parameter
+    _dtype: torch.dtype
     _lookups: int
     _distinct: int
     _waiting: Waiting
@@ -83,7 +84,7 @@ class TieredEmbeddingBag(torch.nn.Module):
         self.lr, self.betas, self.eps = lr, betas, eps
         self._rates()
         scale = embedding_dim**-0.5 if init_scale is None else number("init_scale", init_scale)
-        ram = parse_budget(ram_budget, "ram_budget").resolve(memory.system_bytes()[0]) or memory.share_bytes()
+        ram = parse_budget(ram_budget, "ram_budget").resolve(system.system_bytes()[0]) or system.share_bytes()
         spec, tables = Spec(self.embedding_dim, optimizer, int(seed), scale), _tables()
         spreads = layout is not None and layout._mesh().world + layout.servers > 1
         line = tables.jobs_line(layout.servers) if layout and spreads else tables.own_line()
@@ -150,7 +151,7 @@ class TieredEmbeddingBag(torch.nn.Module):
         given, waiting = None if grad_scale is None else number("grad_scale", float(grad_scale)), self._waiting
         probes.note_step()
         rates, weighed = self._rates(), []
-        for update in (*waiting.due, Update(waiting.open, self.probe.grad)):
+        for update in (*waiting.due, TableUpdate(waiting.open, self.probe.grad)):
             for gradient, factor in zip(update.gradients, update.factors(strict=given is None), strict=True):
                 if not gradient.skipped and (factor or gradient.passed):
                     weighed.append((gradient, (factor or 1.0) if given is None else given))
@@ -169,7 +170,7 @@ class TieredEmbeddingBag(torch.nn.Module):
             self._update(weighed, rates._replace(lr=rates.lr * update.schedule), rest)
             waiting.become(due=rest, follows=True)
 
-    def _update(self, weighed: list[tuple[Gradient, float]], rates: Rates, rest: tuple[Update, ...] = ()) -> bool:
+    def _update(self, weighed: list[tuple[Gradient, float]], rates: Rates, rest: tuple[TableUpdate, ...] = ()) -> bool:
         """False in a trial, which changes nothing."""
         if on_trial():
             return False
@@ -200,11 +201,6 @@ class TieredEmbeddingBag(torch.nn.Module):
             raise ValueError("eps must be more than 0, or a row with no gradient would become NaN.")
         first, second = (number("betas", beta, below=1) for beta in self.betas)
         return Rates(number("lr", self.lr), first, second, float(self.eps))
-
-    def rows(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """The keys of the rows that have been updated, in order, and a copy of their weights."""
-        entry = saved_tables.read_whole(saved_tables.entry_from(self.get_extra_state()))
-        return entry["keys"], entry["rows"][:, : self.embedding_dim]
 
     def get_extra_state(self) -> torch.Tensor:
         self._catch_up()

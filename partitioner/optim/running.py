@@ -7,13 +7,13 @@ from collections.abc import Sequence
 
 import torch
 
-from partitioner.passes.precision import CODED_DTYPES
+from partitioner.passes.solver.lossy import CODED_DTYPES
 from partitioner.runtime import private
 from partitioner.runtime.kernels import updates_cpu
 from partitioner.runtime.kernels.updates import Update, together, twin
 from partitioner.runtime.workers import Job
-from partitioner.trace.tensor import Managed
-from partitioner.trace.updates import record_updates
+from partitioner.trace.hooks.optimizers import record_updates
+from partitioner.trace.tensors.tensor import Managed
 
 
 def run(updates: Sequence[Update]) -> None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from partitioner.passes.precision import CODED_DTYPES
+from partitioner.passes.solver.lossy import CODED_DTYPES
 from partitioner.runtime.kernels.books import Book
 from partitioner.runtime.kernels.coded import FULL_STATE, MIN_CODED_NUMEL, Coding, block_of, decode_twin, encode_twin
 from partitioner.runtime.kernels.updates import BOOKS

@@ -8,13 +8,13 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from partitioner.passes import simulate
-from partitioner.passes.cost import Costs
-from partitioner.passes.instructions import ROUTES, Action, Move, Tier
-from partitioner.passes.ir import TEMPORARY, Op, Phase
-from partitioner.passes.ops import CAST
-from partitioner.passes.recompute import Step
-from partitioner.passes.split import FRAMES
+from partitioner.passes.cost.model import Costs
+from partitioner.passes.ir.graph import TEMPORARY, Op, Phase
+from partitioner.passes.ir.op_info import CAST
+from partitioner.passes.ir.program import Step
+from partitioner.passes.schedule import simulate
+from partitioner.passes.schedule.instructions import ROUTES, Action, Move, Tier
+from partitioner.passes.tiling.apply import FRAMES
 from partitioner.report import decisions
 from partitioner.report.data import (
     FORMAT,
@@ -35,9 +35,9 @@ from partitioner.report.data import (
 from partitioner.report.decisions import Life
 from partitioner.report.parts import Part, Setting
 from partitioner.runtime.errors import format_bytes, format_seconds
-from partitioner.runtime.events import Queue
 from partitioner.runtime.kernels.packing import decode, quantize
 from partitioner.runtime.kernels.updates import FIRST, GRAD, SECOND, SHOWN, THIRD
+from partitioner.runtime.spec.queues import Queue
 
 SMALL_BYTES = 1024  # a scalar such as the clip scale belongs to no module
 _TIMED = re.compile(

@@ -10,10 +10,10 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from partitioner.passes.cost import Costs
-from partitioner.passes.instructions import Action
-from partitioner.passes.ir import Op, Phase, Value, value_name
-from partitioner.passes.ops import CAST
+from partitioner.passes.cost.model import Costs
+from partitioner.passes.ir.graph import Op, Phase, Value, value_name
+from partitioner.passes.ir.op_info import CAST
+from partitioner.passes.schedule.instructions import Action
 from partitioner.report.data import Tensor
 from partitioner.runtime.errors import format_bytes, format_seconds
 

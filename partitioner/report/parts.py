@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from partitioner.passes.hardware import Hardware
-from partitioner.passes.pipeline import Compiled
-from partitioner.runtime.device import Stamp
+from partitioner.passes.compile import Compiled
+from partitioner.passes.cost.hardware import Hardware
+from partitioner.runtime.backends.device import Stamp
 
 
-class Sync(NamedTuple):
+class SyncPoint(NamedTuple):
     line: str
     before_op: int | None = None  # None if it is what ends its schedule
 
@@ -23,7 +23,7 @@ class Part(NamedTuple):
     other_host_bytes: int
     unit: int = -1  # the parts of one micro-batch share their values' names
     recorded: int = 0  # ops that Python recorded for it, views included
-    syncs: tuple[Sync, ...] = ()
+    syncs: tuple[SyncPoint, ...] = ()
     repeats: int = 1
     stamps: Sequence[tuple[Stamp, Stamp]] | None = None
     other_disk_bytes: int = 0  # what the host has no room for meanwhile. Only a dry run has it.

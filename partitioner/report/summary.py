@@ -5,21 +5,21 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
-from partitioner.passes.cost import sent_bytes
-from partitioner.passes.instructions import ROUTES, Action, Move
-from partitioner.passes.ir import Phase
-from partitioner.passes.ops import CAST
-from partitioner.passes.precision import ACTIVATIONS8
-from partitioner.passes.tiles import open_windows
+from partitioner.passes.cost.model import sent_bytes
+from partitioner.passes.ir.graph import Phase
+from partitioner.passes.ir.op_info import CAST
+from partitioner.passes.schedule.instructions import ROUTES, Action, Move
+from partitioner.passes.solver.lossy import ACTIVATIONS8
+from partitioner.passes.tiling.single_op import open_windows
 from partitioner.report.data import Summary
 from partitioner.report.parts import Part, Setting
 from partitioner.runtime.errors import format_bytes, format_seconds
-from partitioner.runtime.fusion import fused
 from partitioner.runtime.kernels.collectives import STARTS
+from partitioner.runtime.kernels.fusion import fused
 from partitioner.runtime.kernels.packing import quantize
 from partitioner.runtime.kernels.pieces import label_weight
 from partitioner.runtime.kernels.updates import adam, sgd
-from partitioner.runtime.mesh import DIGITS
+from partitioner.runtime.spec.mesh import DIGITS
 
 NAMES_SHOWN = 3
 

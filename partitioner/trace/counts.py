@@ -6,13 +6,13 @@ import weakref
 
 import torch
 
-from partitioner.passes.ops import aten
+from partitioner.passes.ir.op_info import aten
 from partitioner.runtime import private
 from partitioner.trace.journal import Journal
-from partitioner.trace.ownership import Ownership
-from partitioner.trace.storage import Version
 from partitioner.trace.tape import Tape
-from partitioner.trace.tensor import Managed
+from partitioner.trace.tensors.ownership import Ownership
+from partitioner.trace.tensors.storage import Version
+from partitioner.trace.tensors.tensor import Managed
 
 
 class Counts:

@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
-from partitioner.passes.ops import CAST, Facts, aten, facts, written_tensors
+from partitioner.passes.ir.op_info import CAST, Facts, aten, facts, written_tensors
 from partitioner.runtime import private
 from partitioner.runtime.errors import UnsupportedError
-from partitioner.runtime.layout import Layout
+from partitioner.runtime.spec.tensor_layout import TensorLayout
 from partitioner.trace import immediate, sparse
 from partitioner.trace.origins import user_line
 from partitioner.trace.recorder import Recorder
 from partitioner.trace.shapes import Resized, flatten, map_leaves, meta_tensor
-from partitioner.trace.tensor import Managed, is_whole, read, repoint, wrap
+from partitioner.trace.tensors.tensor import Managed, is_whole, read, repoint, wrap
 
 _STAND_INS = {aten._efficientzerotensor.default: aten.zeros.default}  # that one returns no memory
 RECORD_STREAM = aten.record_stream.default
@@ -124,7 +124,7 @@ def _sizing_its_state(recorder: Recorder, op: Any, known: Facts, args: tuple[Any
     )
     for tensor in ours:
         if tensor.shape != plain[id(tensor)].shape:
-            _resize(recorder, tensor, Layout.of(plain[id(tensor)]))
+            _resize(recorder, tensor, TensorLayout.of(plain[id(tensor)]))
         dispatch(recorder, aten.copy_.default, (tensor, plain[id(tensor)]), {})
     originals = {id(plain[id(tensor)]): tensor for tensor in ours}
     return map_leaves(lambda leaf: originals.get(id(leaf), leaf), result)
@@ -162,7 +162,7 @@ def _unusual(
     if not here and not lands_here:
         return immediate.as_written(recorder, op, known, args, kwargs)
     if known.like and not lands_here:
-        return op(meta_tensor(Layout.of(args[0])), *args[1:], **kwargs)
+        return op(meta_tensor(TensorLayout.of(args[0])), *args[1:], **kwargs)
     if any(t.layout is not torch.strided or t.is_nested for t in tensors) or kwargs.get("layout") not in (
         None,
         torch.strided,
@@ -210,7 +210,7 @@ def view(recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs: dict[str, A
     if torch.is_inference_mode_enabled() != base.is_inference():  # a view is of its base's kind
         with torch.inference_mode(base.is_inference()):
             return map_leaves(lambda layout: wrap(cell, layout), layouts)
-    return wrap(cell, layouts) if type(layouts) is Layout else map_leaves(lambda one: wrap(cell, one), layouts)
+    return wrap(cell, layouts) if type(layouts) is TensorLayout else map_leaves(lambda one: wrap(cell, one), layouts)
 
 
 def _reshape_in_place(recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -233,13 +233,13 @@ def _reshape_in_place(recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs
         recorder.keeper.rebind(tensor, source)
     else:
         with private.unrecorded():
-            rest = [meta_tensor(Layout.of(arg)) if isinstance(arg, torch.Tensor) else arg for arg in args[1:]]
-            layout = Layout.of(op(meta_tensor(tensor._layout), *rest, **kwargs))
+            rest = [meta_tensor(TensorLayout.of(arg)) if isinstance(arg, torch.Tensor) else arg for arg in args[1:]]
+            layout = TensorLayout.of(op(meta_tensor(tensor._layout), *rest, **kwargs))
         _resize(recorder, tensor, layout)
     return tensor
 
 
-def _resize(recorder: Recorder, tensor: torch.Tensor, layout: Layout) -> None:
+def _resize(recorder: Recorder, tensor: torch.Tensor, layout: TensorLayout) -> None:
     """Give a tensor another layout, and a larger storage if that needs one."""
     if not isinstance(tensor, Managed):
         if tuple(tensor.shape) != layout.shape:
@@ -248,7 +248,7 @@ def _resize(recorder: Recorder, tensor: torch.Tensor, layout: Layout) -> None:
     cell = tensor._cell
     if cell.loan is None and layout.end_bytes > cell.version.value.exact.nbytes:
         recorder.lossy.make_exact(cell)
-        old = Layout.flat(layout.dtype, cell.version.nbytes)
+        old = TensorLayout.flat(layout.dtype, cell.version.nbytes)
         size = [layout.end_bytes // layout.dtype.itemsize]
         grown = dispatch(recorder, aten.empty.memory_format, (size,), {"dtype": layout.dtype, "device": tensor.device})
         if old.numel:

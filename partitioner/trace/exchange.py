@@ -10,10 +10,10 @@ import torch
 
 from partitioner.runtime.errors import PeerError, UnsupportedError
 from partitioner.runtime.kernels.experts import Table, from_experts, owner_of_expert, to_experts
-from partitioner.runtime.mesh import Channel
+from partitioner.runtime.spec.mesh import Channel
 from partitioner.trace.origins import user_line
-from partitioner.trace.storage import Cell, Keeper
-from partitioner.trace.tensor import Managed
+from partitioner.trace.tensors.storage import Cell, Keeper
+from partitioner.trace.tensors.tensor import Managed
 
 
 class Exchange:

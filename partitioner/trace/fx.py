@@ -1,4 +1,4 @@
-"""Records as a `torch.fx.Graph`, in the form that `passes/lower.py` describes."""
+"""Records as a `torch.fx.Graph`, in the form that `passes/ir/from_fx.py` describes."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from typing import Any
 
 import torch.fx
 
-from partitioner.passes import lower
-from partitioner.passes.ir import Value, map_refs, value_name
+from partitioner.passes.ir import from_fx
+from partitioner.passes.ir.graph import Value, map_refs, value_name
 from partitioner.trace.tape import Record
 
 
@@ -41,7 +41,7 @@ def to_fx(recording: Recording) -> torch.fx.Graph:
         return graph.create_node("call_function", target, args, kwargs, name)
 
     def view(record: Record, ref: Any) -> torch.fx.Node:
-        node = call(lower.view, (storages[record.names[ref.value]], ref.layout), "view")
+        node = call(from_fx.view, (storages[record.names[ref.value]], ref.layout), "view")
         node.meta["layout"] = ref.layout
         return node
 
@@ -73,10 +73,10 @@ def to_fx(recording: Recording) -> torch.fx.Graph:
         for i, result in enumerate(signature.results):
             if result is not None:
                 name = next(names)
-                define(name, call(lower.result, (node, i), value_name(name)), module)
+                define(name, call(from_fx.result, (node, i), value_name(name)), module)
                 storages[name].meta["layout"] = result.layout
         for i, name in zip(record.written, names, strict=True):
-            define(name, call(lower.written, (node, storages[record.names[i]]), value_name(name)), module)
+            define(name, call(from_fx.written, (node, storages[record.names[i]]), value_name(name)), module)
     ends = recording.live, recording.needed, recording.deliver
     graph.output(tuple([storages[name] for name in sorted(names)] for names in ends))
     return graph

@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
-from partitioner.passes.ir import Value
-from partitioner.passes.ops import Facts, written_tensors
+from partitioner.passes.ir.graph import Value
+from partitioner.passes.ir.op_info import Facts, written_tensors
 from partitioner.runtime import private
-from partitioner.runtime.layout import Layout, rounded
-from partitioner.runtime.machine import Machine
+from partitioner.runtime.machine.machine import Machine
+from partitioner.runtime.spec.tensor_layout import TensorLayout, rounded
 from partitioner.trace.recorder import Recorder
 from partitioner.trace.shapes import flatten, map_leaves
-from partitioner.trace.storage import Cell, Version
-from partitioner.trace.tensor import Managed, read, wrap
+from partitioner.trace.tensors.storage import Cell, Version
+from partitioner.trace.tensors.tensor import Managed, read, wrap
 
 
 def settled(recorder: Recorder, tensor: torch.Tensor) -> torch.Tensor:
@@ -90,7 +90,7 @@ def on_device(
         keeper.finish_all()
     if facts.random:
         _before_draw(recorder, (*args, *kwargs.values()), recorder.stream.generator)
-    cells: dict[int, tuple[Cell, Layout]] = {}
+    cells: dict[int, tuple[Cell, TensorLayout]] = {}
     for tensor in private.tree_tensors((args, kwargs)):
         if isinstance(tensor, Managed):
             cells[id(tensor)] = tensor._cell, tensor._layout
@@ -167,7 +167,7 @@ def _take(recorder: Recorder, results: Any) -> Any:
         cell.version.device = device.take(storage, storage.nbytes())
         device.note(cell.version)
         recorder.cells.append(cell.version.cell)
-        return wrap(cell, Layout.of(leaf))
+        return wrap(cell, TensorLayout.of(leaf))
 
     results = map_leaves(unshared, results)
     sizes = (rounded(private.storage(leaf).nbytes()) for leaf in flatten(results) if is_ours(leaf))

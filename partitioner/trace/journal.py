@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from partitioner.trace.storage import Cell, Version
 from partitioner.trace.tape import Tape
-from partitioner.trace.tensor import Managed, wrap
-from partitioner.trace.turning import become
+from partitioner.trace.tensors.storage import Cell, Version
+from partitioner.trace.tensors.tensor import Managed, wrap
+from partitioner.trace.tensors.turning import become
 
 Reverted = Mapping[Version, Version]  # each cancelled write's result, to what it would have overwritten
 

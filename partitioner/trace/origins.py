@@ -18,7 +18,7 @@ Origin = tuple[str, str]  # (module, "file.py:12")
 _HERE = os.path.dirname(os.path.dirname(__file__))
 _OURS = tuple(
     os.path.join(_HERE, part)
-    for part in ("trace", "driver", "runtime", "optim", "nn", "api.py", "steps.py", "module_calls.py", "trainers.py")
+    for part in ("trace", "driver", "runtime", "optim", "nn", "api.py", "steps.py", "module_calls.py", "integrations")
 )
 _LIBRARY = (os.path.dirname(torch.__file__) + os.sep, *_OURS)
 

@@ -26,7 +26,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from partitioner.trace.tensor import Managed
+from partitioner.trace.tensors.tensor import Managed
 
 MAX_REFERENCES = 20_000
 MAX_ARRAY_BYTES = 1 << 20

@@ -9,29 +9,29 @@ from typing import Any
 
 import torch
 
-from partitioner.passes.ir import Input, Phase, Ref
-from partitioner.passes.ops import RUNNING_STATISTICS, TRAINING, Facts, facts
+from partitioner.passes.ir.graph import Input, Phase, Ref
+from partitioner.passes.ir.op_info import RUNNING_STATISTICS, TRAINING, Facts, facts
 from partitioner.runtime import private
-from partitioner.runtime.draws import Draw
 from partitioner.runtime.kernels.books import Book
 from partitioner.runtime.kernels.raw import Launch
 from partitioner.runtime.kernels.updates import AdamStep, SgdStep
-from partitioner.runtime.layout import Layout
-from partitioner.runtime.machine import HERE, ShapeOf
+from partitioner.runtime.spec.arguments import HERE, ShapeOf
+from partitioner.runtime.spec.draws import Draw
+from partitioner.runtime.spec.tensor_layout import TensorLayout
 from partitioner.trace.counts import Counts
 from partitioner.trace.exchange import Exchange
 from partitioner.trace.generators import Stream
 from partitioner.trace.journal import Journal
-from partitioner.trace.lossy import Lossy
-from partitioner.trace.mirrors import Mirrors
 from partitioner.trace.origins import Origins
-from partitioner.trace.ownership import Ownership
-from partitioner.trace.regions import Region
+from partitioner.trace.regions import CheckpointRegion
 from partitioner.trace.replicas import Replicas
 from partitioner.trace.shapes import Result, Same, Shapes, Signature, map_leaves
-from partitioner.trace.storage import Cell, Keeper, Version, Watcher
 from partitioner.trace.tape import Record, Staged, Tape, Unit
-from partitioner.trace.tensor import Managed, on_host, wrap
+from partitioner.trace.tensors.lossy import Lossy
+from partitioner.trace.tensors.mirrors import Mirrors
+from partitioner.trace.tensors.ownership import Ownership
+from partitioner.trace.tensors.storage import Cell, Keeper, Version, Watcher
+from partitioner.trace.tensors.tensor import Managed, on_host, wrap
 
 # Past either limit the tape runs, so that a step that never syncs cannot fill host memory with it.
 MAX_UNIT_OPS = 100_000
@@ -41,7 +41,7 @@ _NUMBERS = (int, float, bool, complex, AdamStep, SgdStep, Book, Launch)
 _CONSTANTS = frozenset([int, float, bool, str, type(None), torch.dtype, torch.memory_format])
 
 
-class Call:
+class OpCall:
     """An op's arguments, taken apart into what keys a plan and what is data."""
 
     __slots__ = ("args", "cells", "inputs", "key", "kwargs", "own", "tensors", "written")
@@ -75,7 +75,7 @@ class Recorder:
         self.updating: torch.optim.Optimizer | None = None  # the one whose step is running
         self.handed_over = False  # its delayed weights have had their last update
         self.copied_bytes = 0
-        self.regions: list[Region] = []  # the checkpointed functions that are running
+        self.regions: list[CheckpointRegion] = []  # the checkpointed functions that are running
         self.torn = False  # an update has begun, and neither the call's end nor the next forward pass has come
         self.stepped = False  # an optimizer has, since the last forward pass began
         self.kernels_of = self.device.native.type  # a dry run may be for another kind of device
@@ -145,7 +145,7 @@ class Recorder:
         """
         if not facts.usual or (kwargs and "device" in kwargs):
             return NotImplemented
-        call, keeper = Call(False), self.keeper
+        call, keeper = OpCall(False), self.keeper
         key, cells, written = call.key, call.cells, facts.written
         named = zip(facts.arguments, args)  # noqa: B905 (naming `strict` takes a slow path, once per op)
         for name, arg in [*named, *kwargs.items()] if kwargs else named:
@@ -171,14 +171,14 @@ class Recorder:
         self.tape.units[-1].seen += 1
         return self.record(signature, facts, call, args, kwargs or {})
 
-    def take_apart(self, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any], own: bool = False) -> Call:
-        call = Call(own)
+    def take_apart(self, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any], own: bool = False) -> OpCall:
+        call = OpCall(own)
         written = facts.written
         if facts.batch_norm and args[TRAINING]:
             written = frozenset(facts.arguments[i] for i in RUNNING_STATISTICS)
         scalars, take = facts.scalars, self._take
         if facts.like:  # only its shape matters, so nothing need be computed or fetched
-            shape = ShapeOf(Layout.of(args[0])._replace(offset=0, conj=False, neg=False))
+            shape = ShapeOf(TensorLayout.of(args[0])._replace(offset=0, conj=False, neg=False))
             args, kwargs = (shape, *args[1:]), {**kwargs, "device": HERE}
         elif "device" in kwargs:
             kwargs = {**kwargs, "device": HERE}
@@ -193,7 +193,7 @@ class Recorder:
             call.kwargs[name] = take(call, arg, name in written, name in scalars)
         return call
 
-    def _take(self, call: Call, arg: Any, written: bool, free: bool) -> Any:
+    def _take(self, call: OpCall, arg: Any, written: bool, free: bool) -> Any:
         kind = type(arg)
         if isinstance(arg, Managed):
             cell, layout = arg._cell, arg._layout
@@ -210,7 +210,7 @@ class Recorder:
             native = ownership.native(arg)
             if not written and ((lent := ownership.lent_cell(arg)) is None or lent.shared_with_numpy):
                 if arg.dim() == 0 or arg.device != self.device.reported:
-                    return self._input(call, native.detach().clone(), (Layout.of(arg)[:3], arg.device))
+                    return self._input(call, native.detach().clone(), (TensorLayout.of(arg)[:3], arg.device))
                 if native.is_cpu and not private.storage(native).resizable():
                     # numpy, or another process, could overwrite this memory before the op runs.
                     return self._take(call, self.copy_in(native), written, free)
@@ -228,7 +228,7 @@ class Recorder:
         return Ref(len(call.cells) - 1, layout)
 
     @staticmethod
-    def _input(call: Call, value: Any, key: Any) -> Input:
+    def _input(call: OpCall, value: Any, key: Any) -> Input:
         call.key.append(key)
         call.inputs.append(value)
         return Input(len(call.inputs) - 1)
@@ -241,14 +241,14 @@ class Recorder:
         self.cells.append(tensor._cell.version.cell)
         return tensor
 
-    def signature(self, target: Any, facts: Facts, call: Call) -> Signature | None:
+    def signature(self, target: Any, facts: Facts, call: OpCall) -> Signature | None:
         flags = private.current_flags()
         key = id(target), flags, *call.key
         known = self.shapes.known.get(key)
         return known or self.shapes.learn(key, target, call.args, call.kwargs, flags, call.inputs, facts.returned)
 
     def record(
-        self, signature: Signature, facts: Facts, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, signature: Signature, facts: Facts, call: OpCall, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         backward = private.in_backward()
         unit = self._unit(call, backward)
@@ -333,7 +333,7 @@ class Recorder:
             self.keeper.refresh_viewed()
 
     def _draw(
-        self, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any], call: Call
+        self, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any], call: OpCall
     ) -> tuple[Draw | None, Callable[[], object] | None]:
         """With how to undo it."""
         if facts.dropout is not None:
@@ -344,7 +344,7 @@ class Recorder:
         undo = self.before_draw(generator)
         return self.stream.draw() if self.stream.owns(generator) else Draw(generator, None), undo
 
-    def _unit(self, call: Call, backward: bool) -> Unit:
+    def _unit(self, call: OpCall, backward: bool) -> Unit:
         """The micro-batch that an op belongs to.
 
         After backward, the next one starts when gradients are on and an op uses a weight, or nothing of

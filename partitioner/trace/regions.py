@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from partitioner.trace.reach import Reach
-from partitioner.trace.storage import Cell, Version
+from partitioner.trace.tensors.storage import Cell, Version
 
 
-class Region:
+class CheckpointRegion:
     def __init__(self, draws_repeat: bool, *roots: Any) -> None:
         """`draws_repeat` says whether the default generator is rewound for a second run."""
         self.repeatable, self._draws_repeat = True, draws_repeat

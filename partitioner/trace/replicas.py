@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from partitioner.passes.ops import aten
+from partitioner.passes.ir.op_info import aten
 from partitioner.runtime import private
 from partitioner.runtime.errors import UnsupportedError
 from partitioner.runtime.kernels.collectives import mark
 from partitioner.trace.origins import user_line
-from partitioner.trace.storage import Keeper
-from partitioner.trace.tensor import Managed, is_whole
+from partitioner.trace.tensors.storage import Keeper
+from partitioner.trace.tensors.tensor import Managed, is_whole
 
 
 def nodes_behind(roots: Iterable[Any]) -> Iterator[Any]:

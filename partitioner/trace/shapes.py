@@ -9,15 +9,15 @@ from typing import Any
 
 import torch
 
-from partitioner.passes.ir import Input, Ref, Value
-from partitioner.passes.ops import facts
+from partitioner.passes.ir.graph import Input, Ref, Value
+from partitioner.passes.ir.op_info import facts
 from partitioner.runtime import private
 from partitioner.runtime.errors import UnsupportedError
 from partitioner.runtime.kernels.raw import raw_kernel
-from partitioner.runtime.layout import Layout
-from partitioner.runtime.machine import HERE, ShapeOf
+from partitioner.runtime.spec.arguments import HERE, ShapeOf
+from partitioner.runtime.spec.tensor_layout import TensorLayout
 from partitioner.trace.origins import user_line
-from partitioner.trace.strides import Call, Order, Strides, in_order, order_of
+from partitioner.trace.strides import Order, Strides, TrialCall, in_order, order_of
 
 MAX_SIGNATURES = 100_000
 _FAKE_LOG = logging.getLogger("torch._subclasses.fake_tensor")
@@ -25,7 +25,7 @@ _FAKE_LOG = logging.getLogger("torch._subclasses.fake_tensor")
 
 @dataclass(frozen=True, slots=True)
 class Result:
-    layout: Layout
+    layout: TensorLayout
     value: Value
 
 
@@ -59,7 +59,7 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     return function(tree)
 
 
-def meta_tensor(layout: Layout) -> torch.Tensor:
+def meta_tensor(layout: TensorLayout) -> torch.Tensor:
     storage = torch.empty(max(layout.offset, 0) + layout.span, dtype=layout.dtype, device="meta")
     return private.set_view_bits(storage.as_strided(layout.shape, layout.stride, max(layout.offset, 0)), layout)
 
@@ -81,7 +81,7 @@ class Shapes:
         self.known.clear()
         self._views.clear()
 
-    def view(self, op: Any, layout: Layout, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def view(self, op: Any, layout: TensorLayout, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The layout, or layouts, of a view."""
         key: Hashable = id(op), layout
         if args or kwargs:
@@ -99,7 +99,7 @@ class Shapes:
                 base = meta_tensor(layout)
                 if op is torch.ops.aten.as_strided.default:  # it may reach past the view that it is given
                     base.untyped_storage().resize_(1 << 60)
-                found = self._views[key] = map_leaves(Layout.of, op(base, *args, **kwargs))
+                found = self._views[key] = map_leaves(TensorLayout.of, op(base, *args, **kwargs))
         return found
 
     def learn(
@@ -118,9 +118,9 @@ class Shapes:
         if target is raw_kernel:
             self.known[key] = Signature(target, args, kwargs, flags, None, (None,), hash(target))
             return self.known[key]
-        call = Call(target, args, kwargs)
+        call = TrialCall(target, args, kwargs)
 
-        def predict(small: Call) -> list[Layout | None]:
+        def predict(small: TrialCall) -> list[TensorLayout | None]:
             return _layouts(self._predict(small, inputs, returned))
 
         logged, _FAKE_LOG.disabled = _FAKE_LOG.disabled, True  # it logs each error that it raises
@@ -142,15 +142,15 @@ class Shapes:
         self.known[key] = Signature(target, args, kwargs, flags, returns, _results(returns), structure)
         return self.known[key]
 
-    def _predict(self, call: Call, inputs: list[Any], returned: tuple[str | None, ...]) -> Any:
-        operands: list[tuple[torch.Tensor, Layout]] = []
+    def _predict(self, call: TrialCall, inputs: list[Any], returned: tuple[str | None, ...]) -> Any:
+        operands: list[tuple[torch.Tensor, TensorLayout]] = []
 
         def fake(item: Any) -> Any:
             if type(item) is Input:
                 item = inputs[item.position]
                 if not isinstance(item, torch.Tensor):
                     return item
-                return private.fake_tensor(self._mode, meta_tensor(Layout.of(item)), item.device)
+                return private.fake_tensor(self._mode, meta_tensor(TensorLayout.of(item)), item.device)
             if type(item) in (Ref, ShapeOf):
                 operands.append((private.fake_tensor(self._mode, meta_tensor(item.layout), self._native), item.layout))
                 return operands[-1][0]
@@ -164,14 +164,14 @@ class Shapes:
         with self._mode:
             returns = _describe(_real_dtypes(target, args, (facts(target).fake or target)(*args, **kwargs)), returned)
         if any(tuple(tensor.shape) != layout.shape for tensor, layout in operands):
-            raise Resized([Layout.of(tensor) for tensor, _ in operands])
+            raise Resized([TensorLayout.of(tensor) for tensor, _ in operands])
         return returns
 
-    def correct(self, wrong: Signature, position: int, real: Layout) -> None:
+    def correct(self, wrong: Signature, position: int, real: TensorLayout) -> None:
         """Remember the strides that the real kernel gave, so that later calls see eager's, at any size."""
         if wrong.results[position] is None or not real.dense:
             return
-        self._strides.correct(Call(wrong.target, wrong.args, wrong.kwargs), wrong.flags, position, real)
+        self._strides.correct(TrialCall(wrong.target, wrong.args, wrong.kwargs), wrong.flags, position, real)
         returns = _reordered(wrong.returns, position, order_of(real))
         right = replace(wrong, returns=returns, results=_results(returns))
         self.known.update({key: right for key, signature in self.known.items() if signature is wrong})
@@ -181,7 +181,7 @@ def _results(returns: Any) -> tuple[Result | None, ...]:
     return tuple(leaf if type(leaf) is Result else None for leaf in flatten(returns))
 
 
-def _layouts(returns: Any) -> list[Layout | None]:
+def _layouts(returns: Any) -> list[TensorLayout | None]:
     return [result.layout if result else None for result in _results(returns)]
 
 
@@ -195,7 +195,7 @@ def _reordered(returns: Any, position: int, order: Order) -> Any:
 class Resized(Exception):
     """An op gave an `out=` argument another shape."""
 
-    def __init__(self, layouts: list[Layout]) -> None:
+    def __init__(self, layouts: list[TensorLayout]) -> None:
         self.layouts = layouts
 
 
@@ -216,7 +216,7 @@ def _describe(returns: Any, returned: tuple[str | None, ...]) -> Any:
             return leaf
         if leaf.layout is not torch.strided or leaf.is_quantized or leaf.is_nested:
             raise NotImplementedError("only strided results can be planned")
-        layout = Layout.of(leaf)
+        layout = TensorLayout.of(leaf)
         nbytes = layout.end_bytes
         return Result(layout, Value(nbytes, layout.dtype))
 

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from partitioner.passes.ops import ACCUMULATE, LOOKUP, aten
+from partitioner.passes.ir.op_info import ACCUMULATE, LOOKUP, aten
 from partitioner.runtime import private
 from partitioner.runtime.kernels.pieces import add_rows
 from partitioner.trace.recorder import Recorder
-from partitioner.trace.tensor import Managed
+from partitioner.trace.tensors.tensor import Managed
 
 BAG_KNOWS = frozenset([
     "input", "weight", "offsets", "max_norm", "norm_type", "scale_grad_by_freq", "mode", "sparse", "per_sample_weights",

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from partitioner.passes.ir import Input, Ref
-from partitioner.passes.ops import facts
+from partitioner.passes.ir.graph import Input, Ref
+from partitioner.passes.ir.op_info import facts
 from partitioner.runtime import private
-from partitioner.runtime.layout import Layout
-from partitioner.runtime.machine import HERE, ShapeOf
+from partitioner.runtime.spec.arguments import HERE, ShapeOf
+from partitioner.runtime.spec.tensor_layout import TensorLayout
 
 SMALL_SIZE = 4  # a dimension no longer than this stays as it is
 SHORTER_SIZES = 2, 8  # what a longer one becomes: the first that the op accepts
@@ -27,7 +27,7 @@ MAX_PATTERNS = 100_000
 Order = tuple[int, ...]  # dimensions, from the outermost in memory
 
 
-class Call(NamedTuple):
+class TrialCall(NamedTuple):
     """A tensor among the arguments is a `Ref` or a `ShapeOf`."""
 
     target: Any
@@ -39,24 +39,24 @@ class Call(NamedTuple):
             yield from arg if type(arg) is list else [arg]
 
     @property
-    def layouts(self) -> list[Layout]:
+    def layouts(self) -> list[TensorLayout]:
         return [leaf.layout for leaf in self.leaves() if type(leaf) in (Ref, ShapeOf)]
 
-    def mapped(self, function: Callable[[Any], Any]) -> Call:
+    def mapped(self, function: Callable[[Any], Any]) -> TrialCall:
         def apply(arg: Any) -> Any:
             return list(map(function, arg)) if type(arg) is list else function(arg)
 
-        return Call(self.target, tuple(map(apply, self.args)), {k: apply(v) for k, v in self.kwargs.items()})
+        return TrialCall(self.target, tuple(map(apply, self.args)), {k: apply(v) for k, v in self.kwargs.items()})
 
 
-Predict = Callable[[Call], Sequence[Layout | None]]  # raises for a call that makes no sense
+Predict = Callable[[TrialCall], Sequence[TensorLayout | None]]  # raises for a call that makes no sense
 
 
-def order_of(layout: Layout) -> Order:
+def order_of(layout: TensorLayout) -> Order:
     return tuple(sorted(range(len(layout.shape)), key=lambda d: (-layout.stride[d], layout.shape[d] == 1)))
 
 
-def in_order(layout: Layout, order: Order) -> Layout:
+def in_order(layout: TensorLayout, order: Order) -> TensorLayout:
     """The dense layout of that shape."""
     stride, step = [0] * len(order), 1
     for dim in reversed(order):
@@ -70,7 +70,12 @@ class Strides:
         self._known: dict[Hashable, dict[int, Order]] = {}  # the results that a fake kernel gets wrong
 
     def corrections(
-        self, call: Call, inputs: Sequence[Any], results: Sequence[Layout | None], flags: Hashable, predict: Predict
+        self,
+        call: TrialCall,
+        inputs: Sequence[Any],
+        results: Sequence[TensorLayout | None],
+        flags: Hashable,
+        predict: Predict,
     ) -> dict[int, Order]:
         """The true order of each of the predicted `results` that has another."""
         known = facts(call.target)
@@ -89,12 +94,14 @@ class Strides:
             self._known[key] = self._observe(*small, inputs)
         return self._known[key]
 
-    def correct(self, call: Call, flags: Hashable, position: int, real: Layout) -> None:
+    def correct(self, call: TrialCall, flags: Hashable, position: int, real: TensorLayout) -> None:
         """After a real run has shown an order that no small one did."""
         if not facts(call.target).true_strides:
             self._known.setdefault(pattern(call, flags), {})[position] = order_of(real)
 
-    def _observe(self, call: Call, predicted: Sequence[Layout | None], inputs: Sequence[Any]) -> dict[int, Order]:
+    def _observe(
+        self, call: TrialCall, predicted: Sequence[TensorLayout | None], inputs: Sequence[Any]
+    ) -> dict[int, Order]:
         device, arguments = self._device, facts(call.target).arguments
         # Zero is a valid index, one a valid probability, and pivots count from one.
         pivots = {arg for name, arg in zip(arguments, call.args, strict=False) if "pivots" in name and type(arg) is Ref}
@@ -122,13 +129,13 @@ class Strides:
             generator.set_state(state)
         wrong = {}
         for position, (layout, tensor) in enumerate(zip(predicted, returned, strict=False)):
-            seen = Layout.of(tensor) if isinstance(tensor, torch.Tensor) else None
+            seen = TensorLayout.of(tensor) if isinstance(tensor, torch.Tensor) else None
             if layout and seen and seen.shape == layout.shape and seen.dense and not seen.same_order(layout):
                 wrong[position] = order_of(seen)
         return wrong
 
 
-def pattern(call: Call, flags: Hashable) -> Hashable:
+def pattern(call: TrialCall, flags: Hashable) -> Hashable:
     """All of a call but its sizes."""
 
     def brief(leaf: Any) -> Any:
@@ -141,7 +148,7 @@ def pattern(call: Call, flags: Hashable) -> Hashable:
     return id(call.target), flags, *call.kwargs, *map(brief, call.leaves())
 
 
-def _shrunk(call: Call, results: Sequence[Layout | None], predict: Predict) -> tuple[Call, Any] | None:
+def _shrunk(call: TrialCall, results: Sequence[TensorLayout | None], predict: Predict) -> tuple[TrialCall, Any] | None:
     """The call with its long dimensions shortened, leading ones first, and what that is predicted to return."""
 
     def nbytes() -> int:
@@ -163,7 +170,7 @@ def _shrunk(call: Call, results: Sequence[Layout | None], predict: Predict) -> t
     return (call, results) if nbytes() <= MAX_BYTES else None
 
 
-def _resized(call: Call, size: int, short: int, numbers_too: bool) -> Call:
+def _resized(call: TrialCall, size: int, short: int, numbers_too: bool) -> TrialCall:
     def resized(leaf: Any) -> Any:
         if type(leaf) not in (Ref, ShapeOf):
             return short if numbers_too and type(leaf) is int and leaf == size else leaf

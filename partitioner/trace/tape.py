@@ -8,12 +8,12 @@ import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from partitioner.passes.ir import Phase, Value
-from partitioner.passes.ops import facts
-from partitioner.runtime.draws import Draw
+from partitioner.passes.ir.graph import Phase, Value
+from partitioner.passes.ir.op_info import facts
+from partitioner.runtime.spec.draws import Draw
 from partitioner.trace.origins import Origin
 from partitioner.trace.shapes import Signature
-from partitioner.trace.storage import Version
+from partitioner.trace.tensors.storage import Version
 
 MIN_RECOGNISED = 16  # records, to tell which earlier unit one resembles
 _UNIT_NUMBERS = itertools.count()

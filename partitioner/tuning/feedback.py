@@ -9,12 +9,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from partitioner.passes.cost import kinds_of, roofline
-from partitioner.passes.hardware import Curve, Hardware
-from partitioner.passes.instructions import ROUTES, Move
-from partitioner.passes.ir import Op
-from partitioner.passes.recompute import Step
-from partitioner.passes.split import FRAMES
+from partitioner.passes.cost.hardware import Curve, Hardware
+from partitioner.passes.cost.model import kinds_of, roofline
+from partitioner.passes.ir.graph import Op
+from partitioner.passes.ir.program import Step
+from partitioner.passes.schedule.instructions import ROUTES, Move
+from partitioner.passes.tiling.apply import FRAMES
 from partitioner.plan import Plan
 from partitioner.report.parts import Part
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from partitioner.layouts import Layout
-from partitioner.passes.cost import Costs
+from partitioner.passes.cost.model import Costs
 from partitioner.passes.parallel.estimate import Survey
 from partitioner.plan import Plan
 from partitioner.runtime.errors import BudgetError, UnsupportedError, format_bytes, format_seconds

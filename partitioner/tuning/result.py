@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from partitioner import files, profiles
 from partitioner.layouts import Layout
-from partitioner.passes.hardware import PROFILES, Hardware
+from partitioner.passes.cost.hardware import PROFILES, Hardware
 from partitioner.runtime.errors import format_bytes, format_seconds
 
 PICTURES = (".svg", ".png", ".pdf")

@@ -13,16 +13,16 @@ import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from partitioner import profiles
-from partitioner.driver import placing
-from partitioner.driver.account import Account
+from partitioner.driver.plans.account import Account
+from partitioner.driver.weights import placing
 from partitioner.options import options_of, parse_options
-from partitioner.passes.hardware import Hardware
-from partitioner.passes.policy import MIN_GAIN
-from partitioner.passes.residency import NEVER
+from partitioner.passes.cost.hardware import Hardware
+from partitioner.passes.ir.policy import MIN_GAIN
+from partitioner.passes.schedule.residency import NEVER
 from partitioner.runtime import private
 from partitioner.runtime.errors import BudgetError, format_bytes
 from partitioner.steps import CompiledStep, disabled
-from partitioner.trace.tensor import Managed
+from partitioner.trace.tensors.tensor import Managed
 from partitioner.tuning import feedback
 from partitioner.tuning.result import Candidate, Point, Tuning
 from partitioner.tuning.trials import Trials

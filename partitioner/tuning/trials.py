@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from partitioner.driver.rehearsal import Rehearsal
+from partitioner.driver.dry_run.rehearsal import Rehearsal
 from partitioner.driver.savepoint import savepoint
 from partitioner.options import parse_options
-from partitioner.passes.hardware import USUAL_LINKS
+from partitioner.passes.cost.hardware import USUAL_LINKS
 from partitioner.plan import Plan
 from partitioner.steps import Runner
 from partitioner.tuning.accumulation import RECORDED, accumulating, after_each_backward

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from partitioner import files, optim
-from partitioner.passes.hardware import Hardware
+from partitioner.passes.cost.hardware import Hardware
 from partitioner.runtime import private
 from partitioner.workloads import models
 

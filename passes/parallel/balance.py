@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from partitioner.passes.cost import Costs
-from partitioner.passes.ir import Graph, Op, Phase
-from partitioner.passes.ops import CAST
+from partitioner.passes.cost.model import Costs
+from partitioner.passes.ir.graph import Graph, Op, Phase
+from partitioner.passes.ir.op_info import CAST
 
 SLACK = 1.05  # a narrower cut may make the slowest stage this much slower
 

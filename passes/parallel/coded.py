@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
-from partitioner.passes.ir import Graph, Op, Ref
-from partitioner.passes.parallel.rewriting import Home, Part, Values, beside, with_refs
+from partitioner.passes.ir.graph import Graph, Op, Ref
+from partitioner.passes.parallel.rewriting import Home, LocalGraph, Values, beside, with_refs
 from partitioner.passes.parallel.states import covers
 from partitioner.runtime.kernels.coded import STATE_BLOCK, Coding
 from partitioner.runtime.kernels.packing import decode
 from partitioner.runtime.kernels.updates import BOOKS, FIRST, SECOND
-from partitioner.runtime.machine import ShapeOf
+from partitioner.runtime.spec.arguments import ShapeOf
 
 
-def use_codes(graph: Graph, given: Mapping[int, Coding]) -> Part:
+def use_codes(graph: Graph, given: Mapping[int, Coding]) -> LocalGraph:
     """An update takes the codes as they are. Anything else gives the value its full precision back."""
     values, codings = Values(graph), dict(given)
     values.values |= {name: graph.values[name].coded(coding) for name, coding in given.items()}
@@ -38,7 +38,7 @@ def use_codes(graph: Graph, given: Mapping[int, Coding]) -> Part:
             op = with_refs(op, refs, writes=writes)
         ops.append(op)
     homes = {name: Home(decoded.get(name, name), codings.get(name)) for name in graph.live}
-    return Part(replace(graph, values=values.values, ops=tuple(ops)), homes)
+    return LocalGraph(replace(graph, values=values.values, ops=tuple(ops)), homes)
 
 
 def to_code(graph: Graph, sources: Collection[int]) -> dict[int, Coding]:

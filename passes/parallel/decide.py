@@ -6,15 +6,15 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from partitioner.passes.cost import Costs
-from partitioner.passes.ir import Graph, Phase, Value
+from partitioner.passes.cost.model import Costs
+from partitioner.passes.ir.graph import Graph, Phase, Value
 from partitioner.passes.parallel.balance import choose_stages
-from partitioner.passes.parallel.splits import choose_splits
-from partitioner.passes.parallel.states import SHARDS_GRADIENT, SHARDS_STATE, SHARDS_WEIGHT, Placement, Stages
+from partitioner.passes.parallel.states import SHARDS_GRADIENT, SHARDS_STATE, SHARDS_WEIGHT, Stages, WeightPlacement
 from partitioner.passes.parallel.tensor import TensorPass
-from partitioner.passes.precision import CODED_DTYPES
+from partitioner.passes.parallel.weight_splits import choose_splits
+from partitioner.passes.solver.lossy import CODED_DTYPES
 from partitioner.runtime.kernels.coded import MIN_CODED_NUMEL, STATE_BLOCK
-from partitioner.runtime.mesh import Mesh
+from partitioner.runtime.spec.mesh import Mesh
 
 MIN_SHARD_NUMEL = 2 * STATE_BLOCK
 GATHERED_WEIGHTS = 2  # whole at a time, beside the shards
@@ -31,13 +31,13 @@ class Wishes(NamedTuple):
 
 
 def decide(
-    graph: Graph, mesh: Mesh, new: Collection[int], known: Mapping[int, Placement], wishes: Wishes, costs: Costs
-) -> dict[int, Placement]:
-    placements = dict.fromkeys(new, Placement())
+    graph: Graph, mesh: Mesh, new: Collection[int], known: Mapping[int, WeightPlacement], wishes: Wishes, costs: Costs
+) -> dict[int, WeightPlacement]:
+    placements = dict.fromkeys(new, WeightPlacement())
     if mesh.tensor > 1:
         settled = {name: p.chunk for name, p in known.items()} | dict.fromkeys(wishes.owners)
         chunks, reasons = choose_splits(graph, mesh.tensor, [n for n in new if n not in wishes.owners], settled)
-        placements = {name: Placement(chunks.get(name), reason=reasons.get(name, "")) for name in new}
+        placements = {name: WeightPlacement(chunks.get(name), reason=reasons.get(name, "")) for name in new}
         given = {name: p.chunk for name, p in (placements | dict(known)).items()}
         graph = TensorPass(graph, mesh.channel("tensor"), given).run().graph
     if mesh.pipeline > 1:
@@ -75,8 +75,8 @@ def state_bytes(weight: Value, coded: bool = False) -> int:
 
 
 def _with_levels(
-    values: Mapping[int, Value], placements: dict[int, Placement], mesh: Mesh, wishes: Wishes
-) -> dict[int, Placement]:
+    values: Mapping[int, Value], placements: dict[int, WeightPlacement], mesh: Mesh, wishes: Wishes
+) -> dict[int, WeightPlacement]:
     """Sharded state costs no traffic, so all have it. Beyond that, the largest go first until the rest fits."""
     numel = {name: values[name].nbytes // values[name].dtype.itemsize for name in placements}
     largest = sorted(placements, key=lambda name: -values[name].nbytes)

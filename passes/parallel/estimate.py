@@ -7,15 +7,15 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from partitioner.passes.cost import Costs, link_speed, network_seconds
-from partitioner.passes.ir import Graph, Phase
+from partitioner.passes.cost.model import Costs, link_speed, network_seconds
+from partitioner.passes.ir.graph import Graph, Phase
 from partitioner.passes.parallel.balance import choose_stages
 from partitioner.passes.parallel.decide import saved_bytes, state_bytes
 from partitioner.passes.parallel.flags import own_flags
-from partitioner.passes.parallel.splits import choose_splits
 from partitioner.passes.parallel.tensor import TensorPass
+from partitioner.passes.parallel.weight_splits import choose_splits
 from partitioner.runtime.kernels.collectives import STARTS
-from partitioner.runtime.mesh import Mesh
+from partitioner.runtime.spec.mesh import Mesh
 
 RECOMPUTABLE = 0.9  # of what forward saves. The rest is each block's input.
 CPU_PASSES = 3.5  # the CPU's update moves this many times the bytes of the state

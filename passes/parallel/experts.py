@@ -7,14 +7,14 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from partitioner.passes.ir import Graph, Op, Phase, Ref, Value
-from partitioner.passes.ops import ACCUMULATE, aten
+from partitioner.passes.ir.graph import Graph, Op, Phase, Ref, Value
+from partitioner.passes.ir.op_info import ACCUMULATE, aten
 from partitioner.passes.parallel.rewriting import Home, Rewriter, checks_one_gradient, zeros_beside
 from partitioner.passes.parallel.states import Owned, State, row
 from partitioner.runtime.errors import UnsupportedError
 from partitioner.runtime.kernels.collectives import MAX, SUM, all_reduce, all_to_all, mark, mark_expert, send
 from partitioner.runtime.kernels.experts import from_experts, owner_of_expert, to_experts
-from partitioner.runtime.mesh import Channel
+from partitioner.runtime.spec.mesh import Channel
 
 
 class ExpertPass(Rewriter):

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from partitioner.passes.ir import Graph, Op, Ref
-from partitioner.passes.ops import aten
+from partitioner.passes.ir.graph import Graph, Op, Ref
+from partitioner.passes.ir.op_info import aten
 from partitioner.passes.parallel.rewriting import Values, beside, checks_one_gradient, with_refs, zeros_beside
 from partitioner.passes.parallel.states import row
-from partitioner.runtime.layout import Layout
+from partitioner.runtime.spec.tensor_layout import TensorLayout
 
 
 def own_flags(graph: Graph) -> Graph:
@@ -20,7 +20,7 @@ def own_flags(graph: Graph) -> Graph:
             continue
         shared = op.args[1]
         dtype, after = shared.layout.dtype, dict(op.writes)[shared.value]
-        clear, checked, worst = (values.temporary(Layout.contiguous(dtype, ())) for _ in range(3))
+        clear, checked, worst = (values.temporary(TensorLayout.contiguous(dtype, ())) for _ in range(3))
         ops.append(zeros_beside(op, clear))
         writes = tuple((clear.value, checked.value) if pair[1] == after else pair for pair in op.writes)
         ops.append(with_refs(op, (clear if ref is shared else ref for ref in op.refs), writes=writes))

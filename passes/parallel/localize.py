@@ -5,21 +5,21 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from partitioner.passes.ir import Graph, Op, Value
-from partitioner.passes.ops import aten
+from partitioner.passes.ir.graph import Graph, Op, Value
+from partitioner.passes.ir.op_info import aten
 from partitioner.passes.parallel.coded import to_code, use_codes
 from partitioner.passes.parallel.experts import ExpertPass
 from partitioner.passes.parallel.flags import own_flags
 from partitioner.passes.parallel.prefetch import overlap
 from partitioner.passes.parallel.replicas import ReplicaPass
-from partitioner.passes.parallel.rewriting import Part, Values, beside
+from partitioner.passes.parallel.rewriting import LocalGraph, Values, beside
 from partitioner.passes.parallel.stages import StagePass
-from partitioner.passes.parallel.states import SHARDS_WEIGHT, Bounds, Owned, Placement, Spread, State
+from partitioner.passes.parallel.states import SHARDS_WEIGHT, Bounds, Owned, Spread, State, WeightPlacement
 from partitioner.passes.parallel.tensor import TensorPass, own_elements
 from partitioner.runtime.kernels.coded import Coding
 from partitioner.runtime.kernels.updates import SHOWN
-from partitioner.runtime.layout import Layout
-from partitioner.runtime.mesh import Mesh
+from partitioner.runtime.spec.mesh import Mesh
+from partitioner.runtime.spec.tensor_layout import TensorLayout
 
 
 class Local(NamedTuple):
@@ -34,7 +34,7 @@ def localize(
     graph: Graph,
     mesh: Mesh,
     given: Mapping[int, Spread],
-    placements: Mapping[int, Placement],
+    placements: Mapping[int, WeightPlacement],
     modules: Mapping[str, int],
     bucket_bytes: int,
 ) -> Local:
@@ -43,13 +43,14 @@ def localize(
     coding = {
         op.index
         for op in graph.ops
-        if op.facts.update and placements.get(graph.storage[(op.args[SHOWN] or op.args[0]).value], Placement()).state8
+        if op.facts.update
+        and placements.get(graph.storage[(op.args[SHOWN] or op.args[0]).value], WeightPlacement()).state8
     }
 
     def states(axis: str) -> dict[int, State]:
         return {name: state for name, spread in given.items() if (state := getattr(spread, axis)) is not None}
 
-    def follow(axis: str, part: Part) -> Graph:
+    def follow(axis: str, part: LocalGraph) -> Graph:
         for name, (local, spread) in homes.items():
             if local is not None:
                 homes[name] = part.homes[local].name, spread._replace(**{axis: part.homes[local].state})
@@ -91,9 +92,9 @@ def localize(
     return Local(values.values, tuple(ops), homes, wanted, talks)
 
 
-def piece_of(value: Value, placement: Placement, mesh: Mesh) -> tuple[Spread, Layout | None, range]:
+def piece_of(value: Value, placement: WeightPlacement, mesh: Mesh) -> tuple[Spread, TensorLayout | None, range]:
     """How a weight is spread between steps, this process's view of it, and the stretch of that view that it keeps."""
-    spread, view = Spread(placement.chunk, placement.stages), Layout.flat(value.dtype, value.nbytes)
+    spread, view = Spread(placement.chunk, placement.stages), TensorLayout.flat(value.dtype, value.nbytes)
     if placement.owner is not None:
         spread = spread._replace(expert=Owned(placement.owner))
     elsewhere = placement.stages and not placement.stages.mask >> mesh.position("pipeline") & 1

@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from partitioner.passes.ir import Graph, Op, Phase
-from partitioner.passes.ops import CAST
+from partitioner.passes.ir.graph import Graph, Op, Phase
+from partitioner.passes.ir.op_info import CAST
 from partitioner.passes.parallel.states import deliver
 from partitioner.runtime.kernels.collectives import all_gather, arrive
 

@@ -13,8 +13,8 @@ from dataclasses import replace
 
 import torch
 
-from partitioner.passes.ir import Graph, Op, Phase, Ref, Value
-from partitioner.passes.ops import ACCUMULATE, CAST, aten
+from partitioner.passes.ir.graph import Graph, Op, Phase, Ref, Value
+from partitioner.passes.ir.op_info import ACCUMULATE, CAST, aten
 from partitioner.passes.parallel.rewriting import CONTIGUOUS, Home, Rewriter, checks_one_gradient, norm_order
 from partitioner.passes.parallel.states import (
     SHARDS_GRADIENT,
@@ -27,7 +27,7 @@ from partitioner.passes.parallel.states import (
 )
 from partitioner.runtime.kernels.coded import block_of
 from partitioner.runtime.kernels.collectives import MEAN, SUM, Partial, all_gather, mark, mark_expert, reduce_scatter
-from partitioner.runtime.mesh import Channel
+from partitioner.runtime.spec.mesh import Channel
 
 ALONE_SHARE = 8  # a gradient of this fraction of a bucket is not worth copying into one
 

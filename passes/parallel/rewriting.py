@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from partitioner.passes.ir import Graph, Op, Phase, Ref, Value, map_refs
-from partitioner.passes.ops import aten
+from partitioner.passes.ir.graph import Graph, Op, Phase, Ref, Value, map_refs
+from partitioner.passes.ir.op_info import aten
 from partitioner.passes.parallel.states import State, deliver, row
 from partitioner.runtime.kernels.collectives import MAX, MEAN, SUM, Partial, all_reduce, arrive
-from partitioner.runtime.layout import Layout
-from partitioner.runtime.machine import HERE, ShapeOf
-from partitioner.runtime.mesh import Channel
+from partitioner.runtime.spec.arguments import HERE, ShapeOf
+from partitioner.runtime.spec.mesh import Channel
+from partitioner.runtime.spec.tensor_layout import TensorLayout
 
 CONTIGUOUS = {"memory_format": torch.contiguous_format}
 
@@ -26,7 +26,7 @@ class Home(NamedTuple):
     state: State
 
 
-class Part(NamedTuple):
+class LocalGraph(NamedTuple):
     graph: Graph
     homes: Mapping[int, Home]  # of each live value of the graph that was given
 
@@ -80,12 +80,12 @@ class Values:
         self.values[name] = value
         return name
 
-    def temporary(self, layout: Layout, label: str = "") -> Ref:
+    def temporary(self, layout: TensorLayout, label: str = "") -> Ref:
         return Ref(self.add(Value(layout.end_bytes, layout.dtype, label)), layout)
 
     def flat(self, name: int) -> Ref:
         value = self.values[name]
-        return Ref(name, Layout.flat(value.dtype, value.nbytes))
+        return Ref(name, TensorLayout.flat(value.dtype, value.nbytes))
 
     def arrival(self, start: Op, results: Sequence[int]) -> tuple[Op, list[int]]:
         """The op that waits for a collective, and the names that its results then have."""
@@ -136,7 +136,7 @@ class Rewriter(Values):
         """A whole copy of a value that is in pieces."""
         raise NotImplementedError
 
-    def run(self) -> Part:
+    def run(self) -> LocalGraph:
         for position, op in enumerate(self.graph.ops):
             self.now = position
             if op.target is deliver:
@@ -149,7 +149,7 @@ class Rewriter(Values):
                 self.run_whole(op, [old for old, _ in op.writes])
         homes = {name: self.homes[name] for name in self.graph.live}
         live = frozenset(home.name for home in homes.values() if home.name is not None)
-        return Part(Graph(self.values, tuple(itertools.chain(*self._rows)), live, frozenset()), homes)
+        return LocalGraph(Graph(self.values, tuple(itertools.chain(*self._rows)), live, frozenset()), homes)
 
     def finish(self) -> None:
         for name in [name for name in self._unmade if name in self.graph.live]:
@@ -186,7 +186,7 @@ class Rewriter(Values):
         return self.emit(beside(self.graph.ops[at], target, args, outputs, **fields), at)
 
     def emit_divided(
-        self, op: Op, refs: Sequence[Ref], outputs: Sequence[tuple[Layout, State] | None], **fields: Any
+        self, op: Op, refs: Sequence[Ref], outputs: Sequence[tuple[TensorLayout, State] | None], **fields: Any
     ) -> None:
         """`op` on local operands. What it writes stays as it is divided."""
         results: list[Ref | None] = []
@@ -223,7 +223,7 @@ class Rewriter(Values):
         if self.state(name) == state:
             return
         value = self.piece_of(self.graph.values[name], state)
-        flat = Layout.flat(value.dtype, value.nbytes)
+        flat = TensorLayout.flat(value.dtype, value.nbytes)
         if (op := self._unmade.pop(name, None)) is not None:
             self.values[name], self.homes[name] = value, Home(name, state)
             args, kwargs = (ShapeOf(flat), *op.args[1:]), {**op.kwargs, **CONTIGUOUS}
@@ -233,7 +233,7 @@ class Rewriter(Values):
             self.homes[name] = Home(self.copy(self.own_view(self.whole(name), state), self.now, value).value, state)
 
     def copy(self, ref: Ref, at: int, value: Value | None = None) -> Ref:
-        layout = Layout.contiguous(ref.layout.dtype, ref.layout.shape)
+        layout = TensorLayout.contiguous(ref.layout.dtype, ref.layout.shape)
         result = self.temporary(layout) if value is None else Ref(self.add(value), layout)
         self.add_op(at, aten.clone.default, [ref], [result], kwargs=CONTIGUOUS)
         return result

@@ -15,12 +15,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from partitioner.passes.ir import Graph, Op, Phase, Ref
-from partitioner.passes.ops import ACCUMULATE, CAST, aten
-from partitioner.passes.parallel.rewriting import Home, Part, Values, beside, with_refs
+from partitioner.passes.ir.graph import Graph, Op, Phase, Ref
+from partitioner.passes.ir.op_info import ACCUMULATE, CAST, aten
+from partitioner.passes.parallel.rewriting import Home, LocalGraph, Values, beside, with_refs
 from partitioner.passes.parallel.states import Stages, covers, deliver
 from partitioner.runtime.kernels.collectives import mark, receive, send
-from partitioner.runtime.mesh import Mesh
+from partitioner.runtime.spec.mesh import Mesh
 
 SMALL_BYTES = 64  # such values share a message
 _ADDS = (aten.add.Tensor, ACCUMULATE)
@@ -59,7 +59,7 @@ class StagePass(Values):
         self._summed: dict[int, int] = {}
         self.talks = False
 
-    def run(self) -> Part:
+    def run(self) -> LocalGraph:
         steps = [step for op in self.graph.ops for step in self._place(op)]
         live = {name: self._summed.get(name, name) for name in self.graph.live}
         self._demand(steps, live)
@@ -72,7 +72,8 @@ class StagePass(Values):
             homes[name] = Home(
                 local if stages.mask >> self.here & 1 else None, None if stages == (self.all, False) else stages
             )
-        return Part(Graph(self.values, ops, frozenset({h.name for h in homes.values()} - {None}), frozenset()), homes)  # type: ignore[arg-type]
+        live = frozenset(home.name for home in homes.values() if home.name is not None)
+        return LocalGraph(Graph(self.values, ops, live, frozenset()), homes)
 
     # Where each op can run
 

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from partitioner.passes.ir import Ref
+from partitioner.passes.ir.graph import Ref
 from partitioner.runtime.kernels.coded import STATE_BLOCK, Coding
 from partitioner.runtime.kernels.collectives import Partial
-from partitioner.runtime.layout import Layout
+from partitioner.runtime.spec.tensor_layout import TensorLayout
 
 SHARDS_STATE, SHARDS_GRADIENT, SHARDS_WEIGHT = 1, 2, 3  # ZeRO's stages
 
@@ -57,7 +57,7 @@ class Spread(NamedTuple):
     coding: Coding | None = None
 
 
-class Placement(NamedTuple):
+class WeightPlacement(NamedTuple):
     """What was decided for a weight when it was first used."""
 
     chunk: int | None = None
@@ -81,8 +81,8 @@ def covers(ref: Ref, nbytes: int) -> bool:
     return ref.layout.dense and not ref.layout.offset and ref.layout.end_bytes == nbytes
 
 
-def row(dtype: torch.dtype, numel: int, offset: int = 0) -> Layout:
-    return Layout(dtype, (numel,), (1,), offset)
+def row(dtype: torch.dtype, numel: int, offset: int = 0) -> TensorLayout:
+    return TensorLayout(dtype, (numel,), (1,), offset)
 
 
 State = Any  # one field of a Spread

@@ -6,22 +6,22 @@ from dataclasses import replace
 
 import torch
 
-from partitioner.passes.ir import Op, Phase, Ref, Value
-from partitioner.passes.ops import ACCUMULATE, CAST, LOOKUP, LOOKUP_BACKWARD, NLL, aten
-from partitioner.passes.parallel import cuts
-from partitioner.passes.parallel.cuts import Cut, Division, cut_of, local_layout
+from partitioner.passes.ir.graph import Op, Phase, Ref, Value
+from partitioner.passes.ir.op_info import ACCUMULATE, CAST, LOOKUP, LOOKUP_BACKWARD, NLL, aten
+from partitioner.passes.parallel import sharding_rules
 from partitioner.passes.parallel.rewriting import Home, Rewriter, checks_one_gradient, with_refs
+from partitioner.passes.parallel.sharding_rules import Division, Sharding, cut_of, local_layout
 from partitioner.passes.parallel.states import State, covers, row
 from partitioner.runtime.errors import UnsupportedError
 from partitioner.runtime.kernels import vocabulary
 from partitioner.runtime.kernels.collectives import SUM, Partial, all_gather, mark
 from partitioner.runtime.kernels.pieces import gradient_of_rows, lookup_rows
-from partitioner.runtime.layout import Layout
+from partitioner.runtime.spec.tensor_layout import TensorLayout
 
 
-def own_elements(value: Value, chunk: int, count: int, position: int) -> Layout:
+def own_elements(value: Value, chunk: int, count: int, position: int) -> TensorLayout:
     turns = value.nbytes // value.dtype.itemsize // (chunk * count)
-    return Layout(value.dtype, (turns, chunk), (chunk * count, 1), position * chunk)
+    return TensorLayout(value.dtype, (turns, chunk), (chunk * count, 1), position * chunk)
 
 
 class TensorPass(Rewriter):
@@ -37,7 +37,7 @@ class TensorPass(Rewriter):
         gathered, numel = self._gather(own, at, value), own.layout.numel
         if numel == chunk:
             return gathered
-        turns = Layout(value.dtype, (numel // chunk, count, chunk), (chunk, numel, 1))
+        turns = TensorLayout(value.dtype, (numel // chunk, count, chunk), (chunk, numel, 1))
         return self.copy(Ref(gathered, turns), at, value).value
 
     def _gather(self, own: Ref, at: int, like: Value | None = None) -> int:
@@ -65,7 +65,7 @@ class TensorPass(Rewriter):
         leaders = [1] if op.target is mark else [i for i, ref in enumerate(op.refs) if self._writes_weight(op, ref)]
         for position in leaders or range(len(op.refs)):
             cut = self._cut(op.refs[position])
-            division = cut and cuts.divide(op, position, cut, self.channel.size)
+            division = cut and sharding_rules.divide(op, position, cut, self.channel.size)
             if division and self._can_write(op, division):
                 self._emit(op, division)
                 return True
@@ -82,7 +82,7 @@ class TensorPass(Rewriter):
             self.state(ref.value) == SUM and covers(ref, self.values[ref.value].nbytes) for ref in op.refs
         )
 
-    def _cut(self, ref: Ref) -> Cut | None:
+    def _cut(self, ref: Ref) -> Sharding | None:
         chunk = self.state(ref.value)
         if type(chunk) is not int or ref.layout.dtype.itemsize != self.values[ref.value].dtype.itemsize:
             return None
@@ -96,7 +96,7 @@ class TensorPass(Rewriter):
             if ref.value in written and (value := self.graph.values[ref.value])
         )
 
-    def _operand(self, ref: Ref, cut: Cut | None) -> Ref:
+    def _operand(self, ref: Ref, cut: Sharding | None) -> Ref:
         count, layout = self.channel.size, ref.layout
         if cut is None:
             return Ref(self.whole(ref.value), layout)
@@ -110,10 +110,14 @@ class TensorPass(Rewriter):
         shape = (*own.shape[:dim], turns, *own.shape[dim:])
         stride = (*own.stride[:dim], block * count * own.stride[dim], *own.stride[dim:])
         copy = self.copy(Ref(whole, own._replace(shape=shape, stride=stride)), self.now)
-        return Ref(copy.value, Layout.contiguous(own.dtype, (*shape[:dim], turns * block, *shape[dim + 2 :])))
+        return Ref(copy.value, TensorLayout.contiguous(own.dtype, (*shape[:dim], turns * block, *shape[dim + 2 :])))
 
-    def _output(self, layout: Layout, how: Cut | Partial | None) -> tuple[Layout, State]:
-        return (local_layout(layout, how, self.channel.size), how.chunk(layout)) if type(how) is Cut else (layout, how)
+    def _output(self, layout: TensorLayout, how: Sharding | Partial | None) -> tuple[TensorLayout, State]:
+        return (
+            (local_layout(layout, how, self.channel.size), how.chunk(layout))
+            if type(how) is Sharding
+            else (layout, how)
+        )
 
     def _emit(self, op: Op, division: Division) -> None:
         count, position = self.channel.size, self.channel.position
@@ -136,32 +140,32 @@ class TensorPass(Rewriter):
             outputs[1] = outputs[1][0], None
             args = *args, start, first.block * count
             self.emit_divided(op, refs, outputs, target=vocabulary.split_nll, args=args)
-        elif op.target is cuts.NLL_BACKWARD:
+        elif op.target is sharding_rules.NLL_BACKWARD:
             self.emit_divided(op, refs, outputs, target=vocabulary.split_nll_backward, args=(*args, start))
-        elif op.target in (cuts.LOG_SOFTMAX, cuts.LOG_SOFTMAX_BACKWARD):
+        elif op.target in (sharding_rules.LOG_SOFTMAX, sharding_rules.LOG_SOFTMAX_BACKWARD):
             self._log_softmax(op, refs, outputs, first.dim)
-        elif op.target in (cuts.SLICE_BACKWARD, cuts.SELECT_BACKWARD):
+        elif op.target in (sharding_rules.SLICE_BACKWARD, sharding_rules.SELECT_BACKWARD):
             assert outputs[0] is not None
             args = args[0], list(outputs[0][0].shape), *args[2:]
-            if op.target is cuts.SLICE_BACKWARD and args[2] % len(args[1]) == first.dim:
+            if op.target is sharding_rules.SLICE_BACKWARD and args[2] % len(args[1]) == first.dim:
                 low = slice(*args[3:6]).indices(op.args[1][first.dim])[0] // count
                 args = *args[:3], low, low + refs[0].layout.shape[first.dim], 1
             self.emit_divided(op, refs, outputs, args=args)
         else:
             self.emit_divided(op, refs, outputs)
 
-    def _log_softmax(self, op: Op, refs: list[Ref], outputs: list[tuple[Layout, State] | None], dim: int) -> None:
+    def _log_softmax(self, op: Op, refs: list[Ref], outputs: list[tuple[TensorLayout, State] | None], dim: int) -> None:
         """Over split classes, only one number for each row crosses."""
         source = refs[0].layout
         if op.args[len(refs)] % len(source.shape) != dim:
             return self.emit_divided(op, refs, outputs)
         assert outputs[0] is not None
         shape, wide = (*source.shape[:dim], 1, *source.shape[dim + 1 :]), vocabulary.wide(source.dtype)
-        own = self.temporary(Layout.contiguous(wide, shape))
-        if op.target is cuts.LOG_SOFTMAX:
+        own = self.temporary(TensorLayout.contiguous(wide, shape))
+        if op.target is sharding_rules.LOG_SOFTMAX:
             self.add_op(self.now, vocabulary.log_sums, [refs[0], dim], [own])
             sums = Ref(
-                self._gather(self.flat(own.value), self.now), Layout.contiguous(wide, (self.channel.size, *shape))
+                self._gather(self.flat(own.value), self.now), TensorLayout.contiguous(wide, (self.channel.size, *shape))
             )
             target, extra = vocabulary.split_log_softmax, sums
         else:
@@ -181,6 +185,6 @@ class TensorPass(Rewriter):
             return False
         refs = [Ref(self.whole(ref.value), ref.layout) for ref in op.refs]
         args = *refs, self.channel.position * rows, rows, op.args[3]
-        output = local_layout(result.layout, Cut(0, rows), count), chunk
+        output = local_layout(result.layout, Sharding(0, rows), count), chunk
         self.emit_divided(op, refs, [output], target=gradient_of_rows, args=args)
         return True

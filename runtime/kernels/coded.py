@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 
 from partitioner.runtime.kernels.books import UNSIGNED, Book
-from partitioner.runtime.layout import Layout
+from partitioner.runtime.spec.tensor_layout import TensorLayout
 
 SCALE_BYTES = 4
 STATE_BLOCK, MAX_BLOCK = 256, 2048
@@ -31,16 +31,16 @@ class Coding:
     dtype: torch.dtype  # of the values that it stands for
 
     @property
-    def rows(self) -> Layout:
+    def rows(self) -> TensorLayout:
         shape = -(-self.numel // self.block), SCALE_BYTES + self.block * self.book.bits // 8
-        return Layout.contiguous(torch.uint8, shape)
+        return TensorLayout.contiguous(torch.uint8, shape)
 
     @property
-    def flat(self) -> Layout:
-        return Layout(self.dtype, (self.numel,), (1,))
+    def flat(self) -> TensorLayout:
+        return TensorLayout(self.dtype, (self.numel,), (1,))
 
 
-def block_of(rows: torch.Tensor | Layout, bits: int = 8) -> int:
+def block_of(rows: torch.Tensor | TensorLayout, bits: int = 8) -> int:
     return (rows.shape[1] - SCALE_BYTES) * 8 // bits
 
 

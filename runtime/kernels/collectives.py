@@ -12,8 +12,8 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from partitioner.runtime.mesh import Channel
-from partitioner.runtime.network import Network, Wait
+from partitioner.runtime.distributed.network import Network, Wait
+from partitioner.runtime.spec.mesh import Channel
 
 Rows = Sequence[torch.Tensor]
 

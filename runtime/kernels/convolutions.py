@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from partitioner.runtime.layout import Layout
+from partitioner.runtime.spec.tensor_layout import TensorLayout
 
 SLICE_BYTES = 4 << 20  # for each thread
 MIN_GAIN = 8  # a slice holds this many times the weight's bytes, since each passes over the weight and its gradient
@@ -18,7 +18,10 @@ FORWARD, BACKWARD = torch.ops.aten.convolution.default, torch.ops.aten.convoluti
 
 
 def in_slices(
-    target: Any, args: tuple[Any, ...], results: Sequence[Layout | None], empty: Callable[[Layout], torch.Tensor]
+    target: Any,
+    args: tuple[Any, ...],
+    results: Sequence[TensorLayout | None],
+    empty: Callable[[TensorLayout], torch.Tensor],
 ) -> list[torch.Tensor | None] | None:
     """The op's results, or None if it is too small to gain."""
     count = 1 if target is FORWARD else 2

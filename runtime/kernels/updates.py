@@ -17,7 +17,7 @@ from partitioner.runtime import private
 from partitioner.runtime.kernels.books import SIGNED, UNSIGNED
 from partitioner.runtime.kernels.coded import block_of, decode_twin, encode_twin
 from partitioner.runtime.kernels.compilers import triton_compiles
-from partitioner.runtime.layout import Layout
+from partitioner.runtime.spec.tensor_layout import TensorLayout
 
 GRAD, FIRST, SECOND, SCALE, HYPER, SHOWN, THIRD = range(1, 8)
 BOOKS = SIGNED, UNSIGNED  # of the first and the second moment
@@ -146,8 +146,8 @@ def aligned(param: torch.Tensor, *others: Maybe) -> bool:
     plain = [t for t in others if t is not None and t.dtype != torch.uint8]
     if param.is_contiguous() and all(t.is_contiguous() and t.shape == param.shape for t in plain):
         return bool(param.numel())
-    layout = Layout.of(param)
-    return bool(layout.numel) and layout.dense and all(layout.same_order(Layout.of(t)) for t in plain)
+    layout = TensorLayout.of(param)
+    return bool(layout.numel) and layout.dense and all(layout.same_order(TensorLayout.of(t)) for t in plain)
 
 
 def twin(*operands: Any) -> None:

@@ -11,7 +11,7 @@ import time
 import zlib
 from pathlib import Path
 
-from partitioner.runtime.spill import is_remote
+from partitioner.runtime.disk.spill import is_remote
 
 PREFIX = "partitioner-rows-"
 BOOT_ID = Path("/proc/sys/kernel/random/boot_id")

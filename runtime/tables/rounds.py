@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 
 import torch
 
+from partitioner.runtime.distributed.network import talking
 from partitioner.runtime.errors import PeerError
-from partitioner.runtime.network import talking
 from partitioner.runtime.tables.shard import Shard
 
 OPEN, END = "open", "end"
 
 
-class Request(NamedTuple):
+class TableRequest(NamedTuple):
     action: str  # one of those above, or a method of `Shard`
     table: int
     content: Any
@@ -36,7 +36,7 @@ class Rounds:
 
     def ask(self, action: str, table: int, contents: Sequence[Any]) -> list[Any]:
         """One content for each holder, and each one's answer. If any holder fails, every asker raises."""
-        requests = {h: Request(action, table, content) for h, content in zip(self.holders, contents, strict=True)}
+        requests = {h: TableRequest(action, table, content) for h, content in zip(self.holders, contents, strict=True)}
         holds = self.rank in self.holders
         received = self._swap(requests, self.trainers if holds else ())
         answers = self._swap(self._answers(received) if holds else {}, self.holders)
@@ -57,9 +57,9 @@ class Rounds:
 
     def end(self) -> None:
         if self.rank not in self.holders and self._broken is None:
-            self._swap(dict.fromkeys(self.holders, Request(END, 0, None)), ())
+            self._swap(dict.fromkeys(self.holders, TableRequest(END, 0, None)), ())
 
-    def _answers(self, requests: Sequence[Request]) -> dict[int, Any]:
+    def _answers(self, requests: Sequence[TableRequest]) -> dict[int, Any]:
         (action, table, first), contents = requests[0], [request.content for request in requests]
         try:
             if any(request[:2] != (action, table) for request in requests):

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from partitioner.runtime import mapped
-from partitioner.runtime.spill import default_directory, nameless_file
+from partitioner.runtime.disk import mapped
+from partitioner.runtime.disk.spill import default_directory, nameless_file
 from partitioner.runtime.tables import rows, saved
 from partitioner.runtime.tables.cache import WAYS, Cache
 from partitioner.runtime.tables.rows import Array, Rates, Spec

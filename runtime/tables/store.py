@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import rocksdict
 
-from partitioner.runtime.spill import explained
+from partitioner.runtime.disk.spill import explained
 from partitioner.runtime.tables import folders
 from partitioner.runtime.tables.rows import Array
 

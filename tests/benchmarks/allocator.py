@@ -6,8 +6,8 @@ The sizes are those of c10/core/AllocatorConfig.h.
 from collections import defaultdict
 from dataclasses import dataclass
 
-from partitioner.passes.instructions import Action, Move
-from partitioner.passes.recompute import Step
+from partitioner.passes.ir.program import Step
+from partitioner.passes.schedule.instructions import Action, Move
 
 MIB = 2**20
 STEPS = 3

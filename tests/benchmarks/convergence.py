@@ -21,7 +21,7 @@ from torch import nn
 import partitioner
 from partitioner.demo import gpt, text
 from partitioner.driver.owner import OWNERS
-from partitioner.passes import hardware
+from partitioner.passes.cost import hardware
 from partitioner.runtime.kernels import books, coded
 from partitioner.runtime.kernels.updates import BOOKS
 

@@ -12,7 +12,7 @@ import torch
 
 import partitioner
 from partitioner.driver.owner import OWNERS
-from partitioner.passes import hardware
+from partitioner.passes.cost import hardware
 
 LAYERS, WIDTH, STEPS = 12, 1536, 6
 WEIGHT_BYTES = 4 * LAYERS * WIDTH**2

@@ -14,7 +14,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 import partitioner
 from partitioner.demo.text import read_text
-from partitioner.runtime.spill import default_directory
+from partitioner.runtime.disk.spill import default_directory
 
 
 def main():

@@ -7,7 +7,7 @@ import os
 
 from modelled import BATCH, CARDS, GIB, LENGTH, trials
 
-from partitioner.passes.hardware import PROFILES
+from partitioner.passes.cost.hardware import PROFILES
 from partitioner.workloads import configs
 
 HOSTS = [64 * GIB, 256 * GIB]

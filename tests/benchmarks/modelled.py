@@ -13,10 +13,10 @@ import torch
 from recipes import INFINITE, RECIPES, Recipes
 
 from partitioner.options import parse_options
-from partitioner.passes.cost import Costs
-from partitioner.passes.hardware import PROFILES
+from partitioner.passes.cost.hardware import PROFILES
+from partitioner.passes.cost.model import Costs
 from partitioner.plan import Stats
-from partitioner.runtime.memory import collector_paused
+from partitioner.runtime.system import collector_paused
 from partitioner.tuning.trials import Trials
 from partitioner.workloads import configs, models, training
 

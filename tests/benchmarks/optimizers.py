@@ -17,7 +17,7 @@ import torchao.optim
 from deepspeed.ops.adam import DeepSpeedCPUAdam
 
 import partitioner
-from partitioner.runtime import memory
+from partitioner.runtime import system
 from partitioner.runtime.kernels import updates_cpu
 from partitioner.runtime.kernels.lanes import prefetch, stream_line
 from partitioner.runtime.kernels.updates import AdamStep
@@ -131,12 +131,12 @@ def bytes_per_parameter(kind, count):
     """What weights, gradients and state add to the process's resident memory."""
     kind(parameters(1 << 16)).step()
     gc.collect()
-    memory.trim_heap()
-    before = memory.resident_bytes()
+    system.trim_heap()
+    before = system.resident_bytes()
     optimizer = kind(parameters(count))
     optimizer.step()
-    memory.trim_heap()
-    return (memory.resident_bytes() - before) / count
+    system.trim_heap()
+    return (system.resident_bytes() - before) / count
 
 
 def main():

@@ -17,11 +17,12 @@ import torch
 import partitioner
 from partitioner.demo.gpt import GPT, Shape
 from partitioner.driver.owner import OWNERS, Owner
-from partitioner.passes import hardware, simulate
-from partitioner.passes.cost import Costs, moved_bytes
-from partitioner.passes.recompute import Step
-from partitioner.runtime.events import Queue
-from partitioner.runtime.virtual import VirtualDevice
+from partitioner.passes.cost import hardware
+from partitioner.passes.cost.model import Costs, moved_bytes
+from partitioner.passes.ir.program import Step
+from partitioner.passes.schedule import simulate
+from partitioner.runtime.backends.virtual import VirtualDevice
+from partitioner.runtime.spec.queues import Queue
 from partitioner.runtime.workers import Workers
 from partitioner.tuning import feedback
 

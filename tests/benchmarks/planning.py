@@ -56,8 +56,8 @@ def speed(runs):
 
 
 def sweep(points):
-    from partitioner.passes.hardware import PROFILES
-    from partitioner.passes.residency import NEVER
+    from partitioner.passes.cost.hardware import PROFILES
+    from partitioner.passes.schedule.residency import NEVER
     from partitioner.tuning.trials import Trials
     from partitioner.workloads import configs, training
 

@@ -14,17 +14,17 @@ import transformers as hf
 from allocator import reserved_bytes
 
 import partitioner
-from partitioner.driver.solutions import Solver
-from partitioner.passes.cost import Costs
-from partitioner.passes.forms import PLAIN, Forms
-from partitioner.passes.gradients import update_early
-from partitioner.passes.hardware import PROFILES
-from partitioner.passes.ir import Phase
-from partitioner.passes.losses import chunk_losses
-from partitioner.passes.placement import Placement
-from partitioner.passes.policy import Leave
-from partitioner.passes.residency import NEVER
-from partitioner.passes.solve import resident
+from partitioner.driver.plans.disk_cache import Solver
+from partitioner.passes.cost.hardware import PROFILES
+from partitioner.passes.cost.model import Costs
+from partitioner.passes.ir.graph import Phase
+from partitioner.passes.ir.policy import Leave
+from partitioner.passes.rewrites.chunked_loss import chunk_losses
+from partitioner.passes.rewrites.gradients import update_early
+from partitioner.passes.schedule.residency import NEVER
+from partitioner.passes.solver.placement import Placement
+from partitioner.passes.solver.search import resident
+from partitioner.passes.solver.variants import PLAIN, Forms
 from partitioner.tuning.trials import Trials
 from partitioner.workloads import configs, models, training
 

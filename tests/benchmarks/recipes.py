@@ -7,18 +7,19 @@ import functools
 import re
 from dataclasses import replace
 
-from partitioner.passes import simulate
-from partitioner.passes.activations import Activations
-from partitioner.passes.forms import PLAIN
-from partitioner.passes.instructions import Action, Move
-from partitioner.passes.ir import Phase
-from partitioner.passes.ops import CAST, NORMS
-from partitioner.passes.placement import Placement
-from partitioner.passes.policy import Leave
-from partitioner.passes.recompute import Step, sequence
-from partitioner.passes.residency import NEVER, plan_residency
-from partitioner.passes.schedule import schedule
-from partitioner.passes.solve import credited, linear_policy, steady_places
+from partitioner.passes.ir.graph import Phase
+from partitioner.passes.ir.op_info import CAST, NORMS
+from partitioner.passes.ir.policy import Leave
+from partitioner.passes.ir.program import Step
+from partitioner.passes.schedule import simulate
+from partitioner.passes.schedule.build import schedule
+from partitioner.passes.schedule.instructions import Action, Move
+from partitioner.passes.schedule.linearize import sequence
+from partitioner.passes.schedule.residency import NEVER, plan_residency
+from partitioner.passes.solver.activations import Activations
+from partitioner.passes.solver.placement import Placement
+from partitioner.passes.solver.search import credited, linear_policy, steady_places
+from partitioner.passes.solver.variants import PLAIN
 
 INFINITE = float("inf")
 

@@ -11,7 +11,7 @@ import transformers as hf
 
 import partitioner
 from partitioner.demo.gpt import GPT, Shape
-from partitioner.driver.executor import Executor
+from partitioner.driver.execute.executor import Executor
 from partitioner.runtime import private
 
 ROUNDS, WARM_UP = 40, 5

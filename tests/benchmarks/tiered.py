@@ -18,7 +18,7 @@ import torch
 from torch import nn
 
 import partitioner
-from partitioner.runtime.spill import default_directory
+from partitioner.runtime.disk.spill import default_directory
 
 MIB = 2**20
 ROWS, WIDTH, RAM_BYTES, SKEW = 4_200_000, 64, 100 * MIB, 1.1

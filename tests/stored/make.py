@@ -84,6 +84,7 @@ def with_table(steps):
 if __name__ == "__main__":
     if sys.argv[1].startswith("table-state"):
         states = [each.state_dict() for each in with_table(2)]
+        states[0]["0._extra_state"] = states[0]["0._extra_state"].detach()  # as safetensors would hold it
         torch.save({"model": states[0], "optimizer": states[1]}, Path(__file__).with_name(f"{sys.argv[1]}.pt"))
         sys.exit()
     if sys.argv[1] == "table-1":

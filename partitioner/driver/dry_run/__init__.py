@@ -1,0 +1,1 @@
+"""Plan a step without running it."""

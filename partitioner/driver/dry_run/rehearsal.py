@@ -1,0 +1,146 @@
+"""Plan what a dry run has recorded, under its own budget or any other."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from partitioner.driver.job.process import Job
+from partitioner.driver.plans.account import Account, SegmentWork, check_floor
+from partitioner.driver.plans.planner import among, kept_bytes
+from partitioner.passes.compile import Compiled, compile_form
+from partitioner.passes.cost.hardware import Hardware
+from partitioner.passes.cost.model import Costs
+from partitioner.passes.ir.graph import Graph, Phase
+from partitioner.passes.solver.lossy import with_changes
+from partitioner.passes.solver.search import steady_places
+from partitioner.passes.solver.variants import PLAIN, Forms
+from partitioner.plan import Plan
+from partitioner.report.parts import Part, Setting, SyncPoint
+from partitioner.runtime import private
+from partitioner.runtime.spec.mesh import Mesh
+from partitioner.runtime.spec.sizes import pooled_bytes
+from partitioner.runtime.system import collector_paused
+from partitioner.trace.recorder import Recorder
+from partitioner.trace.tensors.storage import Cell
+
+
+class _Held(NamedTuple):
+    device: int
+    host: int
+
+
+class Rehearsal:
+    """It is valid only until its dry run is undone."""
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        account: Account,
+        work: list[SegmentWork],
+        syncs: Mapping[int, Collection[SyncPoint]],
+        notes: Sequence[str],
+        on_meta: bool,
+        job: Job | None,
+    ) -> None:
+        self.budget, self.hardware, self._job = account.budget, account.planner.hardware, job
+        self.on_meta = on_meta  # some of its tensors have no values
+        self.extra_micro_batches = 0  # to count beside those recorded: more of the second of three
+        self._recorder, self._account, self._work, self._syncs, self._notes = recorder, account, work, syncs, notes
+        self._outside = recorder.device.outside_bytes()
+
+    @property
+    def least_bytes(self) -> int:
+        return self._outside + max(entry.floor_bytes for _, entry, _ in self._work)
+
+    @property
+    def room(self) -> int:
+        return self.budget - self._outside - self.reserve_bytes(self.budget)
+
+    @property
+    def whole_graph(self) -> Graph:
+        """Under a layout: what the processes share out."""
+        assert self._job is not None and self._job.graph is not None
+        return self._job.graph
+
+    def reserve_bytes(self, budget: int) -> int:
+        return self._account.reserve_bytes(self._recorder.device, budget)
+
+    def plan(self, budget: int | None = None) -> Plan:
+        account = replace(self._account, budget=budget or self._account.budget)
+        check_floor(
+            account, self._recorder.device, self._work, self._outside, 0, self._recorder.ownership.notes.values()
+        )
+        with private.unrecorded(), collector_paused():
+            taken = {cell: set(options) for cell, options in account.precision.choices.options.items()}
+            parts = self._parts(account, taken, self.extra_micro_batches)
+            lossy = account.precision.listed(taken)
+        hardware = self.hardware
+        device = hardware.name if account.absent else self._recorder.device.name
+        setting = Setting(
+            account.budget,
+            device,
+            hardware,
+            tuple(self._notes),
+            lossy,
+            reserve_bytes=self.reserve_bytes(account.budget),
+        )
+        if self._job is not None:
+            setting = self._job.described(setting)._replace(bubble_seconds=_bubble(parts, self._job.mesh, hardware))
+        return Plan(parts, setting)
+
+    def _parts(self, account: Account, taken: dict[Cell, set[str]], extra: int) -> list[Part]:
+        """The last micro-batch goes first: it has the update, and so decides where state lives."""
+        planner, parts = account.planner, []
+        costs, budget, host_room = Costs(planner.hardware), account.budget, planner.conditions.host_room
+        priced: weakref.WeakKeyDictionary[Cell, dict[str, int]] = weakref.WeakKeyDictionary()
+        held: dict[Cell | None, _Held] = {}
+        trained = [work for work in self._work if any(op.phase is Phase.BACKWARD for op in work.entry.graph.ops)]
+        middle = trained[len(trained) // 3 : 2 * len(trained) // 3]
+        mesh = self._job.mesh if self._job else Mesh()
+        in_flight = min(len(trained) + extra, mesh.pipeline - mesh.position("pipeline"))
+        done: dict[object, Compiled] = {}
+        for work in reversed(self._work):
+            segment, entry, _ = work
+            graph = entry.graph  # every form has the same inputs
+            cells = {name: segment.versions[name].cell() for name in graph.values if name not in graph.producer}
+            used = {version.cell() for version in segment.versions.values()}
+            idle, idle_host = (sum(h[side] for cell, h in held.items() if cell not in used) for side in (0, 1))
+            room = max(entry.floor_bytes, budget - self._outside - self.reserve_bytes(budget))
+            share, forms, kept = entry.share(room, idle), entry.forms, 0
+            if in_flight > 1:
+                share = among(in_flight, share, kept := kept_bytes(forms))
+            if (entry, share) not in done:
+                if changes := account.precision.decide(graph, cells, share, len(self._work) + extra, taken, priced):
+                    forms = Forms(with_changes(graph, changes), host_room)
+                policy = planner.solver.policy(forms, share)
+                places = steady_places(forms.graphs[policy.form or PLAIN], policy, host_room)
+                done[entry, share] = compile_form(forms, places, policy, share, costs, host_room, whole=True)
+            compiled = done[entry, share]
+            values, places = compiled.schedule.program.values, compiled.schedule.places
+            for name, cell in cells.items():
+                if cell is not None and cell not in held:
+                    held[cell] = _Held(
+                        values[name].size * places[name].device, pooled_bytes(values[name].nbytes) * places[name].host
+                    )
+            idle += max(0, in_flight - 1) * max(0, compiled.footprint.peak_bytes - kept)
+            staying = min(idle, max(0, room - compiled.footprint.peak_bytes))
+            away = idle_host + idle - staying
+            on_host = min(away, max(0, host_room - compiled.footprint.host_peak_bytes))
+            unit, repeats = segment.unit, 1 + extra * any(work is other for other in middle)
+            syncs = tuple(self._syncs.get(unit.number, ()))
+            part = Part(compiled, self._outside + staying, on_host, unit.number, unit.seen, syncs, repeats)
+            parts.append(part._replace(other_disk_bytes=away - on_host))
+        return parts[::-1]
+
+
+def _bubble(parts: Sequence[Part], mesh: Mesh, hardware: Hardware) -> float:
+    """A stage waits while a micro-batch goes through the others, which are taken to be as slow as it is."""
+    if mesh.pipeline == 1 or not parts:
+        return 0.0
+    part, costs = max(parts, key=lambda part: part.repeats), Costs(hardware)
+    times = [(step.op.phase, costs.device(step.op)) for step in part.compiled.schedule.program.steps]
+    share = sum(time for phase, time in times if phase is not Phase.UPDATE) / (sum(time for _, time in times) or 1)
+    return (mesh.pipeline - 1) * part.compiled.seconds * share

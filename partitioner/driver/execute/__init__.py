@@ -1,0 +1,1 @@
+"""Run the tape inside the budget, and put things right when that fails."""

@@ -1,0 +1,85 @@
+"""At the end of a call: which tensors stay ours, and which become plain."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from partitioner.runtime import private
+from partitioner.trace.recorder import Recorder
+from partitioner.trace.tensors.storage import Cell
+from partitioner.trace.tensors.tensor import Managed
+from partitioner.trace.tensors.turning import exchange
+
+# A tensor that the step stored somewhere, such as a logged loss, becomes plain if it is this small.
+# A larger one stays managed, so that it can leave the device.
+MAX_ESCAPED_BYTES = 64 << 10
+
+
+def returned_tensors(result: Any) -> list[torch.Tensor]:
+    found = []
+    for leaf in private.tree_leaves(result):
+        if isinstance(leaf, torch.Tensor):
+            found.append(leaf)
+        elif isinstance(leaf, SimpleNamespace):
+            found += private.tree_tensors(vars(leaf))
+        elif dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
+            found += private.tree_tensors([getattr(leaf, f.name, None) for f in dataclasses.fields(leaf)])
+    return found
+
+
+def mark_lasting(recorder: Recorder) -> None:
+    """Gradients and optimizer state stay wherever the plan leaves them."""
+    lasting = [param.grad for param in recorder.parameters.values() if param.is_leaf]
+    for optimizer in recorder.optimizers.values():
+        for entry in optimizer.state.values():
+            for item in entry.values():
+                lasting += item if type(item) is list else [item]
+    for tensor in [*lasting, *recorder.parameters.values()]:
+        if isinstance(tensor, Managed):
+            tensor._cell.lasting = True
+
+
+def cells_to_return(recorder: Recorder, result: Any, escaped: bool) -> list[Cell]:
+    cells = {t._cell: None for t in returned_tensors(result) if isinstance(t, Managed) and not t._cell.lasting}
+    for reference in recorder.cells if escaped else ():
+        cell = reference()
+        if cell and not cell.lasting and cell.version.nbytes <= MAX_ESCAPED_BYTES and not _held_by_autograd(cell):
+            cells[cell] = None
+    return [cell for cell in cells if cell.keeper is recorder.keeper]
+
+
+def _wrappers(cell: Cell) -> list[Managed]:
+    tensors = {id(t): t for ref in cell.wrappers if isinstance(t := ref(), Managed) and t._cell is cell}
+    return list(tensors.values())
+
+
+def _held_by_autograd(cell: Cell) -> bool:
+    tensors = _wrappers(cell)
+    views = Counter(id(private.view_base(tensor)) for tensor in tensors)
+    return any(private.holders(tensor) > views[id(tensor)] for tensor in tensors)
+
+
+def hand_over(recorder: Recorder, cells: list[Cell], result: Any) -> Any:
+    """Make the tensors that view `cells`, which are on the device, plain. Returns `result` to match."""
+    ownership = recorder.ownership
+    given = {cell for cell in cells if cell.version.device is not None}
+    with private.unrecorded():
+        for cell in given:
+            ownership.lend(cell)
+            tensors = _wrappers(cell)
+            while tensors:  # views go first, since each holds its base
+                tensor = tensors.pop()
+                if not private.holders(tensor) and not private.has_hooks(tensor):
+                    exchange(tensor, ownership.plain(tensor))
+
+        def is_left(tensor: torch.Tensor) -> bool:
+            return isinstance(tensor, Managed) and tensor._cell in given
+
+        if any(map(is_left, private.tree_tensors(result))):
+            return private.tree_map_tensors(lambda t: ownership.plain(t) if is_left(t) else t, result)  # type: ignore[arg-type]
+    return result

@@ -1,0 +1,136 @@
+"""Run a tape that may hold staged ops."""
+
+from __future__ import annotations
+
+from partitioner.driver.execute import recovery
+from partitioner.driver.execute.executor import Executor
+from partitioner.driver.job import agreement
+from partitioner.driver.job.process import Job
+from partitioner.driver.job.retaping import Piece, Retaped
+from partitioner.driver.plans.account import Account, Request, SegmentWork, split
+from partitioner.runtime.errors import BudgetError, PeerError
+from partitioner.trace.replicas import Replicas
+from partitioner.trace.tape import Record, Staged, Unit
+from partitioner.trace.tensors.storage import Version
+
+
+def _sent_by_now(tail: Piece) -> tuple[int, int]:
+    """The pieces whose messages have a reader, which does not wait for this process: its head, and the last tail."""
+    return tail.stage - 1, tail.stage - 2
+
+
+def _most_outgoing(pieces: list[Piece]) -> int:
+    """The most bytes that are ever on their way. They cannot be moved, so they add to the floor."""
+    waiting, most = dict[int, int](), 0
+    for piece in pieces:
+        waiting[piece.stage] = piece.outgoing_bytes
+        most = max(most, sum(waiting.values()))
+        for stage in _sent_by_now(piece) if piece.stage % 2 else ():
+            waiting.pop(stage, None)
+    return most
+
+
+class JobExecutor(Executor):
+    job: Job | None = None
+
+    def take_job(self, job: Job | None) -> None:
+        recorder, self.job = self.recorder, job
+        recorder.staging = recorder.mirrors.under_layout = job is not None
+        recorder.replicas = Replicas(recorder.keeper) if job and job.mesh.data * job.mesh.shard > 1 else None
+        recorder.exchange = job.exchange() if job else None
+
+    def _run(self, account: Account, request: Request) -> None:
+        job = self.job
+        if job is None or not (any(self.tape.staged()) or any(version.spread for version in request.needed)):
+            return super()._run(account, request)
+        if not (request.everything or request.draws) and (alone := self._from_inputs_alone(request)) is not None:
+            return self._run_alone(account, request, alone)
+        request = request._replace(everything=True)
+        retaped, work = self._prepare(job, account, request)
+        try:
+            if job.mesh.pipeline > 1:
+                work.clear()
+                self._run_pieces(job, account, request, retaped.pieces)
+            else:
+                self._run_work(account, work, request.spare_bytes, may_retry=False)
+        except BaseException:
+            job.broken = True
+            raise
+        retaped.code_state(self.device)
+        return self._end_run(request.close)
+
+    def _prepare(self, job: Job, account: Account, request: Request) -> tuple[Retaped, list[SegmentWork]]:
+        """If this raises, nothing has run and nothing is lost."""
+        retaped = refusal = None
+        try:
+            if job.broken:
+                raise PeerError(
+                    "an earlier error stopped this process in the middle of a step, so it is out of step with the "
+                    "others. Restart the job from its last checkpoint."
+                )
+            retaped = job.retape(account, request.needed)
+            spare_bytes = request.spare_bytes + _most_outgoing(retaped.pieces)
+            work = split(self.tape, request, account.planner)
+            for record in (segment.stranded for segment, _, _ in work if segment.stranded):
+                raise RuntimeError(f"{record.origin[1]} uses a tensor that {recovery.NO_VALUE}")
+            try:
+                self._check_floor(account, work, spare_bytes)
+            except BudgetError as error:
+                refusal = error
+            agreement.shake_hands(job.network, retaped.template, retaped.marks, refusal)
+        except BaseException:
+            if retaped is not None:
+                retaped.undo()
+            recovery.cancel_from(self.recorder, min([self.last_sync, *(op.time for op in self.tape.staged())]))
+            raise
+        retaped.commit()
+        return retaped, work
+
+    def _run_pieces(self, job: Job, account: Account, request: Request, pieces: list[Piece]) -> None:
+        network, last = job.network, {piece.unit: piece for piece in pieces}
+        idle = [Piece(-1, unit, [], 0) for unit in self.tape.units if unit not in last]
+        for piece in (*idle, *pieces):
+            part = request if piece is pieces[-1] else Request(close=piece is last.get(piece.unit, piece))
+            network.batch = piece.stage
+            work = split(self.tape, part._replace(only=(piece.unit, piece.records)), account.planner)
+            self._run_work(account, work, part.spare_bytes + piece.outgoing_bytes, may_retry=False)
+            if piece.stage % 2:
+                network.flush(*_sent_by_now(piece))
+        network.flush()
+
+    def _from_inputs_alone(self, request: Request) -> list[Staged] | None:
+        """The ops that a request needs, if no weight or other process has a part in them, as in a mask's check."""
+        wanted, chosen = set(request.needed), []
+        others_read: set[Version] = set()
+        for op in reversed(list(self.tape.staged())):
+            if wanted.isdisjoint(op.makes):
+                others_read.update(op.reads)
+            elif op.random or any(version.value.weight for version in op.reads):
+                return None
+            else:
+                wanted.difference_update(op.makes)
+                wanted.update(op.reads)
+                chosen.append(op)
+        overwritten = (old for op in chosen for old, _ in op.writes)
+        safe = others_read.isdisjoint(overwritten) and all(version.present for version in wanted)
+        return chosen[::-1] if safe else None
+
+    def _run_alone(self, account: Account, request: Request, ops: list[Staged]) -> None:
+        """They get a unit of their own, so that the micro-batch that asked is still whole when its turn comes."""
+        unit, chosen = Unit(), set(ops)
+        named = [(version, version.unit, version.name) for op in ops for version in op.reads if version.unit >= 0]
+        for op in ops:
+            fields = op.versions, op.operands, op.written, op.origin, False, op.phase
+            unit.append(Record(unit, op.time, op.signature, *fields), op.inputs, None)
+        for other in self.tape.units:
+            other.staged = [op for op in other.staged if op not in chosen]
+        self.tape.units.insert(0, unit)
+        work = split(self.tape, request._replace(close=True, only=(unit, list(unit.pending))), account.planner)
+        for version, number, name in named:
+            version.unit, version.name = number, name
+        try:
+            self._check_floor(account, work, request.spare_bytes)
+        except BudgetError:
+            recovery.cancel_from(self.recorder, self.last_sync)
+            raise
+        self._run_work(account, work, request.spare_bytes, may_retry=False)

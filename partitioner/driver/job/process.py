@@ -1,0 +1,223 @@
+"""One device's part in a layout: where its weights were placed, and what its staged ops come to."""
+
+from __future__ import annotations
+
+import copy
+import gc
+import weakref
+from collections import Counter, OrderedDict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+
+from partitioner.driver.job import agreement
+from partitioner.driver.job.buffers import Buffers
+from partitioner.driver.job.retaping import WHOLE, Marks, Retaped, Template, Whole
+from partitioner.driver.plans.account import Account
+from partitioner.passes.cost.model import Costs
+from partitioner.passes.ir.graph import Graph, Phase, Value
+from partitioner.passes.ir.op_info import TRAINING
+from partitioner.passes.parallel.decide import Wishes, decide
+from partitioner.passes.parallel.localize import localize, piece_of
+from partitioner.passes.parallel.states import SHARDS_GRADIENT, SHARDS_STATE, SHARDS_WEIGHT, Spread, WeightPlacement
+from partitioner.passes.solver.lossy import STATE8
+from partitioner.report.parts import Setting
+from partitioner.runtime.distributed.network import Network
+from partitioner.runtime.errors import UnsupportedError, format_bytes
+from partitioner.runtime.kernels.coded import FULL_STATE
+from partitioner.runtime.machine import staging
+from partitioner.runtime.spec.mesh import Mesh
+from partitioner.trace.exchange import Exchange
+from partitioner.trace.recorder import Recorder
+from partitioner.trace.tensors.storage import Cell, Version
+from partitioner.trace.tensors.tensor import Managed
+
+MAX_TEMPLATES = 32
+BUCKET_BYTES, BUCKET_SHARE = 25 << 20, 16  # DDP's, but no more than this fraction of the budget
+_SHARDED = {SHARDS_STATE: "state", SHARDS_GRADIENT: "state and gradients", SHARDS_WEIGHT: "everything"}
+
+
+class Job:
+    def __init__(self, recorder: Recorder, mesh: Mesh) -> None:
+        self.recorder, self.device, self.mesh = recorder, recorder.device, mesh
+        self.placements: weakref.WeakKeyDictionary[Cell, WeightPlacement] = weakref.WeakKeyDictionary()
+        self.dry = False
+        self.graph: Graph | None = None  # a dry run's latest, before any pass
+        self.broken = False  # an error has left this process out of step
+        self._modules: dict[str, int] = {}  # the stages of the weights in each
+        self._bucket_bytes = BUCKET_BYTES
+        self._templates: OrderedDict[Hashable, Template] = OrderedDict()
+        self.buffers = Buffers(recorder)
+        self._description: tuple[tuple[tuple[str, str], ...], tuple[str, ...], list[str]] = (), (), []
+
+    @property
+    def network(self) -> Network:
+        device = self.device
+        if device.network is None or device.network.mesh != self.mesh:
+            device.network = Network(self.mesh, device.native, device.lent)
+        return device.network
+
+    def exchange(self) -> Exchange | None:
+        """In a dry run, the other processes are taken to have this one's numbers of tokens."""
+
+        def everyone(item: object) -> list[object]:
+            if self.recorder.dry:
+                return [item] * self.mesh.expert
+            return self.network.everyone("experts", item, "an MoE layer")
+
+        return Exchange(self.recorder.keeper, self.mesh.channel("expert"), everyone) if self.mesh.expert > 1 else None
+
+    def for_dry_run(self) -> Job:
+        twin = copy.copy(self)
+        twin.placements, twin._modules, twin._templates = self.placements.copy(), dict(self._modules), OrderedDict()
+        twin.dry = True
+        return twin
+
+    def forget(self, cells: Iterable[Cell]) -> None:
+        for cell in cells:
+            self.placements.pop(cell, None)
+
+    def check_unused(self) -> None:
+        if self.placements:
+            self.recorder.forget_modules()
+            gc.collect()
+        if self.placements:
+            raise UnsupportedError(
+                f"{self.device.name} has a model that is laid out as ({self.mesh}). Give every step of this process "
+                "that layout, or call partitioner.release on the model in each process first."
+            )
+
+    def described(self, setting: Setting) -> Setting:
+        rows, notes, coded = self._description
+        lasting = {STATE8: coded} if coded else setting.lasting
+        return setting._replace(layout=rows, notes=setting.notes + notes, lasting=lasting)
+
+    def retape(self, account: Account, needed: Sequence[Version]) -> Retaped:
+        whole = Whole(self.recorder.tape, needed)
+        weights = {name: cell for name, v in whole.inputs.items() if v.value.weight and (cell := v.cell())}
+        if account.planner.options.spreads and not all(cell in self.placements for cell in weights.values()):
+            self._place(account, whole, weights)
+        placements = {name: self.placements[cell] for name, cell in weights.items() if cell in self.placements}
+        given = {name: version.spread for name, version in whole.inputs.items() if version.spread}
+        stand_ins = {}
+        for name, placement in placements.items():
+            version = whole.inputs[name]
+            if version.spread is None and (cut := self._cut(weights[name], version, placement)):
+                given[name], stand_ins[name] = cut[0], cut[1] or Version(weights[name], version.value)
+        if stand_ins and not self.dry:
+            self.device.pool.trim()  # nothing as large as a whole weight may be asked for again
+        key = whole.key(), tuple(given.items()), tuple(placements.items()), self._bucket_bytes
+        template = self._templates.pop(key, None)
+        if template is None:
+            graph = whole.graph()
+            self.graph = graph if self.dry else None
+            self._refuse_batch_statistics(graph)
+            local = localize(graph, self.mesh, given, placements, self._modules, self._bucket_bytes)
+            template = Template(whole, graph, local)
+        self._templates[key] = template
+        if len(self._templates) > MAX_TEMPLATES:
+            self._templates.popitem(last=False)
+        marks = Marks() if self.dry else agreement.marks_of(self.device, whole, template)
+        return Retaped(self.recorder, whole, template, stand_ins, marks)
+
+    def _refuse_batch_statistics(self, graph: Graph) -> None:
+        for op in graph.ops if self.mesh.data * self.mesh.shard > 1 else ():
+            if op.facts.batch_norm and op.args[TRAINING] and (op.writes or op.refs[0].layout.shape[0] > 1):
+                raise UnsupportedError(
+                    f"{op.describe()} takes statistics over one process's part of the batch, so training would differ "
+                    "from one process's. Use GroupNorm, or freeze the layer with .eval()."
+                )
+
+    def _cut(self, cell: Cell, version: Version, placement: WeightPlacement) -> tuple[Spread, Version | None] | None:
+        """Keep only this process's piece of a weight that is whole."""
+        spread, view, stretch = piece_of(version.value, placement, self.mesh)
+        if spread == WHOLE or not (version.present or self.dry):
+            return None
+        value = version.value
+        piece = view and Version(
+            cell, Value(len(stretch) * value.dtype.itemsize, value.dtype, value.label, weight=True)
+        )
+        if not self.dry:
+            own = view and staging.download(self.device, version, view, may_map=True).reshape(-1)
+            version.device = version.host = version.disk = None
+            version.spread, version.piece, version.unit = spread, piece, -1
+            self.recorder.mirrors.seal(cell)
+            if piece is not None and own is not None:
+                staging.stage(self.device, piece, own[stretch.start : stretch.stop].contiguous())
+        return spread, piece
+
+    def _place(self, account: Account, whole: Whole, weights: Mapping[int, Cell]) -> None:
+        """Rank 0 decides, since another's budget or data may differ."""
+        used = {
+            name
+            for op, names in zip(whole.ops, whole.names, strict=True)
+            if op.phase is Phase.FORWARD
+            for name in names
+        }
+        new = {n: cell for n, cell in weights.items() if n in used and cell not in self.placements and not cell.loan}
+        if not new:
+            return
+        decided = None
+        if self.dry or not self.mesh.rank:
+            decided = self._decide(account, whole, weights, new), min(BUCKET_BYTES, account.budget // BUCKET_SHARE)
+        if not self.dry:
+            decided = agreement.start_alike(self.device, self.network, [whole.inputs[name] for name in new], decided)
+            self.recorder.mirrors.read_again(cell for name, cell in new.items() if cell.version is whole.inputs[name])
+        assert decided is not None
+        placements, self._bucket_bytes = decided
+        for (name, cell), placement in zip(new.items(), placements, strict=True):
+            self.placements[cell] = placement
+            module, mask = whole.inputs[name].value.label, placement.stages.mask if placement.stages else -1
+            while module := module.rpartition(".")[0]:
+                self._modules[module] = self._modules.get(module, 0) | mask & (1 << self.mesh.pipeline) - 1
+        self._describe()
+
+    def _decide(
+        self, account: Account, whole: Whole, weights: Mapping[int, Cell], new: Mapping[int, Cell]
+    ) -> list[WeightPlacement]:
+        options = account.planner.options
+        params = {p._cell: p for p in self.recorder.parameters.values() if isinstance(p, Managed) and p.requires_grad}
+        trained = {name for name, cell in new.items() if cell in params}
+        labels = {n: new[n].version.value.label for n in trained if not getattr(params[new[n]], FULL_STATE, False)}
+        may_code = {name for name, label in labels.items() if options.allows(STATE8, label, parameter=True)}
+        must_code = {name for name, label in labels.items() if options.keeps(STATE8, label)}
+        room = account.budget - self.device.outside_bytes() - account.reserve_bytes(self.device)
+        known = {name: self.placements[cell] for name, cell in weights.items() if cell in self.placements}
+        exchange = self.recorder.exchange
+        owners, layers = (
+            {name: table[cell] for name, cell in new.items() if cell in table}
+            for table in ((exchange.owners, exchange.layers) if exchange else ({}, {}))
+        )
+        wishes, costs = Wishes(trained, may_code, must_code, room, owners, layers), Costs(account.planner.hardware)
+        placements = decide(whole.graph(), self.mesh, new, known, wishes, costs)
+        return [placements[name] for name in new]
+
+    def _describe(self) -> None:
+        mesh, placed = self.mesh, [(cell.version.value, placement) for cell, placement in self.placements.items()]
+        total = format_bytes(sum(value.nbytes for value, _ in placed))
+        rows = {"layout": f"{mesh}; this is process {mesh.rank}"}
+        if mesh.tensor > 1:
+            rows["tensor"] = (
+                f"{format_bytes(sum(v.nbytes for v, p in placed if p.chunk))} of {total} of weights are split"
+            )
+        if mesh.pipeline > 1:
+            stage = mesh.position("pipeline")
+            own = [v.label for v, p in placed if p.stages is None or p.stages.mask >> stage & 1]
+            stretch = f"{own[0] or 'a weight'} to {own[-1] or 'a weight'}" if own else "no weights"
+            rows["pipeline"] = f"stage {stage} has {stretch}"
+        if mesh.expert > 1:
+            sizes = [(p.owner == mesh.position("expert"), v.nbytes) for v, p in placed if p.owner is not None]
+            ours, every = (format_bytes(sum(n for own, n in sizes if own or rest)) for rest in (False, True))
+            rows["experts"] = f"this process has {ours} of {every}" if sizes else "none: there is no partitioner.nn.MoE"
+        if mesh.shard > 1:
+            levels = Counter(placement.level for _, placement in placed)
+            shown = [f"{what} for {levels[level]} weights" for level, what in _SHARDED.items() if levels[level]]
+            rows["sharded"] = ", ".join([*shown, *[f"nothing for {levels[0]} small ones"] * bool(levels[0])])
+        whole: dict[str, list[tuple[str, str]]] = {}  # layers that are alike have one note
+        for value, placement in placed:
+            if placement.reason:
+                kind = "".join(c for c in value.label + placement.reason if not c.isdigit())
+                whole.setdefault(kind, []).append((value.label or "a weight", placement.reason))
+        notes = tuple(
+            f"{label}{f' and {len(rest)} like it' * bool(rest)}: not split over the tensor axis, because {reason}"
+            for (label, reason), *rest in whole.values()
+        )
+        self._description = tuple(rows.items()), notes, [value.label for value, p in placed if p.state8]

@@ -1,0 +1,120 @@
+"""A compiled step's dealings with a device, and what it may ask the tape for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from partitioner.driver.plans.headroom import Headroom
+from partitioner.driver.plans.history import Conditions
+from partitioner.driver.plans.kernel_trials import KernelTrials
+from partitioner.driver.plans.lossy import Precision
+from partitioner.driver.plans.planner import PlanEntry, Planner
+from partitioner.driver.plans.segments import Segment, prune_recipes
+from partitioner.plan import Plan, Stats
+from partitioner.report.parts import Part
+from partitioner.runtime.backends.cuda import FRAGMENT_SHARE
+from partitioner.runtime.backends.device import Device, Limits
+from partitioner.runtime.errors import BudgetError, format_bytes
+from partitioner.trace.tape import Record, Tape, Unit
+from partitioner.trace.tensors.storage import Version
+
+
+@dataclass(eq=False)
+class Account:
+    planner: Planner
+    precision: Precision
+    budget: int
+    host_budget: int
+    spill_dir: Path | None
+    stats: Stats
+    publish: Callable[[Plan], None]
+    trials: KernelTrials
+    absent: bool = False  # it is for dry runs, for a GPU that is not here
+    grows: bool = False  # it is for work of our own, whose budget rises to whatever an op needs
+    began: float = 0.0  # when the step in progress did
+    headroom: Headroom = field(default_factory=Headroom)
+    parts: list[Part] = field(default_factory=list)  # of the step in progress
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(self.budget, self.host_budget, self.spill_dir)
+
+    def impose(self, device: Device) -> None:
+        if not self.absent:
+            device.impose(self.limits)
+        self.planner.conditions = Conditions(self.host_budget if self.absent else device.host_room, self.trials.model)
+
+    def reserve_bytes(self, device: Device, budget: int | None = None) -> int:
+        """What plans leave free, where they can."""
+        budget = budget or self.budget
+        usual = int(budget * FRAGMENT_SHARE) if self.absent else device.reserve_bytes(budget)
+        return usual + self.headroom.nbytes + self.headroom.for_now
+
+
+class Request(NamedTuple):
+    needed: Sequence[Version] = ()
+    deliver: bool = False  # they must end up on the device
+    everything: bool = False  # run the whole tape
+    close: bool = False  # and end its last unit
+    draws: bool = False  # run every random op
+    spare_bytes: int = 0  # to leave free
+    only: tuple[Unit, list[Record]] | None = None  # run just these
+
+
+class SegmentWork(NamedTuple):
+    segment: Segment
+    entry: PlanEntry
+    later: Collection[Version]  # what ops after it will read
+
+
+def split(tape: Tape, request: Request, planner: Planner, first: int = 0) -> list[SegmentWork]:
+    """The segments that a request needs, in order, from the `first` on."""
+    staged = {version.piece or version for op in tape.staged() for version in op.reads}
+    awaited = staged.union(version for record in tape.pending() for version in record.reads)
+    for unit in tape.units:
+        prune_recipes(unit, awaited)
+    del awaited
+    if request.only:
+        selection = [request.only]
+    elif request.everything:
+        selection = [(unit, list(unit.pending)) for unit in tape.units]
+    else:
+        selection = tape.select(request.needed, request.draws) or [(tape.units[0], [])]
+    chosen = {record for _, records in selection for record in records}
+    later = {version for record in tape.pending() if record not in chosen for version in record.reads}
+    later.update(request.needed, staged)
+    earlier = {version for unit, records in selection[:-1] for r in unit.recipes + records for version in r.makes}
+    work: list[SegmentWork] = []
+    for unit, records in reversed(selection[first:]):
+        needed, closing = ((), True) if work else (request.needed, request.close)
+        segment = Segment(unit, records, later, earlier, needed, request.deliver, closing)
+        work.append(SegmentWork(segment, planner.entry(segment), later))
+        later = later | {version for record in records for version in record.reads}
+    return work[::-1]
+
+
+def check_floor(
+    account: Account,
+    device: Device,
+    work: list[SegmentWork],
+    outside_bytes: int,
+    spare_bytes: int,
+    notes: Iterable[str],
+) -> None:
+    tightest = max((entry for _, entry, _ in work), key=lambda entry: entry.floor_bytes)
+    needs = tightest.floor_bytes + spare_bytes
+    if needs + outside_bytes > account.budget:
+        margin = device.margin_bytes(needs)
+        minimum = needs + outside_bytes + margin
+        ours = ", such as libraries' workspaces and the allocator's own room" if device.fragments else ""
+        parts = f" ({format_bytes(minimum)}, with {format_bytes(margin)} for the allocator's pages)" if margin else ""
+        raise BudgetError(
+            f"no plan fits a budget of {format_bytes(account.budget)}: {tightest.floor_cause} needs "
+            f"{format_bytes(needs)} at once, beside {format_bytes(outside_bytes)} of inputs and other memory that "
+            f"cannot be moved{ours}. Use a smaller batch, or a budget of at least {minimum:,} bytes{parts}."
+            + "".join(f" Also, {note}" for note in list(notes)[:1]),
+            minimum,
+        )

@@ -1,0 +1,39 @@
+"""The budgets, for the device and for its host, that a step's options come to."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from partitioner.options import MIN_HOST_BYTES, Options
+from partitioner.passes.cost.hardware import Hardware
+from partitioner.passes.schedule.residency import NEVER
+from partitioner.runtime import system
+from partitioner.runtime.backends.cuda import CONTEXT_BYTES, default_budget
+from partitioner.runtime.backends.device import Device
+
+
+def of_device(options: Options, device: Device) -> tuple[int, int]:
+    budget = options.budget.resolve(device.total_bytes()) or device.available_bytes()
+    host_budget = options.host_budget.resolve(system.system_bytes()[0])
+    if device.shares_host:
+        budget = host_budget = min(budget, host_budget or budget)
+    return budget, max(MIN_HOST_BYTES, host_budget or system.share_bytes() + device.pool.held_bytes)
+
+
+def of_card(options: Options, profile: Hardware) -> tuple[int, int]:
+    """For one that is not here."""
+    total = profile.memory_bytes
+    host_budget = options.host_budget.resolve(profile.host_bytes or system.system_bytes()[0])
+    budget = options.budget.resolve(total) or default_budget(total - CONTEXT_BYTES, total)
+    return budget, max(MIN_HOST_BYTES, host_budget or int(profile.host_bytes * system.USABLE_SHARE) or NEVER)
+
+
+def share_of_host(options: Options, profile: Hardware) -> Hardware:
+    """The processes of a machine divide its RAM, and the speed of its RAM and its disk."""
+    count = min(options.links.per_node, options.layout._mesh(rank=0).world) if options.layout else 1
+    return replace(
+        profile,
+        host_bytes=profile.host_bytes // count,
+        cpu_bytes_per_second=profile.cpu_bytes_per_second / count,
+        disk_bytes_per_second=profile.disk_bytes_per_second / count,
+    )

@@ -1,0 +1,150 @@
+"""Micro-batches seen before, and the solver's policy for each.
+
+At a sync the rest of the call is unknown, so we expect it to go on as an earlier one with the same
+beginning did. That only ever chooses placement: a wrong expectation costs time, never a result.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from partitioner.driver.plans.disk_cache import Solver
+from partitioner.passes.cost.model import Costs
+from partitioner.passes.ir.from_fx import lower
+from partitioner.passes.ir.policy import Policy
+from partitioner.passes.ir.scratch import ScratchModel
+from partitioner.passes.rewrites.optimizer_step import rewrite
+from partitioner.passes.solver.early_starts import choose_starts, edges, seconds_under
+from partitioner.passes.solver.search import RESIDENT
+from partitioner.passes.solver.variants import PLAIN, Forms
+from partitioner.trace.fx import Recording, to_fx
+from partitioner.trace.tape import Unit
+
+MAX_EXPECTATIONS = 32
+SIZE_TOLERANCE = 0.3, 1.15  # a policy serves batches whose bytes are within these multiples of its own
+ROOM_TOLERANCE = 0.97, 1.1  # and rooms within these multiples of its own
+
+
+class Conditions(NamedTuple):
+    """What a recording's graphs depend on."""
+
+    host_room: int
+    scratch: ScratchModel
+
+
+def build_forms(recording: Recording, conditions: Conditions) -> Forms:
+    return Forms(rewrite(lower(to_fx(recording), conditions.scratch)), conditions.host_room)
+
+
+def _sizes(unit: Unit) -> np.ndarray:
+    unit.sizes.extend([value.size for value in unit.values[len(unit.sizes) :]])
+    return np.array(unit.sizes, dtype=np.int64)
+
+
+class Expectation:
+    def __init__(self, unit: Unit, recording: Recording, forms: tuple[Conditions, Forms] | None) -> None:
+        self.trail, self.sizes = list(unit.trail), _sizes(unit)
+        self.recording, self._forms = recording, forms
+        self.idle_bytes = 0  # what else was on the device
+        self.uses = 0
+        self.priced = False  # the lossy options have been tried on it
+        self.room = 0  # that it last had
+        self._starts: tuple[Policy, list[int]] | None = None
+        self._policies: list[tuple[int, Policy]] = []
+
+    def forms(self, conditions: Conditions) -> Forms:
+        if self._forms is None or self._forms[0] != conditions:
+            self._forms, self._policies = (conditions, build_forms(self.recording, conditions)), []
+        return self._forms[1]
+
+    def policy(self, room: int, conditions: Conditions, solver: Solver) -> tuple[Policy, bool]:
+        """A policy for `room`, and whether it had to be solved for."""
+        forms = self.forms(conditions)
+        low, high = ROOM_TOLERANCE
+        for solved_for, policy in self._policies:
+            if low * solved_for <= room <= high * solved_for:
+                return policy, False
+        policy = solver.policy(forms, room)
+        self._policies = [(room, policy), *self._policies[:3]]
+        return policy, True
+
+    def early_starts(self, conditions: Conditions, costs: Costs) -> list[int]:
+        """There are none if the CPU updates weights, since recording then runs beside that."""
+        forms = self.forms(conditions)
+        policy = self._policies[0][1] if self._policies else RESIDENT
+        if self._starts is None or self._starts[0] is not policy:
+            updates = (op.index for op in forms.graphs[PLAIN].ops if op.facts.update)
+            on_device = policy.host_ops.isdisjoint(updates)
+            self._starts = policy, self._best_starts(conditions, policy, costs) if on_device else []
+        return self._starts[1]
+
+    def _best_starts(self, conditions: Conditions, policy: Policy, costs: Costs) -> list[int]:
+        forms = self.forms(conditions)
+        graph = forms.graphs[PLAIN]
+        forward, backward = edges(graph, costs)
+        if not forward and not backward:
+            return []
+        (few, slower), (many, faster) = (choose_starts(graph, costs, among) for among in (forward, forward + backward))
+        late = [start for start in many if start in backward]
+        if not late or faster >= slower:
+            return few
+        parted = build_forms(replace(self.recording, starts=late), conditions)
+        price = seconds_under(policy, parted, self.room, costs) - seconds_under(policy, forms, self.room, costs)
+        return many if faster + price < slower else few
+
+    def covers(self, sizes: np.ndarray) -> bool:
+        """Whether these are near enough to the sizes of its first values."""
+        own = self.sizes[: len(sizes)]
+        low, high = SIZE_TOLERANCE
+        return len(own) == len(sizes) and bool(low * own.sum() <= sizes.sum() <= high * own.sum())
+
+
+class Expectations:
+    def __init__(self) -> None:
+        self._known: list[Expectation] = []  # the latest first
+        self._previous: Expectation | None = None
+        self._successors: dict[Expectation | None, Expectation] = {}
+
+    @property
+    def kept_ops(self) -> int:
+        return sum(len(expectation.trail) for expectation in self._known)
+
+    def limit_to(self, ops: int) -> None:
+        while len(self._known) > 1 and self.kept_ops > ops:
+            gone = self._known.pop()
+            self._successors = {a: b for a, b in self._successors.items() if gone is not a and gone is not b}
+
+    def match(self, unit: Unit) -> Expectation | None:
+        """What a unit that has only begun is likely to become."""
+        count = len(unit.trail)
+        likely = [self._successors[self._previous]] if self._previous in self._successors else []
+        similar = [e for e in likely + self._known if e.trail[:count] == unit.trail]
+        if not similar:
+            return None
+        sizes = _sizes(unit)
+        return next((e for e in similar if e.covers(sizes)), None) or max(similar, key=lambda e: int(e.sizes.sum()))
+
+    def repeated(self, unit: Unit) -> Expectation | None:
+        """The match, if that has come twice and was no smaller, so that the rest is known to fit."""
+        found, sizes = self.match(unit), _sizes(unit)
+        if found is None or found.uses < 2 or not found.covers(sizes) or (sizes > found.sizes[: len(sizes)]).any():
+            return None
+        return found
+
+    def remember(self, unit: Unit, recording: Recording, forms: tuple[Conditions, Forms] | None = None) -> Expectation:
+        """The entry for a whole unit: a new one, unless an old one serves it."""
+        sizes = _sizes(unit)
+        same = (e for e in self._known if e.trail == unit.trail and e.recording.live == recording.live)
+        found = next((e for e in same if e.covers(sizes)), None)
+        return self.use(found or Expectation(unit, recording, forms))
+
+    def use(self, expectation: Expectation) -> Expectation:
+        expectation.uses += 1
+        self._known = [expectation, *(e for e in self._known if e is not expectation)][:MAX_EXPECTATIONS]
+        self._successors[self._previous], self._previous = expectation, expectation
+        if len(self._successors) > MAX_EXPECTATIONS:
+            del self._successors[next(iter(self._successors))]
+        return expectation

@@ -1,0 +1,1 @@
+"""The modes and patches through which we see what a step's Python does."""

@@ -1,0 +1,1 @@
+"""Our tensors, and who owns and may see their memory."""

@@ -1,0 +1,1 @@
+"""How long an op or a transfer takes on a hardware profile."""

@@ -1,0 +1,209 @@
+"""The cost model: an op takes a launch, its arithmetic and its memory traffic, each at the profile's rate.
+
+Where a profile has measured times for a kind of op, they replace it.
+"""
+
+from __future__ import annotations
+
+import bisect
+import math
+from dataclasses import replace
+from typing import Any
+
+from torch.utils import flop_counter
+
+from partitioner.passes.cost.hardware import Curve, Hardware, Links
+from partitioner.passes.ir.graph import Op, refs_in
+from partitioner.passes.ir.op_table import Flops, Traffic
+from partitioner.passes.tiling.stretches import CHUNK_COUNTS
+from partitioner.runtime.kernels import collectives
+from partitioner.runtime.kernels.fusion import fused
+from partitioner.runtime.kernels.updates import adam, sgd
+from partitioner.runtime.spec.mesh import Channel
+
+# Where an update cannot take one pass it takes eager's: so many kernels, over so many parameter-sized arrays.
+_EAGER_UPDATES: dict[Any, tuple[int, int]] = {adam: (8, 21), sgd: (3, 8)}
+# Of a matmul's rate. FlashAttention-2 reports 50-73% of an A100's peak, where matmuls reach 80-90%.
+ATTENTION_EFFICIENCY = 0.75
+# Where the device is the CPU, its cores also drive the disk: kernels lose this share of a transfer's time.
+DISK_INTERFERENCE = 0.3
+
+
+def _matmul(op: Op) -> float:
+    left, right = (ref.layout for ref in list(refs_in(op.args))[-2:])
+    return 2.0 * left.numel * right.shape[-1]
+
+
+def _convolution(op: Op) -> float:
+    forward = not op.facts.backward
+    source, weight = (ref.layout for ref in (op.refs[:2] if forward else op.refs[1:3]))
+    output = op.outputs[0] if forward and op.fresh else op.refs[-forward]
+    assert output is not None
+    products = (source if op.argument("transposed") else output.layout).numel * math.prod(weight.shape[1:])
+    return 2.0 * products * (1 if forward else sum(op.argument("output_mask")[:2]))
+
+
+def _attention(op: Op) -> float:
+    backward = op.facts.backward
+    query, key = (ref.layout for ref in op.refs[backward : backward + 2])
+    scores = key.shape[-2] / (2 if op.argument("is_causal") else 1)  # masked blocks are skipped
+    return 2.0 * query.numel * scores * (5 if backward else 2)  # matmuls of that size
+
+
+def _by_pytorch(op: Op) -> float:
+    formula = flop_counter.flop_registry.get(getattr(op.target, "overloadpacket", None))
+    if formula is None:
+        return 0.0
+    try:
+        return op.evaluate(formula, out_val=list(op.outputs) if len(op.outputs) > 1 else next(iter(op.outputs), None))
+    except Exception:  # it wants values, as for sequences of unequal length. The op is then priced by its traffic.
+        return 0.0
+
+
+_FLOPS = {
+    Flops.PYTORCH: _by_pytorch,
+    Flops.MATMUL: _matmul,
+    Flops.CONVOLUTION: _convolution,
+    Flops.ATTENTION: _attention,
+}
+
+
+def flops(op: Op) -> float:
+    rule = op.facts.flops
+    return op.evaluate(rule) if callable(rule) else _FLOPS[rule](op)
+
+
+def moved_bytes(op: Op) -> int:
+    rule = op.facts.traffic
+    if rule is Traffic.NONE:
+        return 0
+    written = {old for old, _ in op.writes}
+    read = sum(ref.layout.touched_bytes * (2 if ref.value in written else 1) for ref in op.refs)
+    made = sum(ref.layout.touched_bytes for ref in op.outputs if ref is not None)
+    if op.target is fused:  # its last result is scratch
+        return read + made - int(op.args[0].scratch_bytes)
+    if rule is Traffic.LOOKUP:
+        return 2 * made
+    if rule is Traffic.LABELS:  # it reads one element of each row
+        return 2 * op.refs[1].layout.touched_bytes if len(op.refs) > 1 else read
+    if rule is Traffic.ADDED_ROWS:
+        return 3 * max(ref.layout.touched_bytes for ref in op.refs[1:])
+    return made if rule is Traffic.RESULTS else read + made
+
+
+def roofline(op: Op, hardware: Hardware) -> tuple[float, float]:
+    """Seconds for an op's arithmetic, and for its memory traffic and launches."""
+    if op.facts.update and op.scratch and not (hardware.fuses and op.refs[0].layout.dtype.itemsize == 4):
+        kernels, arrays = _EAGER_UPDATES[op.target]
+        traffic = arrays * op.refs[0].layout.touched_bytes
+        return 0.0, (kernels - 1) * hardware.kernel_seconds + traffic / hardware.memory_bytes_per_second
+    arithmetic = flops(op)
+    if arithmetic:
+        arithmetic /= hardware.flops16 if op.refs and op.refs[0].layout.dtype.itemsize <= 2 else hardware.flops32
+        arithmetic /= ATTENTION_EFFICIENCY if op.facts.flops is Flops.ATTENTION else 1
+    return arithmetic, moved_bytes(op) / hardware.memory_bytes_per_second
+
+
+def kinds_of(op: Op, arithmetic: bool) -> tuple[str, str]:
+    """The names under which its measured times are kept: its own, and that of all ops like it."""
+    layouts = [ref.layout for ref in (*op.refs, *op.outputs[: -1 if op.target is fused else None]) if ref is not None]
+    main = max(layouts, key=lambda layout: layout.numel, default=None)
+    if main is None:
+        return op.facts.name, "other"
+    large = (layout for layout in layouts if layout.numel == main.numel)
+    strided = not arithmetic and any(
+        not layout.dense or not layout.same_order(main) for layout in large if layout.shape == main.shape
+    )
+    dtype = str(main.dtype).removeprefix("torch.")
+    name = op.facts.name.removeprefix("_foreach_")
+    return f"{name} {dtype}{' strided' * strided}", f"arithmetic {dtype}" if arithmetic else "other"
+
+
+def kernel_seconds(op: Op, hardware: Hardware) -> float:
+    if op.inner:  # each chunk launches every kernel, and passes over the projection and its gradient
+        each = len(op.inner) * hardware.issue_seconds + moved_bytes(op) / hardware.memory_bytes_per_second
+        return sum(kernel_seconds(inner, hardware) for inner in op.inner) + CHUNK_COUNTS[0] * each
+    arithmetic, traffic = roofline(op, hardware)
+    curves = (hardware.ops.get(kind) for kind in kinds_of(op, arithmetic > 0)) if hardware.ops else ()
+    curve, work = next(filter(None, curves), None), hardware.kernel_seconds + arithmetic + traffic
+    return _along(curve, work) if curve else work
+
+
+def _along(curve: Curve, work: float) -> float:
+    """Straight between the points, and in proportion beyond them."""
+    after = bisect.bisect(curve, (work, 0.0))
+    (x0, y0), (x1, y1) = curve[max(after - 1, 0)], curve[min(after, len(curve) - 1)]
+    return work * y0 / x0 if x0 == x1 else y0 + (y1 - y0) * (work - x0) / (x1 - x0)
+
+
+def cpu_seconds(op: Op, hardware: Hardware) -> float:
+    return hardware.cpu_job_seconds + moved_bytes(op) / hardware.cpu_bytes_per_second
+
+
+def transfer_seconds(nbytes: int, hardware: Hardware) -> float:
+    return hardware.link_latency_seconds + nbytes / hardware.link_bytes_per_second
+
+
+def sent_bytes(op: Op) -> int:
+    """By this process, for an op that starts a collective."""
+    if op.target is collectives.all_to_all:
+        return int(sum(op.args[1]) - op.args[1][op.args[0].position]) * op.refs[0].layout.dtype.itemsize
+    results = [ref.layout.touched_bytes for ref in op.outputs if ref is not None]
+    return collectives.sent_bytes(op.target, op.args[0], sum(ref.layout.touched_bytes for ref in op.refs), results)
+
+
+def link_speed(channel: Channel, links: Links) -> float:
+    """Each device of a machine is in some such group at the same time, and those groups share the machine's link."""
+    if channel.span <= links.per_node:
+        return links.within_node
+    return min(links.within_node, links.between_nodes / min(channel.span // channel.size, links.per_node))
+
+
+def network_seconds(op: Op, links: Links) -> float:
+    channel, rounds = op.args[0], 1
+    speed = link_speed(channel, links)
+    if op.target is collectives.receive:
+        return links.latency_seconds + sum(ref.layout.touched_bytes for ref in op.outputs if ref) / speed
+    if op.target is not collectives.send:
+        rounds = (channel.size - 1) * (2 if op.target is collectives.all_reduce else 1)
+    return rounds * links.latency_seconds + sent_bytes(op) / speed
+
+
+class Costs:
+    """The model for one card, with each op priced once."""
+
+    def __init__(self, hardware: Hardware) -> None:
+        self.hardware = hardware
+        self._kernel: dict[Op, float] = {}
+
+    def kernel(self, op: Op) -> float:
+        if op.covers == ():  # each candidate schedule has pieces of its own, by the thousand
+            return kernel_seconds(op, self.hardware)
+        if op not in self._kernel:
+            self._kernel[op] = kernel_seconds(op, self.hardware)
+        return self._kernel[op]
+
+    def device(self, op: Op) -> float:
+        """What the op adds to a step: a kernel shorter than the time to issue it leaves the device idle."""
+        return max(self.kernel(op), self.hardware.issue_seconds)
+
+    def cpu(self, op: Op) -> float:
+        return cpu_seconds(op, self.hardware)
+
+    def transfer(self, nbytes: int) -> float:
+        return transfer_seconds(nbytes, self.hardware)
+
+    def disk(self, nbytes: int) -> float:
+        return self.hardware.disk_latency_seconds + nbytes / self.hardware.disk_bytes_per_second
+
+    def interference(self, nbytes: int) -> float:
+        """What moving so many bytes takes from the device's own time, however well it is hidden."""
+        return DISK_INTERFERENCE * self.disk(nbytes) if self.hardware.kind == "cpu" else 0.0
+
+    def through_disk(self) -> Costs:
+        """The same model, for when what leaves the device will not fit the host."""
+        old = self.hardware
+        speed = min(old.disk_bytes_per_second, old.link_bytes_per_second)
+        costs = Costs(replace(old, link_bytes_per_second=speed, link_latency_seconds=old.disk_latency_seconds))
+        costs._kernel = self._kernel
+        return costs

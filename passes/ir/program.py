@@ -1,0 +1,47 @@
+"""A program: a graph's ops as one straight line of steps, each with the side that runs it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from partitioner.passes.ir.graph import Graph, Op, Value
+from partitioner.passes.ir.op_info import CAST
+
+
+class Step(NamedTuple):
+    op: Op
+    host: bool = False
+    again: bool = False  # a recomputation
+    reuse: bool = False  # a cast whose result the last CPU update wrote
+    copy: torch.dtype | None = None  # an update or a cast that leaves the host a copy of a weight in this dtype
+    swaps: tuple[int, ...] = ()  # values that leave the device afterwards
+    joined: bool = False  # it is launched together with the next step
+
+    @property
+    def scratch(self) -> int:
+        return 0 if self.host else self.op.scratch
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    values: Mapping[int, Value]
+    steps: tuple[Step, ...]
+    live: frozenset[int]  # what must exist at the end, the inputs of recipes included
+    deliver: frozenset[int]
+    recipes: tuple[int, ...]  # the ops to remember, because a live value is still dropped
+    away: frozenset[int]
+    reordered: frozenset[int] = frozenset()  # temporaries that are not laid out as they were recorded
+
+
+def copy_dtype(graph: Graph, op: Op) -> torch.dtype | None:
+    """If `op` rounds a whole float32 storage to 16 bits, element for element, the dtype it makes."""
+    if op.target is not CAST or not op.refs or op.outputs[0] is None:
+        return None
+    source, result = op.refs[0].layout, op.outputs[0].layout
+    whole = source.offset == 0 and source.dense and source.end_bytes == graph.values[op.reads[0]].nbytes
+    narrows = source.dtype == torch.float32 and result.dtype in (torch.bfloat16, torch.float16)
+    return result.dtype if whole and narrows and source.same_order(result) else None

@@ -1,0 +1,175 @@
+"""Print a schedule as Python that a person can read and step through."""
+
+from __future__ import annotations
+
+import keyword
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from partitioner.passes.ir.graph import Input, Op, Ref, value_name
+from partitioner.passes.ir.op_info import LOOKUP
+from partitioner.passes.ir.program import Step
+from partitioner.passes.schedule.build import Schedule
+from partitioner.passes.schedule.instructions import ROUTES, Finish, Instruction, Move, RecordEvent
+from partitioner.passes.tiling.single_op import close_windows, open_windows, tears
+from partitioner.runtime import private
+from partitioner.runtime.errors import format_bytes
+from partitioner.runtime.kernels.collectives import arrive
+from partitioner.runtime.spec.arguments import HERE, ShapeOf
+from partitioner.runtime.spec.queues import Queue
+from partitioner.runtime.spec.tensor_layout import TensorLayout
+
+_HEADER = '''def run(rt, slots, k, draws):
+    """rt: the machine. k[op]: an op's run-time numbers. draws[op]: its generator state."""'''
+
+
+@dataclass(frozen=True)
+class Code:
+    source: str
+    constants: Mapping[str, Any]  # the globals that `source` needs
+    slots: tuple[int, ...]  # the values that `run` takes, in order
+
+
+def emit(schedule: Schedule) -> Code:
+    writer = _Writer(schedule)
+    for instruction in schedule.instructions:
+        writer.write(instruction)
+    slots = tuple(writer.names)
+    unpack = [f"[{', '.join(map(value_name, slots))}] = slots"]
+    legend = [f"# {name} = {_comment(value)}" for name, value in writer.legend.items()]
+    body = (f"    {line}" if line else "" for line in unpack + writer.lines)
+    return Code("\n".join([*legend, _HEADER, *body, ""]), writer.constants, slots)
+
+
+def _comment(text: object) -> str:
+    """Names and paths are the user's. Escaping keeps each of them on its line, as a comment."""
+    return str(text).encode("unicode_escape").decode()
+
+
+class _Writer:
+    def __init__(self, schedule: Schedule) -> None:
+        self.values = schedule.program.values
+        self.lines: list[str] = []
+        self.names: dict[int, None] = {}
+        self.constants: dict[str, Any] = {"aten": torch.ops.aten, "torch": torch, "HERE": HERE, "ShapeOf": ShapeOf}
+        self.constants |= Queue.__members__
+        self.legend: dict[str, str] = {}
+        self._layouts: dict[TensorLayout, str] = {}
+        self._heading = ""
+        self._flags: Any = None
+        self._joining = False
+
+    def write(self, instruction: Instruction) -> None:
+        if isinstance(instruction, Step):
+            self._step(instruction)
+        elif isinstance(instruction, Move):
+            value = self.values[instruction.value]
+            line = f"rt.{instruction.action.value}({self._slot(instruction.value)})"
+            if instruction.action in ROUTES:
+                line += f"  # {format_bytes(value.nbytes)} {_comment(value.label)}".rstrip()
+            self.lines.append(line)
+        elif isinstance(instruction, Finish):
+            self.lines.append(f"rt.finish({', '.join(map(self._slot, instruction.kept))})")
+        elif isinstance(instruction, RecordEvent):
+            self.lines.append(f"e{instruction.event} = rt.record({instruction.queue.name})")
+        else:
+            self.lines.append(f"rt.wait({instruction.queue.name}, e{instruction.event})")
+
+    def _step(self, step: Step) -> None:
+        op = step.op
+        kind = "recompute" if step.again else op.phase.name.lower()
+        heading = "  ".join(filter(None, (kind, op.module, op.source)))
+        if heading != self._heading:
+            self._heading = heading
+            self.lines += ["", f"# {_comment(heading)}"]
+        if op.flags is not None and op.flags != self._flags and not step.host:
+            self._flags = op.flags
+            self.lines.append(f"rt.flags({self._constant('flags', private.Flags(*op.flags))})")
+        if step.reuse:
+            self.lines.append(f"rt.reuse({op.index}, {self._slot(op.reads[0])}, {self._slot(op.fresh[0])})")
+            return
+        if op.target is open_windows:
+            windows = ", ".join(f"({self._slot(w.piece)}, {self._slot(w.whole)}, {w.start})" for w in op.args[1])
+            written, more = ", ".join(map(self._slot, op.args[2])), ", tears=True" * tears(op)
+            self.lines.append(f"rt.open({op.index}, [{windows}], [{written}]{more})")
+            return
+        writes = f"writes=[{', '.join(f'({self._slot(old)}, {self._slot(new)})' for old, new in op.writes)}]"
+        if op.target is close_windows:
+            wholes = ", ".join(self._slot(ref.value) for ref in op.args[0])
+            self.lines.append(f"rt.close({op.index}, [{wholes}], {writes})")
+            return
+        if op.target is arrive:
+            self.lines.append(f"rt.arrive({op.index}, [{', '.join(map(self._slot, op.reads))}], {writes})")
+            return
+        args = f"({''.join(self._argument(arg, op) + ', ' for arg in op.args).removesuffix(' ')})"
+        if step.host and op.facts.update:
+            self.lines.append(f"rt.host_update({op.index}, {args}, {writes}, copy={step.copy})")
+            return
+        parts = [str(op.index), self._target(op.target), args]
+        if op.kwargs:
+            parts.append(f"{{{', '.join(f'{k!r}: {self._argument(v, op)}' for k, v in op.kwargs.items())}}}")
+        if op.fresh:
+            parts.append(f"out={self._argument(list(op.outputs), op)}")
+        if op.writes:
+            parts.append(writes)
+        if op.random:
+            parts.append(f"draw=draws[{op.index}]")
+        if step.scratch and not op.facts.collective:
+            parts.append(f"scratch={step.scratch:_}")
+        if step.host and op.target is LOOKUP:
+            parts.append("block=True")
+        if step.copy:
+            parts.append("keep=True")
+        method = "host" if step.host else "start" if op.facts.collective else "launch"
+        if step.joined or self._joining:
+            method, self._joining = "join", step.joined
+            parts += [] if step.joined else ["last=True"]
+        self.lines.append(f"rt.{method}({', '.join(parts)})")
+
+    def _slot(self, name: int) -> str:
+        self.names[name] = None
+        return value_name(name)
+
+    def _target(self, target: Any) -> str:
+        if isinstance(target, private.OpOverload):
+            return (
+                str(target) if target.namespace == "aten" and _is_dotted(str(target)) else self._constant("op", target)
+            )
+        self.constants[target.__name__] = target
+        return str(target.__name__)
+
+    def _argument(self, arg: Any, op: Op) -> str:
+        kind = type(arg)
+        if kind is Ref:
+            return f"{self._slot(arg.value)}[{self._layout(arg.layout)}]"
+        if kind is Input:
+            return f"k[{op.index if arg.op is None else arg.op}][{arg.position}]"
+        if kind is ShapeOf:
+            return f"ShapeOf({self._layout(arg.layout)})"
+        if kind is list:
+            return f"[{', '.join(self._argument(item, op) for item in arg)}]"
+        plain = kind in (int, bool, torch.dtype, torch.layout, torch.memory_format)
+        if plain or arg is None or arg is HERE or (kind is float and math.isfinite(arg)):
+            return repr(arg)
+        return self._constant("c", arg)
+
+    def _layout(self, layout: TensorLayout) -> str:
+        if layout not in self._layouts:
+            name = self._layouts[layout] = f"L{len(self._layouts)}"
+            self.constants[name] = layout
+            self.legend[name] = f"{layout}, strides {layout.stride}, offset {layout.offset}"
+        return self._layouts[layout]
+
+    def _constant(self, prefix: str, value: Any) -> str:
+        name = f"{prefix}{len(self.constants)}"
+        self.constants[name] = value
+        self.legend[name] = repr(value)
+        return name
+
+
+def _is_dotted(text: str) -> bool:
+    return all(part.isidentifier() and not keyword.iskeyword(part) for part in text.split("."))

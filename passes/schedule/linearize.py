@@ -1,0 +1,179 @@
+"""Turn a graph and a policy into a straight line of steps, with recomputation and quantization written out.
+
+A dropped value keeps its recipe until it is dead, and is computed before anything the recipe reads is
+overwritten.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import torch
+
+from partitioner.passes.ir.graph import TEMPORARY, Graph, Op, Phase, Ref, Value, packed
+from partitioner.passes.ir.op_info import LOOKUP
+from partitioner.passes.ir.policy import Leave, Places, Policy
+from partitioner.passes.ir.program import Program, Step, copy_dtype
+from partitioner.runtime.kernels.packing import dequantize, packed_bytes, quantize
+from partitioner.runtime.spec.tensor_layout import TensorLayout, rounded
+
+
+def sequence(graph: Graph, places: Places, policy: Policy, room: int) -> Program:
+    return _Sequencer(graph, places, policy, room).run()
+
+
+class _Sequencer:
+    def __init__(self, graph: Graph, places: Places, policy: Policy, room: int) -> None:
+        self.graph, self.places, self.policy, self.room = graph, places, policy, room
+        self.values = dict(graph.values)
+        self.have = set(places)  # whether or not anyone still needs them
+        self.ran = {op for op in graph.ops if op.done}
+        self.missing = {name for op in self.ran for name in op.makes} - self.have
+        self.position = graph.position
+        self.last_read = {name: i for i, op in enumerate(graph.ops) if not op.done for name in op.reads}
+        self.on_host = {name for name, place in places.items() if not place.device}
+        self.steps: list[Step] = []
+        self.early: list[Step] = []
+        self.now = 0
+
+    def run(self) -> Program:
+        graph = self.graph
+        for self.now, op in enumerate(graph.ops):
+            if not op.done:
+                self._ensure(op.reads)
+                self._emit(op, again=False)
+                self.ran.add(op)
+                self._leave(op)
+        self.now = len(graph.ops)
+        self._ensure(sorted(graph.needed))
+        live = set(graph.live & self.have)
+        recipe = self._recipe(graph.live - self.have, live)
+        assert recipe is not None, "a live value has no recipe"
+        recipes = tuple(op.index for op in recipe if op.index >= 0)
+        steps = (*self.early, *self.steps)
+        return Program(self.values, steps, frozenset(live), graph.deliver, recipes, self.policy.away)
+
+    def _emit(self, op: Op, again: bool) -> None:
+        assert not op.folded, "a value that runs in chunks is needed whole"
+        for old, _ in op.writes:
+            self._protect(old)
+        host = self._on_host(op)
+        copy = self.policy.copies.get(op.index)
+        step = Step(op, host, again, copy=copy if host and op.facts.update else None)
+        given = all(name in self.places and name not in self.graph.producer for name in op.reads)
+        if host and given and op.phase is Phase.FORWARD and op.target is not LOOKUP and not again:
+            # A cast of a weight goes first, so that its transfer can be early too.
+            dtype = copy_dtype(self.graph, op)
+            had = self.places[op.reads[0]].copy if dtype else None
+            keeps = dtype is not None and had is None and copy is dtype
+            self.early.append(step._replace(reuse=had is not None and had is dtype, copy=copy if keeps else None))
+        else:
+            self.steps.append(step)
+        for old, _ in op.writes:
+            self.have -= {old, packed(old)}
+            self.missing.add(old)
+        self.have.update(op.makes)
+        self.missing.difference_update(op.makes)
+        if host:
+            self.on_host.update(op.makes)
+        else:
+            self.on_host.difference_update(op.reads)
+
+    def _on_host(self, op: Op) -> bool:
+        if not op.movable:
+            return False
+        if op.index in self.policy.host_ops or self.graph.working_set(op) > self.room:
+            return True
+        if op.on_few_rows and op.reads[0] in self.on_host and not self.policy.solved:
+            return True
+        # Without a solver, an update or a norm goes to its data rather than the reverse.
+        state = [old for old, _ in op.writes[op.facts.update :]]
+        if not state and op.phase is Phase.UPDATE and op.facts.norm:
+            state = list(op.reads)
+        return not (self.policy.solved or self.policy.placed) and bool(state) and self.on_host.issuperset(state)
+
+    def _leave(self, op: Op) -> None:
+        swaps = []
+        last = len(self.steps) - 1
+        for name, how in self.policy.leaves.get(op.index, ()):
+            if name not in self.have or self.values[name].lent:
+                continue
+            if how is Leave.SWAP:
+                swaps.append(name)
+            elif name in self.graph.needed and self.last_read.get(name, -1) <= self.now:
+                continue
+            elif how is Leave.PACK:
+                self._pack(name, op)
+            else:
+                self.have.discard(name)
+                if self._recipe([name], set()) is None:
+                    self.have.add(name)
+                else:
+                    self.missing.add(name)
+        if swaps and last >= 0 and self.steps[last].op is op:
+            self.steps[last] = self.steps[last]._replace(swaps=tuple(swaps))
+
+    def _pack(self, name: int, after: Op) -> None:
+        value = self.values[name]
+        wide = TensorLayout.flat(value.dtype, value.nbytes)
+        nbytes = packed_bytes(wide.numel, wide.dtype)
+        if name >= TEMPORARY or name in self.graph.needed or value.size + rounded(nbytes) > self.room:
+            return
+        self.values[packed(name)] = Value(nbytes, torch.uint8, value.label)
+        small = Ref(packed(name), TensorLayout.flat(torch.uint8, nbytes))
+        self._emit(Op(-1, quantize, (Ref(name, wide),), {}, (small,), module=after.module), again=False)
+        self.have.discard(name)
+
+    def _unpacker(self, name: int) -> Op:
+        value = self.values[name]
+        wide = TensorLayout.flat(value.dtype, value.nbytes)
+        small = Ref(packed(name), TensorLayout.flat(torch.uint8, self.values[packed(name)].nbytes))
+        return Op(-1, dequantize, (small, wide.numel, wide.dtype), {}, (Ref(name, wide),), phase=Phase.BACKWARD)
+
+    def _recipe(self, names: Iterable[int], inputs: set[int]) -> list[Op] | None:
+        """The ops that would remake `names`, in order, or None. What they start from is added to `inputs`."""
+        found: dict[Op, Op] = {}
+        unpackers = []
+        todo, seen = list(names), set()
+        while todo:
+            name = todo.pop()
+            if name in seen:
+                continue
+            seen.add(name)
+            op = self.graph.producer.get(name)
+            if name in self.have:
+                inputs.add(name)
+            elif packed(name) in self.have:
+                inputs.add(packed(name))
+                unpackers.append(self._unpacker(name))
+            elif op in self.ran and op.replay and name in op.replay.makes and not self.values[name].lent:
+                found[op] = op.replay
+                todo += op.replay.reads
+            else:
+                return None
+        return unpackers + [found[op] for op in sorted(found, key=self.position.__getitem__)]
+
+    def _ensure(self, names: Iterable[int]) -> None:
+        absent = [name for name in names if name not in self.have]
+        if absent:
+            recipe = self._recipe(absent, set())
+            assert recipe is not None, "a needed value has no recipe"
+            for op in recipe:
+                self._emit(op, again=True)
+
+    def _protect(self, old: int) -> None:
+        """Compute whatever could not be recomputed once `old` is overwritten."""
+        dependents: set[int] = set()
+        todo = [old]
+        while todo:
+            for reader in self.graph.readers.get(todo.pop(), ()):
+                if reader.replay and reader in self.ran:
+                    found = self.missing.intersection(reader.replay.makes) - dependents
+                    dependents |= found
+                    todo += found
+        wanted = [n for n in sorted(dependents) if n in self.graph.live or self.last_read.get(n, -1) > self.now]
+        if wanted:
+            self.have.discard(old)
+            stranded = [name for name in wanted if self._recipe([name], set()) is None]
+            self.have.add(old)
+            self._ensure(stranded)

@@ -1,0 +1,229 @@
+"""Check a schedule before it runs: operands present, accesses ordered, the budget kept, nothing lost.
+
+It shares no logic with the scheduler, so that one mistake cannot hide in both.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from partitioner.passes.ir.graph import Op, value_name
+from partitioner.passes.ir.program import Step
+from partitioner.passes.schedule.build import Schedule
+from partitioner.passes.schedule.instructions import ROUTES, Action, Finish, Instruction, Move, RecordEvent, Tier, Wait
+from partitioner.passes.tiling.single_op import close_windows, open_windows
+from partitioner.runtime.spec.queues import Queue
+from partitioner.runtime.spec.sizes import pooled_bytes, whole_pages
+
+
+class ScheduleError(RuntimeError):
+    """A schedule is unsafe. This is a bug in partitioner, not in the step."""
+
+
+class Footprint(NamedTuple):
+    peak_bytes: int
+    host_peak_bytes: int
+    disk_peak_bytes: int
+    disk_growth_bytes: int  # beyond what it held at the start
+
+
+@dataclass
+class _Buffer:
+    filled: bool = True
+    write: tuple[Queue, int] | None = None
+    reads: dict[Queue, int] = field(default_factory=dict)
+
+
+def verify(schedule: Schedule, room: int, host_room: float = math.inf) -> Footprint:
+    checker = _Checker(schedule, room, host_room)
+    on_disk = checker.used[Tier.DISK]
+    for position, instruction in enumerate(schedule.instructions):
+        try:
+            checker.check(instruction)
+        except ScheduleError as error:
+            what = instruction.op if isinstance(instruction, Step) else instruction
+            raise ScheduleError(f"instruction {position}, {what}: {error}") from None
+    if not schedule.instructions or not isinstance(schedule.instructions[-1], Finish):
+        raise ScheduleError("the schedule does not finish")
+    device, host, disk = checker.peak
+    return Footprint(device, host, disk, disk - on_disk)
+
+
+class _Checker:
+    def __init__(self, schedule: Schedule, room: int, host_room: float) -> None:
+        self.program, self.rooms = schedule.program, (room, host_room, math.inf)
+        self.copies = {name: place.copy for name, place in schedule.places.items()}
+        self.windows: dict[int, int] = {}  # the whole that each is part of
+        places = schedule.places.items()
+        self.tiers = (
+            # Earlier kernels may still be writing what is on the device.
+            {name: _Buffer(write=(Queue.COMPUTE, 1)) for name, place in places if place.device},
+            {name: _Buffer() for name, place in places if place.host},
+            {name: _Buffer() for name, place in places if place.disk},
+        )
+        self.used = [sum(self._size(tier, name) for name in self.tiers[tier]) for tier in Tier]
+        self.used[Tier.HOST] += schedule.copy_bytes
+        self.peak = list(self.used)
+        self.clocks = {queue: dict.fromkeys(Queue, 0) for queue in Queue}
+        self.clocks[Queue.COMPUTE][Queue.COMPUTE] = 1
+        self.events: dict[int, dict[Queue, int]] = {}
+        self.joined: int | None = None  # the scratch of the steps that wait to be launched with the next
+
+    def check(self, instruction: Instruction) -> None:
+        if isinstance(instruction, RecordEvent):
+            if self.joined is not None and instruction.queue is Queue.COMPUTE:
+                raise ScheduleError("the steps before it have not been launched yet")
+            self.events[instruction.event] = dict(self.clocks[instruction.queue])
+        elif isinstance(instruction, Wait):
+            if instruction.event not in self.events:
+                raise ScheduleError("the event has not been recorded")
+            clock = self.clocks[instruction.queue]
+            for queue, time in self.events[instruction.event].items():
+                clock[queue] = max(clock[queue], time)
+        elif isinstance(instruction, Step):
+            self._step(instruction)
+        elif isinstance(instruction, Move):
+            self._move(*instruction)
+        else:
+            self._finish()
+
+    def _step(self, step: Step) -> None:
+        queue, tier = (Queue.CPU, Tier.HOST) if step.host else (Queue.COMPUTE, Tier.DEVICE)
+        op = step.op
+        if op.target is open_windows:
+            return self._open(op)
+        if op.target is close_windows:
+            return self._close(op)
+        if step.host and not op.movable:
+            raise ScheduleError("this op may only run on the device")
+        if step.reuse:
+            self._get(tier, op.reads[0])
+            if self.copies.get(op.reads[0]) != self.program.values[op.fresh[0]].dtype:
+                raise ScheduleError("no update wrote the copy that it reuses")
+            self._create(tier, op.fresh[0])
+            return
+        for name in op.reads:
+            self._touch(queue, tier, name, writing=False)
+        for old, new in op.writes:
+            self._touch(queue, tier, old, writing=True)
+            self.tiers[tier][new] = self.tiers[tier].pop(old)
+        for name in step.op.fresh:
+            self._create(tier, name)
+            self._touch(queue, tier, name, writing=True)
+        if self.joined is not None and step.host:
+            raise ScheduleError("a launch on the device waits for it")
+        scratch = step.scratch + (self.joined or 0)
+        self._reach(Tier.DEVICE, self.used[Tier.DEVICE] + scratch)
+        self.joined = scratch if step.joined else None
+
+    def _home(self, name: int) -> Tier:
+        return Tier.HOST if name in self.tiers[Tier.HOST] else Tier.DISK
+
+    def _open(self, op: Op) -> None:
+        for piece, whole, start in op.args[1]:
+            tier, values = self._home(whole), self.program.values
+            filled = self._touch(Queue.COMPUTE, tier, whole, writing=True).filled
+            if not 0 <= start <= values[whole].nbytes - values[piece].nbytes:
+                raise ScheduleError(f"{value_name(piece)} is not inside {value_name(whole)}")
+            self.windows[piece] = whole
+            self._create(tier, piece)
+            self._touch(Queue.COMPUTE, tier, piece, writing=True).filled = filled and piece in op.fresh
+        for whole in op.args[2]:
+            if all(whole in self.tiers[tier] for tier in (Tier.HOST, Tier.DISK)):
+                raise ScheduleError(f"the disk would keep a stale copy of {value_name(whole)}")
+
+    def _close(self, op: Op) -> None:
+        for piece in (ref.value for ref in op.args[1]):
+            self._touch(Queue.COMPUTE, self._home(piece), piece, writing=False)
+            if self._home(piece) is not self._home(self.windows[piece]):
+                raise ScheduleError(f"the whole of {value_name(piece)} has moved")
+        for old, new in op.writes:
+            tier = self._home(old)
+            self._touch(Queue.COMPUTE, tier, old, writing=True).filled = True
+            self.tiers[tier][new] = self.tiers[tier].pop(old)
+
+    def _move(self, action: Action, name: int) -> None:
+        if self.joined is not None:
+            raise ScheduleError("it comes between steps that are launched together")
+        if action in ROUTES:
+            queue, source, target = ROUTES[action]
+            self._touch(queue, source, name, writing=False)
+            if target is not Tier.DEVICE and name not in self.windows:
+                self._create(target, name)
+            self._touch(queue, target, name, writing=True).filled = True
+        elif action is Action.ALLOCATE:
+            self._create(Tier.DEVICE, name)
+            self._touch(Queue.COMPUTE, Tier.DEVICE, name, writing=True).filled = False
+        elif action in (Action.RESERVE_HOST, Action.RESERVE_DISK):
+            self._create(Tier.HOST if action is Action.RESERVE_HOST else Tier.DISK, name).filled = False
+        elif action is Action.FREE_HOST:
+            self._remove(Tier.HOST, name)
+        elif action is Action.DROP_COPY:
+            self._get(Tier.HOST, name)
+        else:
+            tier = {Action.FREE: Tier.DEVICE, Action.EVICT: Tier.HOST, Action.FREE_DISK: Tier.DISK}[action]
+            if tier is Tier.DEVICE and self.program.values[name].lent:
+                raise ScheduleError("the memory is the user's")
+            if action is Action.EVICT:
+                self._get(Tier.DISK, name)
+            self._touch(Queue.COMPUTE, tier, name, writing=True)
+            self._remove(tier, name)
+
+    def _finish(self) -> None:
+        for name in self.tiers[Tier.DEVICE]:
+            self._touch(Queue.COMPUTE, Tier.DEVICE, name, writing=False)
+            self._touch(Queue.COMPUTE, Tier.DEVICE, name, writing=True)
+        for name in self.program.deliver:
+            self._get(Tier.DEVICE, name)
+        present = {name for tier in self.tiers for name in tier}
+        for name in self.program.live - present:
+            raise ScheduleError(f"{value_name(name)} is lost")
+        for name in present - self.program.live:
+            if not self.program.values[name].lent:
+                raise ScheduleError(f"{value_name(name)} is never freed")
+
+    def _size(self, tier: Tier, name: int) -> int:
+        value = self.program.values[name]
+        if tier is Tier.DEVICE:
+            return value.size
+        return 0 if name in self.windows else (pooled_bytes if tier is Tier.HOST else whole_pages)(value.nbytes)
+
+    def _get(self, tier: Tier, name: int) -> _Buffer:
+        if name not in self.tiers[tier]:
+            raise ScheduleError(f"{value_name(name)} is not on the {tier.name.lower()}")
+        return self.tiers[tier][name]
+
+    def _create(self, tier: Tier, name: int) -> _Buffer:
+        if name in self.tiers[tier]:
+            raise ScheduleError(f"{value_name(name)} is there already")
+        buffer = self.tiers[tier][name] = _Buffer()
+        self.used[tier] += self._size(tier, name)
+        self._reach(tier, self.used[tier])
+        return buffer
+
+    def _reach(self, tier: Tier, used: int) -> None:
+        self.peak[tier] = max(self.peak[tier], used)
+        if used > self.rooms[tier]:
+            raise ScheduleError(f"it takes the {tier.name.lower()} to {used:,} of {self.rooms[tier]:,} bytes")
+
+    def _remove(self, tier: Tier, name: int) -> None:
+        self._get(tier, name)
+        del self.tiers[tier][name]
+        self.used[tier] -= self._size(tier, name)
+
+    def _touch(self, queue: Queue, tier: Tier, name: int, writing: bool) -> _Buffer:
+        buffer, clock = self._get(tier, name), self.clocks[queue]
+        if not writing and not buffer.filled:
+            raise ScheduleError(f"{value_name(name)} was allocated but never fetched")
+        earlier = [buffer.write] if buffer.write else []
+        for other, time in earlier + (list(buffer.reads.items()) if writing else []):
+            if clock[other] < time:
+                raise ScheduleError(f"no event orders {queue.name} after {other.name} for {value_name(name)}")
+        clock[queue] += 1
+        if writing:
+            buffer.write, buffer.reads = (queue, clock[queue]), {}
+        else:
+            buffer.reads[queue] = clock[queue]
+        return buffer

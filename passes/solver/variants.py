@@ -1,0 +1,72 @@
+"""The forms of a graph that the solver chooses among: as recorded, and with more and more rewrites."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from partitioner.passes.cost.hardware import Hardware
+from partitioner.passes.ir.graph import Graph, Op
+from partitioner.passes.ir.policy import LINEAR, Places
+from partitioner.passes.rewrites.chunked_loss import chunk_losses
+from partitioner.passes.rewrites.gradients import accumulate_in_place, update_early
+from partitioner.passes.schedule.linearize import sequence
+from partitioner.passes.schedule.residency import NEVER, plan_residency
+from partitioner.passes.solver.occupancy import memory
+from partitioner.passes.tiling.apply import floor
+from partitioner.runtime.spec.sizes import pooled_bytes
+
+PLAIN, LEAN_GRADIENTS, CHUNKED_LOSS = range(3)
+HOST_OP_SHARE = 4  # an op runs on the CPU only if it needs at most this fraction of the host's room
+
+
+class Forms:
+    def __init__(self, graph: Graph, host_room: int = NEVER) -> None:
+        self.host_room = host_room
+        lean, chunked = _lean(graph), chunk_losses(graph)
+        distinct = {PLAIN: graph} | ({} if lean is graph else {LEAN_GRADIENTS: lean})
+        distinct |= {} if chunked is graph else {CHUNKED_LOSS: _lean(chunked)}
+        self.graphs = {level: self._confined(form) for level, form in distinct.items()}
+        self._floors: dict[int, tuple[int, str]] = {}
+        self.resident_seconds: dict[Hardware, float] = {}  # the solver's to fill
+        self._resident: dict[int, int] = {}
+
+    def floor(self, level: int) -> tuple[int, str]:
+        if level not in self._floors:
+            self._floors[level] = floor(self.graphs[level])
+        return self._floors[level]
+
+    def resident_bytes(self, level: int) -> int:
+        """The room in which a whole micro-batch needs nothing moved or recomputed."""
+        if level not in self._resident:
+            self._resident[level] = int(memory(self.graphs[level], LINEAR).max())
+        return self._resident[level]
+
+    def least_floor(self) -> tuple[int, str]:
+        return min(map(self.floor, self.graphs), key=lambda need: need[0])
+
+    def fitting(self, room: int) -> list[int]:
+        return [level for level in self.graphs if self.floor(level)[0] <= room]
+
+    def choose(self, wanted: int | None, places: Places, room: int) -> int:
+        """The solver's level if that can run. Else the first that needs no eviction, or the last that can run."""
+        levels = self.fitting(room)
+        nearest = None if wanted is None else max(level for level in self.graphs if level <= wanted)
+        if nearest in levels and nearest is not None:
+            return nearest
+        for level in levels[:-1]:
+            program = sequence(self.graphs[level], places, LINEAR, NEVER)
+            if plan_residency(program, places, NEVER).memory(program).max() <= room:
+                return level
+        return levels[-1]
+
+    def _confined(self, graph: Graph) -> Graph:
+        def too_large(op: Op) -> bool:
+            nbytes = sum(pooled_bytes(graph.values[name].nbytes) for name in op.reads + op.fresh)
+            return nbytes * (1 if op.on_few_rows else HOST_OP_SHARE) > self.host_room
+
+        confined = {op: replace(op, movable=False) for op in graph.ops if op.movable and too_large(op)}
+        return replace(graph, ops=tuple(confined.get(op, op) for op in graph.ops)) if confined else graph
+
+
+def _lean(graph: Graph) -> Graph:
+    return update_early(accumulate_in_place(graph))

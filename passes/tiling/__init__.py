@@ -1,0 +1,1 @@
+"""Run an op, or a stretch of ops, in pieces that fit."""

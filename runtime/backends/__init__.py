@@ -1,0 +1,1 @@
+"""The `Device` interface, and one module for each kind of device."""

@@ -1,0 +1,188 @@
+"""The back end for a machine without a GPU: RAM is the fast tier, and the disk is the only other one.
+
+`malloc` keeps what is freed, and filling pages that it maps afresh is slower than most kernels. So large
+values live in an arena of our own. Kernels write their results straight into it where they can.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from partitioner.runtime import private, system
+from partitioner.runtime.backends.device import CACHE_SHARE, MIN_CACHE_BYTES
+from partitioner.runtime.backends.ledger import LedgerDevice
+from partitioner.runtime.kernels import convolutions
+from partitioner.runtime.kernels.fusion import fused, in_use
+from partitioner.runtime.kernels.updates import adam, sgd, together
+from partitioner.runtime.memory.arena import Arena
+from partitioner.runtime.memory.buffers import Buffer, DeviceBuffer, Operand
+from partitioner.runtime.spec.tensor_layout import TensorLayout
+
+MIN_MAPPED_BYTES = 256 << 10
+# Left out of every plan, for the tape and the plans themselves, and for kernels' code and scratch.
+RESERVE_BYTES, RESERVE_SHARE = 128 << 20, 1 / 2
+COMPILER_BYTES = 104 << 20  # more of that, for what Inductor keeps
+HEAP_SLACK_BYTES = 16 << 20  # freed memory that `malloc` may keep
+MAX_REGION_BYTES, REGION_SHARE = 1 << 30, 2  # of the budget, that the arena maps at a time
+_COPY_BYTES = 4 << 20
+_WRITE_IN_PLACE = (
+    "mm", "addmm", "bmm", "cat", "nll_loss_backward", "_softmax", "_log_softmax", "upsample_", "avg_pool",
+    "max_pool2d_with_indices_backward", "max_pool3d_with_indices_backward",
+)  # fmt: skip
+aten: Any = torch.ops.aten
+
+
+def _pad_slice(out: torch.Tensor, grad: torch.Tensor, sizes: Sequence[int], *where: int) -> torch.Tensor:
+    aten.slice(out.zero_(), *where).copy_(grad)
+    return out
+
+
+Into = Callable[..., Any]  # takes the result's memory, and then the op's arguments
+_BY_HAND: dict[Any, Into] = {
+    aten.empty_strided.default: lambda out, *_, **__: out,
+    aten.empty.memory_format: lambda out, *_, **__: out,
+    aten.zeros_like.default: lambda out, *_, **__: out.zero_(),
+    aten.mul.Scalar: lambda out, source, number: torch.mul(source, number, out=out),
+    aten.div.Scalar: lambda out, source, number: torch.div(source, number, out=out),
+    aten.slice_backward.default: _pad_slice,
+    aten.clone.default: lambda out, source, **_: out.copy_(source),
+    aten._to_copy.default: lambda out, source, **_: out.copy_(source),
+}
+
+
+@functools.cache
+def _writer(target: Any) -> Into | None:
+    """A form of an op that writes into given memory, where that is the same kernel."""
+    if target in _BY_HAND:
+        return _BY_HAND[target]
+    if not isinstance(target, private.OpOverload) or target.namespace != "aten":
+        return None
+    if torch.Tag.pointwise not in target.tags and not target.__name__.startswith(_WRITE_IN_PLACE):
+        return None
+    wanted = [(a.name, str(a.type)) for a in private.schema(target).arguments]
+    for overload in (getattr(target.overloadpacket, name) for name in target.overloadpacket.overloads()):
+        *given, last = private.schema(overload).arguments or [None]
+        same = last is not None and last.is_out and [(a.name, str(a.type)) for a in given] == wanted
+        if same and last is not None and torch.Tag.generated not in overload.tags:  # a generated one copies
+            return functools.partial(_call_with_out, overload, last.name)
+    return None
+
+
+def _call_with_out(overload: Any, name: str, out: torch.Tensor, /, *args: Any, **kwargs: Any) -> torch.Tensor:
+    overload(*args, **kwargs, **{name: out})
+    return out
+
+
+class CpuDevice(LedgerDevice):
+    name = "cpu"
+    runs_ahead = updates_in_one_pass = False
+    shares_host = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._arena = Arena()
+        self._most = 0  # that the ledger has held
+        self._other_bytes = 0  # the rest of the process, when the heap was last trimmed
+
+    def total_bytes(self) -> int:
+        return system.system_bytes()[0]
+
+    def available_bytes(self) -> int:
+        return max(1, system.share_bytes() + self.own.nbytes)
+
+    def reserve_bytes(self, budget: int) -> int:
+        return min(self._wanted_reserve(budget), int(budget * RESERVE_SHARE))
+
+    def _wanted_reserve(self, budget: int) -> int:
+        caches = max(0, budget // CACHE_SHARE - MIN_CACHE_BYTES) + self.excess_cache_bytes
+        return RESERVE_BYTES + COMPILER_BYTES * in_use() + caches
+
+    def caveats(self, budget: int) -> list[str]:
+        if self.reserve_bytes(budget) == self._wanted_reserve(budget):
+            return []
+        return ["a budget this small bounds the tensors only. Plans, and kernels' code and scratch, may take more RAM."]
+
+    def pin(self, address: int, nbytes: int) -> bool:
+        return False
+
+    def unpin(self, address: int) -> None:
+        pass
+
+    def allocate(self, nbytes: int, where: torch.device | None = None) -> DeviceBuffer:
+        return super().allocate(nbytes) if nbytes < MIN_MAPPED_BYTES else self.take(self._mapped(nbytes), nbytes)
+
+    def run(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], out: Sequence[Operand | None]) -> Any:
+        if target is fused:
+            return fused(*args, empty=self._empty)
+        if target is adam or target is sgd:
+            return together([args], **kwargs, empty=self._temporary)
+        nbytes = sum([operand.slot.nbytes for operand in out if operand is not None])
+        if nbytes >= MIN_MAPPED_BYTES:
+            if target is convolutions.FORWARD or target is convolutions.BACKWARD:
+                layouts = [operand and operand.layout for operand in out]
+                if (results := convolutions.in_slices(target, args, layouts, self._empty)) is not None:
+                    return results
+            writer, first = _writer(target), out[0]
+            if writer and first and len(out) == 1 and first.layout.dense and not any(first.layout[3:]):
+                return writer(Buffer(self._mapped(nbytes), nbytes).view(first.layout), *args, **kwargs)
+            self._make_way(nbytes)
+        return target(*args, **kwargs)
+
+    def _temporary(self, like: torch.Tensor) -> torch.Tensor:
+        layout = TensorLayout.of(torch.empty_like(like, device="meta"))
+        return self.allocate(layout.end_bytes).view(layout)
+
+    def _empty(self, layout: TensorLayout) -> torch.Tensor:
+        if layout.end_bytes < MIN_MAPPED_BYTES:
+            return torch.empty_strided(layout.shape, layout.stride, dtype=layout.dtype)
+        return Buffer(self._mapped(layout.end_bytes), layout.end_bytes).view(layout)
+
+    def export(self, storage: torch.UntypedStorage) -> torch.UntypedStorage:
+        if storage not in self._arena:
+            return storage
+        self._make_way(_COPY_BYTES)
+        source = Buffer(storage, storage.nbytes()).raw()
+        plain = torch.empty_like(source)
+        for start in range(0, len(source), _COPY_BYTES):
+            part = source[start : start + _COPY_BYTES]
+            plain[start : start + _COPY_BYTES] = part
+            system.advise(part.data_ptr(), len(part), system.MADV_DONTNEED)
+        return plain.untyped_storage()
+
+    def trim(self) -> None:
+        super().trim()
+        self._arena.release(self._arena.idle_bytes())
+        system.trim_heap()
+
+    def settle(self) -> None:
+        self._make_way(0)
+
+    def _mapped(self, nbytes: int) -> torch.UntypedStorage:
+        storage = self._arena.reuse(nbytes)
+        if storage is None:
+            self._make_way(nbytes)
+            storage = self._arena.grow(nbytes, min(MAX_REGION_BYTES, self.capacity // REGION_SHARE))
+        return storage
+
+    def _make_way(self, nbytes: int) -> None:
+        """Give back memory that nothing uses, so that the process can grow by `nbytes`.
+
+        The arena's goes first: in huge pages it fills again much faster than the heap does.
+        """
+        used, idle = self.ledger.nbytes, self._arena.idle_bytes()
+        self._most = max(self._most, used + nbytes)
+        room = self.capacity - self.reserve_bytes(self.capacity) - self.outside_bytes() - nbytes
+        other = system.resident_bytes() - used - idle
+        kept = other - self._other_bytes  # by `malloc`, as far as we can tell
+        if kept > HEAP_SLACK_BYTES + max(0, room - used):
+            system.trim_heap()
+            self._arena.sweep()
+            self._other_bytes, kept = system.resident_bytes() - used - idle, 0
+        elif kept < 0:
+            self._other_bytes = other
+        room = min(room - max(0, kept - HEAP_SLACK_BYTES), self._most * 5 // 4 - nbytes)
+        self._arena.release(used + idle - room)

@@ -1,0 +1,104 @@
+"""What the back ends that compute on the CPU share: work runs as it is issued, and a ledger measures memory."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from partitioner.runtime.backends.device import Device
+from partitioner.runtime.memory.buffers import DeviceBuffer, Memory
+from partitioner.runtime.spec.queues import Event, Queue
+from partitioner.runtime.spec.tensor_layout import rounded
+
+
+class Ledger:
+    """The bytes of live storages. A storage leaves when it dies, not when a schedule says so."""
+
+    def __init__(self) -> None:
+        self._live: dict[int, tuple[weakref.ref[torch.UntypedStorage], int]] = {}
+        self.nbytes = 0
+
+    def add(self, storage: torch.UntypedStorage) -> None:
+        key = id(storage)
+        if key not in self._live:
+            size = rounded(storage.nbytes())
+            self._live[key] = weakref.ref(storage, lambda _: self._forget(key)), size
+            self.nbytes += size
+
+    def remove(self, storage: torch.UntypedStorage) -> None:
+        self._forget(id(storage))
+
+    def _forget(self, key: int) -> None:
+        entry = self._live.pop(key, None)
+        if entry is not None:
+            self.nbytes -= entry[1]
+
+
+class LedgerDevice(Device):
+    reported = native = torch.device("cpu")
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.capacity = self.available_bytes()
+        self.ledger = Ledger()
+        self._peak = 0
+
+    def take(self, storage: torch.UntypedStorage, nbytes: int) -> DeviceBuffer:
+        buffer = super().take(storage, nbytes)
+        self.ledger.add(storage)
+        self._check_capacity(storage)
+        self.access(Queue.COMPUTE, (), (buffer,))
+        return buffer
+
+    def adopt(self, storage: torch.UntypedStorage) -> DeviceBuffer:
+        self.ledger.add(storage)
+        return super().adopt(storage)
+
+    def borrow(self, storage: torch.UntypedStorage, base: int) -> DeviceBuffer:
+        self.ledger.remove(storage)  # if it was ours, it now counts as the user's
+        return super().borrow(storage, base)
+
+    def outside_bytes(self) -> int:
+        return self.lent.nbytes
+
+    def peak_bytes(self) -> int:
+        return self._peak
+
+    def reset_peak(self) -> None:
+        self._peak = 0
+
+    def begin(self, budget: int) -> None:
+        self.capacity = budget
+
+    def generator(self) -> torch.Generator:
+        return torch.default_generator
+
+    def access(self, queue: Queue, reads: Sequence[Memory], writes: Sequence[Memory]) -> None:
+        if writes:  # so a plain tensor counts from the first op that uses it, and not from when that was recorded
+            self._measure()
+
+    def copy(self, queue: Queue, target: torch.Tensor, source: torch.Tensor) -> None:
+        target.copy_(source)
+
+    def _check_capacity(self, storage: torch.UntypedStorage) -> None:
+        """Called when `storage` has just joined the ledger."""
+
+    def _measure(self) -> int:
+        used = self.ledger.nbytes + self.outside_bytes()
+        self._peak = max(self._peak, used)
+        return used
+
+    def _mark(self, queue: Queue) -> Any:
+        return None
+
+    def _order(self, queue: Queue, event: Event) -> None:
+        pass
+
+    def _block(self, event: Event) -> None:
+        pass
+
+    def _query(self, event: Event) -> bool:
+        return True

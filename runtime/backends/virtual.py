@@ -1,0 +1,132 @@
+"""A stand-in GPU: real CPU arithmetic, with a GPU's capacity and ordering rules enforced.
+
+Device work runs at once, in the order it is issued, so a missing wait would do no harm here. A vector
+clock per queue finds it anyway. The CPU's and the disk's queues run on real threads.
+"""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from partitioner.runtime.backends.ledger import LedgerDevice
+from partitioner.runtime.disk.spill import Extent
+from partitioner.runtime.errors import DeviceFault, format_bytes
+from partitioner.runtime.kernels.updates import adam, sgd, together
+from partitioner.runtime.memory.buffers import Buffer, DeviceBuffer, HostBuffer, Memory, Operand
+from partitioner.runtime.spec.queues import Event, Queue
+from partitioner.runtime.spec.tensor_layout import TensorLayout
+
+TOTAL_BYTES = 80 << 30  # an A100-80, like the default hardware profile
+
+# The side that each queue reads from, and the side it writes to.
+_SIDES: dict[Queue, tuple[type, type]] = {
+    Queue.COMPUTE: (DeviceBuffer, DeviceBuffer),
+    Queue.COPY_IN: (HostBuffer, DeviceBuffer),
+    Queue.COPY_OUT: (DeviceBuffer, HostBuffer),
+    Queue.CPU: (HostBuffer, HostBuffer),
+    Queue.DISK_IN: (Extent, Buffer),
+    Queue.DISK_OUT: (Buffer, Extent),
+}
+
+
+@dataclass(slots=True)
+class _Accesses:
+    write: tuple[Queue, int] | None = None
+    reads: dict[Queue, int] = field(default_factory=dict)
+
+
+def _registers(like: torch.Tensor) -> torch.Tensor:
+    """A GPU's update takes one pass and no memory. Its twin here has eager's exact numbers, and needs a temporary."""
+    layout = TensorLayout.of(torch.empty_like(like, device="meta"))
+    data = torch.from_numpy(np.empty(layout.end_bytes, np.uint8))
+    return Buffer(data.untyped_storage(), layout.end_bytes).view(layout)
+
+
+class VirtualDevice(LedgerDevice):
+    name = "virtual"
+
+    def __init__(self, workspace_bytes: int = 0, pinnable_bytes: int | None = None) -> None:
+        """`workspace_bytes` stands for library workspaces, and `pinnable_bytes` for a limit on pinning."""
+        super().__init__()
+        self._workspace_bytes = workspace_bytes
+        self._pinnable_bytes = pinnable_bytes
+        self._pinned: dict[int, int] = {}
+        self._clocks = [[0] * len(Queue) for _ in Queue]
+
+    def _check_capacity(self, storage: torch.UntypedStorage) -> None:
+        if self.ledger.nbytes + self.outside_bytes() > self.capacity:
+            gc.collect()  # Triton's interpreter, unlike a GPU, leaves its arguments in reference cycles
+        used = self._measure()
+        if used > self.capacity:
+            raise DeviceFault(
+                f"the virtual device is out of memory: allocating {format_bytes(storage.nbytes())} "
+                f"took it to {used:,} of {self.capacity:,} bytes"
+            )
+
+    def total_bytes(self) -> int:
+        return TOTAL_BYTES
+
+    def available_bytes(self) -> int:
+        return TOTAL_BYTES
+
+    def outside_bytes(self) -> int:
+        return self.lent.nbytes + self._workspace_bytes
+
+    def pin(self, address: int, nbytes: int) -> bool:
+        if self._pinnable_bytes is not None and sum(self._pinned.values()) + nbytes > self._pinnable_bytes:
+            return False
+        self._pinned[address] = nbytes
+        return True
+
+    def unpin(self, address: int) -> None:
+        del self._pinned[address]
+
+    def access(self, queue: Queue, reads: Sequence[Memory], writes: Sequence[Memory]) -> None:
+        super().access(queue, reads, writes)
+        clock = self._clocks[queue]
+        clock[queue] += 1
+        for buffers, side, writing in zip((reads, writes), _SIDES[queue], (False, True), strict=True):
+            for buffer in buffers:
+                if not isinstance(buffer, side):
+                    raise DeviceFault(f"work on the {queue.name} queue has an operand on the wrong side")
+                history = buffer.accesses = buffer.accesses or _Accesses()
+                earlier = [history.write] if history.write else []
+                if writing:
+                    earlier += history.reads.items()
+                for other, time in earlier:
+                    if clock[other] < time:
+                        raise DeviceFault(
+                            f"the {queue.name} queue {'writes or frees' if writing else 'reads'} a buffer "
+                            f"that the {other.name} queue may still be using: no event orders them"
+                        )
+                if writing:
+                    history.write, history.reads = (queue, clock[queue]), {}
+                else:
+                    history.reads[queue] = clock[queue]
+
+    def merged_accesses(self, histories: Sequence[Any]) -> _Accesses:
+        """The next owner writes first, so every earlier access may as well count as a read."""
+        merged = _Accesses()
+        for history in filter(None, histories):
+            for queue, time in [*history.reads.items(), *filter(None, [history.write])]:
+                merged.reads[queue] = max(time, merged.reads.get(queue, 0))
+        return merged
+
+    def run(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], out: Sequence[Operand | None]) -> Any:
+        if target is adam or target is sgd or target is together:
+            for row in args[0] if target is together else [args]:
+                together([row], **kwargs, empty=_registers)
+            return None
+        return target(*args, **kwargs)
+
+    def _mark(self, queue: Queue) -> tuple[int, ...]:
+        return tuple(self._clocks[queue])
+
+    def _order(self, queue: Queue, event: Event) -> None:
+        self._clocks[queue] = list(map(max, self._clocks[queue], event.native))

@@ -1,0 +1,1 @@
+"""The disk tier: spill files, and the threads that read and write them."""

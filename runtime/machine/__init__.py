@@ -1,0 +1,1 @@
+"""What generated code calls: one instruction at a time, on any back end."""

@@ -1,0 +1,39 @@
+"""A machine that notes when each op and transfer really starts and ends."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from partitioner.runtime.backends.device import Device, Stamp
+from partitioner.runtime.machine.machine import Machine
+from partitioner.runtime.spec.queues import Queue
+
+
+def _timed(method: Callable[..., None], queue: Queue) -> Callable[..., None]:
+    def run(self: TimedMachine, *args: Any, **kwargs: Any) -> None:
+        start = self.device.stamp(queue)
+        method(self, *args, **kwargs)
+        self.stamps.append((start, self.device.stamp(queue)))
+
+    return run
+
+
+class TimedMachine(Machine):
+    def __init__(self, device: Device, origin: Callable[[int], str] = str) -> None:
+        super().__init__(device, origin)
+        self.stamps: list[tuple[Stamp, Stamp]] = []  # in the order of the instructions
+        device.set_clock()
+
+    launch = _timed(Machine.launch, Queue.COMPUTE)
+    join = _timed(Machine.join, Queue.COMPUTE)
+    start = _timed(Machine.start, Queue.COMPUTE)
+    arrive = _timed(Machine.arrive, Queue.COMPUTE)
+    host = _timed(Machine.host, Queue.CPU)
+    host_update = _timed(Machine.host_update, Queue.CPU)
+    fetch = _timed(Machine.fetch, Queue.COPY_IN)
+    offload = _timed(Machine.offload, Queue.COPY_OUT)
+    read = _timed(Machine.read, Queue.DISK_IN)
+    load = _timed(Machine.load, Queue.DISK_IN)
+    write = _timed(Machine.write, Queue.DISK_OUT)
+    spill = _timed(Machine.spill, Queue.DISK_OUT)

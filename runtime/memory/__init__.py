@@ -1,0 +1,1 @@
+"""Buffers on the device and on the host, and the pools that they come from."""
