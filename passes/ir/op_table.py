@@ -24,21 +24,21 @@ from partitioner.runtime.kernels.vocabulary import log_sums, split_log_softmax, 
 aten: Any = torch.ops.aten
 Formula = Callable[..., float]  # a user's: it takes the op's arguments, with its tensors on `meta`
 
-# cost.py: an op's arithmetic. PYTORCH is the formula of `torch.utils.flop_counter`, or none where that has none.
+# cost/model.py: an op's arithmetic. PYTORCH is the formula of `torch.utils.flop_counter`, if that has one.
 Flops = enum.Enum("Flops", "PYTORCH MATMUL CONVOLUTION ATTENTION")
-# cost.py: the bytes that it passes over.
+# cost/model.py: the bytes that it passes over.
 Traffic = enum.Enum("Traffic", "ALL NONE RESULTS LOOKUP LABELS ADDED_ROWS")
 # scratch.py: what its CUDA kernel allocates while it runs. UNKNOWN is a guess, until the first run has been measured.
 Scratch = enum.Enum("Scratch", "UNKNOWN NONE COPIES MATMUL REDUCTION SPLIT_KEYS ATTENTION KEY_SUMS SORTED_ROWS UPDATE")
-# axes.py and samples.py: how it is cut into pieces that run one after another.
+# tiling/rules.py and tiling/samples.py: how it is cut into pieces that run one after another.
 Tiles = enum.Enum("Tiles", "WHOLE BLOCKS MATMUL ROWS REDUCTION TOTAL LOSS TABLE ADDED_ROWS SAMPLES")
-# parallel/cuts.py: how it divides among processes when an operand is split.
+# parallel/sharding_rules.py: how it divides among processes when an operand is split.
 Shards = enum.Enum(
     "Shards", "WHOLE BROADCAST MATMUL HEADS ALONG REDUCTION LAYER_NORM NEW_DIMENSION SLICE LOOKUP CLASSES SAMPLES"
 )
-# fragile.py: which of its values backward would magnify the error of.
+# solver/fragile.py: which of its values backward would magnify the error of.
 Fragile = enum.Enum("Fragile", "NONE ALL RESULTS COPY DIVISOR SCORES")
-# layouts.py: whether its images may have their channels last. With SAME, all of them must agree.
+# schedule/channels_last.py: whether its images may have their channels last. With SAME, all of them must agree.
 Order = enum.Enum("Order", "RECORDED ANY SAME")
 
 

@@ -23,3 +23,16 @@ def test_each_supported_row_names_tests_that_exist():
     for row in rows:
         names = re.findall(r"`(\w+)`", row.split("|")[-2])
         assert names and all(any(TESTS.glob(f"*/test_{name}.py")) for name in names), row
+
+
+def test_every_link_and_every_named_file_exists():
+    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+        text = page.read_text()
+        for target, heading in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", text):
+            linked = page.parent / target if target else page
+            assert linked.exists(), f"{page.name} links to {target}"
+            titles = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE) if heading else []
+            anchors = [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+            assert not heading or heading in anchors, f"{page.name} links to {target}#{heading}"
+        for name in re.findall(r"`((?:partitioner|passes|runtime|driver|trace|tests)/[\w/]+\.py)`", text):
+            assert (ROOT / name).exists() or (ROOT / "partitioner" / name).exists(), f"{page.name} names {name}"
