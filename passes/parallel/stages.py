@@ -72,8 +72,8 @@ class StagePass(Values):
             homes[name] = Home(
                 local if stages.mask >> self.here & 1 else None, None if stages == (self.all, False) else stages
             )
-        live = frozenset(home.name for home in homes.values() if home.name is not None)
-        return LocalGraph(Graph(self.values, ops, live, frozenset()), homes)
+        kept = frozenset(home.name for home in homes.values() if home.name is not None)
+        return LocalGraph(Graph(self.values, ops, kept, frozenset()), homes)
 
     # Where each op can run
 
