@@ -111,7 +111,7 @@ def test_boxes_hold_a_stretch_exactly(shape, data):
 
 def test_a_large_checkpoint_is_written_and_read_in_parts(tmp_path, monkeypatch):
     monkeypatch.setattr(boxes, "MAX_BOX_BYTES", 100_000)
-    monkeypatch.setattr(tensors.memory, "share_bytes", lambda: 1)
+    monkeypatch.setattr(tensors.system, "share_bytes", lambda: 1)
     items = {"big": torch.randn(600, 600).t(), "odd": {1: [torch.ones(2), torch.ones(())], "1": (torch.zeros(0), "é")}}
     checkpoint.save(tmp_path, **items)
     loaded = checkpoint.load(tmp_path)

@@ -31,11 +31,13 @@ def in_a_new_thread(work):
 
 def through_queues(work):
     asked, done = queue.Queue(), queue.SimpleQueue()
-    threading.Thread(target=lambda: [done.put(work()) for _ in iter(asked.get, None)], daemon=True).start()
+    thread = threading.Thread(target=lambda: [done.put(work()) for _ in iter(asked.get, None)], daemon=True)
+    thread.start()
     try:
         yield lambda: (asked.put(1), done.get())
     finally:
         asked.put(None)
+        thread.join()  # after a step that was refused, it may still have a draw to make
 
 
 @pytest.mark.parametrize("hand_over", [in_a_pool, in_a_new_thread, through_queues])
@@ -62,6 +64,15 @@ def test_a_thread_reads_writes_and_draws_in_turn(cpu, hand_over):
     check(cpu, "step", script)
 
 
+def test_a_lock_is_released_even_if_the_ops_before_that_are_refused(cpu):
+    lock, done, x = threading.Lock(), threading.Event(), torch.ones(1000)
+    threading.Thread(target=done.wait, daemon=True).start()
+    with pytest.raises(partitioner.BudgetError):
+        cpu.compile(lambda: (lock.acquire(), x.add_(x * 2), lock.release()), 1000)()
+    done.set()
+    assert not lock.locked()
+
+
 def test_a_pools_first_thread_starts_while_the_tape_needs_workers_of_its_own():
     """In a process with no other thread. Python holds one lock for all pools while it starts a pool's thread."""
     run_python("""
@@ -69,16 +80,16 @@ def test_a_pools_first_thread_starts_while_the_tape_needs_workers_of_its_own():
         from concurrent.futures import ThreadPoolExecutor
 
         faulthandler.dump_traceback_later(200, exit=True)
-        model, total = torch.nn.Sequential(*(torch.nn.Linear(128, 128) for _ in range(8))), torch.zeros(128)
-        expected = model(torch.ones(128)).sum().item()
+        x, total = torch.ones(10_000), torch.zeros(())
 
-        @partitioner.compile(device="virtual", budget=200_000, host_budget=200_000)
+        @partitioner.compile(device="virtual", budget=200_000, host_budget=100_000)
         def step():
-            total.add_(model(torch.ones(128)).detach())
+            parts = [x * number for number in range(12)]  # most of them go to the disk
+            total.add_(sum(part.mean() for part in parts))
             with ThreadPoolExecutor(1) as pool:
-                return pool.submit(lambda: total.sum().item()).result()
+                return pool.submit(total.item).result(), len(parts)
 
-        assert abs(step() - expected) < 1e-5
+        assert step() == (66, 12)
     """)
 
 

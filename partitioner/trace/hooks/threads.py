@@ -25,18 +25,27 @@ _PLUMBING = (
 
 
 def wake(gates: Gates, original: Any, *args: Any, **kwargs: Any) -> Any:
-    recorder = gates.recorder
     alone = threading.active_count() == 1 and original.__name__ not in ("start", "submit")
     if not alone and _for_the_user(sys._getframe(1)):
-        with private.no_modes():
-            # Under a layout a sync involves every process, and only one of them may be logging through a queue.
-            if recorder.ownership.awaited(only_writes=recorder.staging) or (
-                recorder.stream.pending and not recorder.staging
-            ):
-                with gates.lock:
-                    recorder.keeper.finish_all()
-                    recorder.ownership.forget_all()
+        try:
+            _catch_up(gates)
+        except BaseException:
+            if original.__name__ in ("notify", "release"):  # or a thread would wait for ever
+                original(*args, **kwargs)
+            raise
     return original(*args, **kwargs)
+
+
+def _catch_up(gates: Gates) -> None:
+    recorder = gates.recorder
+    with private.no_modes():
+        # Under a layout a sync involves every process, and only one of them may be logging through a queue.
+        if recorder.ownership.awaited(only_writes=recorder.staging) or (
+            recorder.stream.pending and not recorder.staging
+        ):
+            with gates.lock:
+                recorder.keeper.finish_all()
+                recorder.ownership.forget_all()
 
 
 def _for_the_user(frame: FrameType | None) -> bool:
