@@ -157,6 +157,7 @@ class TieredEmbeddingBag(torch.nn.Module):
                     weighed.append((gradient, (factor or 1.0) if given is None else given))
         if self._update(weighed, rates):
             waiting.open = ()
+        waiting.become(by_hand=True)
         self.zero_grad()
 
     def _catch_up(self) -> None:
@@ -182,9 +183,10 @@ class TieredEmbeddingBag(torch.nn.Module):
         return True
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Forget them without applying them."""
+        """Forget them without applying them, unless an optimizer that steps the table has done so already."""
         self._waiting.take()
-        self._waiting.become(due=(), by_hand=True)
+        if self._waiting.by_hand:
+            self._waiting.become(due=())
 
     def hit_rates(self, reset: bool = False) -> dict[str, float]:
         """Where lookups found their rows: in the same batch already, in RAM, on disk, or nowhere yet."""

@@ -51,6 +51,7 @@ def accumulating(net, optimizer, keys, **_):
     for part in keys.chunk(2):
         (loss_of(net, part) + loss_of(net, keys[:3])).backward()
     optimizer.step()
+    net.table.zero_grad(set_to_none=False)
     net.zero_grad(set_to_none=False)
 
 
