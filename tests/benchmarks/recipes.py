@@ -8,7 +8,7 @@ import re
 from dataclasses import replace
 
 from partitioner.passes.ir.graph import Phase
-from partitioner.passes.ir.op_info import CAST, NORMS
+from partitioner.passes.ir.op_info import CAST
 from partitioner.passes.ir.policy import Leave
 from partitioner.passes.ir.program import Step
 from partitioner.passes.schedule import simulate
@@ -62,7 +62,7 @@ class Recipes:
         side |= set() if resident else {("held", name) for name in copies}
         side |= {("op", op.index) for op in ops if op in casts or (op.movable and op.phase is Phase.UPDATE)}
         backward = [op for op in ops if op.movable and op.phase is Phase.BACKWARD]
-        sums = {("op", op.index) for op in backward if op.facts.name not in NORMS}
+        sums = {("op", op.index) for op in backward if not op.facts.norm}
         clock = simulate.alone if any(op.facts.update for op in ops) else simulate.simulate
 
         def is_free(item):

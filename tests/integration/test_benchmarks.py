@@ -1,6 +1,14 @@
 """The GPU's benchmarks are rehearsed, since a GPU is too rare to find their faults on."""
 
-from support import run_script
+from support import TESTS, run_python, run_script
+
+
+def test_every_benchmark_imports():
+    """Most run too seldom for anyone to notice that a name which they use has gone."""
+    folder = TESTS / "benchmarks"
+    names = sorted(path.stem for path in folder.glob("*.py") if path.stem != "optimizers")  # which needs the peers
+    assert "recipes" in names
+    run_python(f"import sys; sys.path.insert(0, {str(folder)!r}); import {', '.join(names)}")
 
 
 def test_the_gpu_benchmarks_rehearse_on_the_virtual_device(monkeypatch):

@@ -89,8 +89,8 @@ def test_gaps_that_giving_back_the_cache_leaves_do_not_block_a_large_tensor(gath
     """Between schedules the pieces become one. Inside a schedule, where no piece has room, whole pages are freed."""
     run_python(f"""
         from partitioner.driver.owner import owner_of
-        from partitioner.runtime.buffers import Slot
-        from partitioner.runtime.device import Limits
+        from partitioner.runtime.memory.buffers import Slot
+        from partitioner.runtime.backends.device import Limits
 
         device, MIB = owner_of("cuda").device, 1 << 20
         device.survey()

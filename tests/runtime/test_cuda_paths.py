@@ -141,7 +141,7 @@ def test_dry_runs_choose_the_kernels_that_pytorch_does(capability):
         f"""
         import dataclasses, support
         from torch.nn.attention import SDPBackend as B
-        from partitioner.passes import hardware
+        from partitioner.passes.cost import hardware
         torch.backends.cudnn.enabled = True
         torch.backends.cuda.enable_cudnn_sdp(True)
         card = dataclasses.replace(hardware.DEFAULT, capability={capability / 10})

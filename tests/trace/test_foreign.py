@@ -98,7 +98,7 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("size", [7, 509 * 8 + 1])
+@pytest.mark.parametrize("size", [7, 509 * 130 + 1])
 @pytest.mark.parametrize("change", CHANGES)
 def test_an_extension_that_overwrites_what_an_op_has_yet_to_read_is_refused(target, change, size):
     buffer = torch.rand(size, dtype=torch.float64).to(target.device)

@@ -24,6 +24,7 @@ from partitioner.trace.tensors.storage import Cell, Version
 from partitioner.trace.tensors.tensor import Managed
 
 WORD_BYTES = 8
+MAX_COPIED_BYTES = 512 << 10  # of a GPU's tensor, such as a batch of tokens, which then costs no kernel
 ROW_WORDS = 509  # a prime, so that moving a tensor's own rows about changes the sums
 
 
@@ -33,14 +34,17 @@ class _Read:
     start: int  # in bytes, from the start of the storage
     end: int
     line: str
-    sums: torch.Tensor | None = None  # None while the tape runs, and while `version` is still to be made
+    sums: list[torch.Tensor] | None = None  # None while the tape runs, and while `version` is still to be made
+
+
+_Pair = tuple[list[torch.Tensor], list[torch.Tensor], str]  # the sums then and now, and the line
 
 
 class Fingerprints:
     def __init__(self, device: Device) -> None:
         self._device = device
         self._reads: dict[Cell, list[_Read]] = {}
-        self._due: deque[tuple[Event, list[tuple[torch.Tensor, torch.Tensor, str]]]] = deque()  # then, now, the line
+        self._due: deque[tuple[Event, list[_Pair]]] = deque()
         self._lines: set[str] = set()
 
     def on_read(self, cell: Cell, tensor: torch.Tensor, line: str) -> None:
@@ -81,7 +85,7 @@ class Fingerprints:
             arrived, pairs = self._due.popleft()
             self._device.synchronize(arrived)
             with private.unrecorded():
-                line = next((line for then, now, line in pairs if not torch.equal(then, now)), None)
+                line = next((line for then, now, line in pairs if not all(map(torch.equal, then, now))), None)
             if line is not None:
                 self._reads.clear()
                 raise UnsupportedError(
@@ -103,8 +107,8 @@ class Fingerprints:
                 read.sums = _sums(cell, read)
 
 
-def _sums(cell: Cell, read: _Read) -> torch.Tensor | None:
-    """As bytes in RAM, where they pin none of a GPU's pages. None if the memory does not hold that version."""
+def _sums(cell: Cell, read: _Read) -> list[torch.Tensor] | None:
+    """In RAM, where they pin none of a GPU's pages. None if the memory does not hold that version."""
     if cell.loan is None or read.version.device is not cell.loan:
         return None
     with private.unrecorded():
@@ -113,9 +117,9 @@ def _sums(cell: Cell, read: _Read) -> torch.Tensor | None:
         first = read.start + -read.start % WORD_BYTES
         # An odd number of rows, since an even number of changes to a word's top bit would cancel out.
         rows = ((read.end - first) // (WORD_BYTES * ROW_WORDS) - 1) | 1
-        if rows < 3:
-            return data[read.start : read.end].to("cpu", non_blocking=True, copy=True)
-        last = first + rows * ROW_WORDS * WORD_BYTES
-        columns = data[first:last].view(torch.int64).view(rows, ROW_WORDS).sum(0)
-        sums = torch.cat([data[read.start : first], columns.view(torch.uint8), data[last : read.end]])
-        return sums.to("cpu", non_blocking=True)
+        parts = [data[read.start : read.end]]
+        if rows > 1 and (data.is_cpu or read.end - read.start > MAX_COPIED_BYTES):
+            last = first + rows * ROW_WORDS * WORD_BYTES
+            columns = data[first:last].view(torch.int64).view(rows, ROW_WORDS).sum(0)
+            parts = [data[read.start : first], columns, data[last : read.end]]
+        return [part.to("cpu", non_blocking=True, copy=True) for part in parts if len(part)]
