@@ -15,8 +15,9 @@ import torch
 
 from partitioner import module_calls
 from partitioner.driver import patch_table
+from partitioner.driver.devices import OWNERS, any_in_call, owner_of
 from partitioner.driver.dry_run.rehearsal import Rehearsal
-from partitioner.driver.owner import OWNERS, Owner, any_in_call, owner_of
+from partitioner.driver.owner import Owner
 from partitioner.driver.plans.account import Account
 from partitioner.driver.weights import placing
 from partitioner.options import Options
@@ -90,26 +91,27 @@ class Runner:
         self.find_device(list(model.parameters()), any_gpu=True)
         owner, account = self.open()
         placing.place(model, owner, limits=account.limits)
-        owner.use(account)  # a checkpoint may be loaded, or an optimizer's closure run, before the first call
+        owner.accounts.use(account)  # a checkpoint may be loaded, or an optimizer's closure run, before the first call
 
     def open(self, tensors: Any = ()) -> tuple[Owner, Account]:
         owner = self.find_device(tensors)
         if self.account is None:
-            self.account = owner.open_account(self.options, self.stats, self._publish)
+            self.account = owner.accounts.open(self.options, self.stats, self._publish)
         return owner, self.account
 
     def rehearsal(
         self, function: Callable[..., Any], args: Any, kwargs: Any, absent: bool = False
     ) -> AbstractContextManager[Rehearsal]:
         """A dry run. With a GPU's profile and no device, it is for that GPU, which need not be here."""
+        if any_in_call():
+            raise UnsupportedError("dry_run cannot be called inside a compiled step. Call it between steps.")
         options = self.options
         gpu = self.owner is None and options.device is None and options.hardware and options.hardware.kind == "gpu"
         if absent or (gpu and self.find_device((args, kwargs)).device.native.type == "cpu"):
             self.owner = open_device("virtual")
-            self.account = self.owner.open_account(options, self.stats, self._publish, absent=True)
+            self.account = self.owner.accounts.open(options, self.stats, self._publish, absent=True)
         owner, account = self.open((args, kwargs))
-        if not any_in_call():
-            owner.take_layout(options, dry=True)
+        owner.player.take_layout(options, dry=True)
         return owner.rehearsal(account, functools.partial(function, *args, **kwargs), (args, kwargs))
 
     @private.hidden_from_dynamo
@@ -121,8 +123,8 @@ class Runner:
         if disabled() or any_in_call() or private.being_traced():  # a trace is of the user's ops, and not of ours
             return function(*args, **kwargs)
         owner, account = self.open((args, kwargs) if self.owner is None else ())
-        owner.take_layout(self.options)
-        result: R = owner.call(account, functools.partial(function, *args, **kwargs), keep_open)
+        owner.player.take_layout(self.options)
+        result: R = owner.calls.run(account, functools.partial(function, *args, **kwargs), keep_open)
         return result
 
     def run_model(self, model: torch.nn.Module, args: Any, kwargs: Any) -> Any:

@@ -5,7 +5,8 @@ import pytest
 import torch
 from hypothesis import settings
 
-from partitioner.driver.owner import OWNERS, Owner
+from partitioner.driver.devices import OWNERS
+from partitioner.driver.owner import Owner
 from partitioner.passes.rewrites import chunked_loss, gradients
 from partitioner.passes.tiling import apply, single_op
 from partitioner.runtime.backends import cpu as cpu_back_end
@@ -50,7 +51,7 @@ def virtual(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("PARTITIONER_CACHE", own)
     OWNERS.pop("cpu", None)
     if (earlier := OWNERS.pop("cuda:0", None)) is not None:  # what it holds would count towards this test's budgets
-        earlier.device.drain()
+        earlier.device.streams.drain()
         RETIRED.append(earlier.device)  # what it has pinned must stay mapped
         del earlier
         gc.collect()

@@ -15,11 +15,11 @@ import torch
 from torch import nn
 
 import partitioner
-from partitioner.driver.owner import OWNERS, owner_of
+from partitioner.driver.devices import OWNERS, owner_of
 from partitioner.passes.cost import hardware
 from partitioner.passes.ir.program import Step
-from partitioner.runtime.backends.cuda import CudaDevice
-from partitioner.runtime.backends.device import Device
+from partitioner.runtime.backends.allocator import Allocator
+from partitioner.runtime.backends.cuda_allocator import CudaAllocator
 
 TESTS = Path(__file__).parent
 AMPLE = 1 << 30
@@ -68,8 +68,8 @@ class Target:
         """What the device holds before a test starts: on CUDA, the libraries' workspaces."""
         gc.collect()
         device = self.owner().device
-        device.release_cache()
-        device.survey()
+        device.allocator.release_cache()
+        device.allocator.survey()
         return device.floor_bytes()
 
     def check_peak(self, step, budget):
@@ -129,7 +129,7 @@ def smallest_budget(attempt):
     for _ in range(100):
         gc.collect()
         try:
-            with mock.patch.object(CudaDevice, "margin_bytes", Device.margin_bytes):
+            with mock.patch.object(CudaAllocator, "margin_bytes", Allocator.margin_bytes):
                 return budget, attempt(budget)
         except partitioner.BudgetError as error:
             assert error.minimum_bytes > budget

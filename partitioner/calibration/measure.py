@@ -25,7 +25,7 @@ WARM_UP, CALLS = 3, 3
 
 def calibrate(name: str, spill_dir: Path | None, report: Callable[[str], None]) -> Hardware:
     owner = open_device(name)
-    with owner.aside(), torch.random.fork_rng(devices=[]):
+    with owner.accounts.aside(), torch.random.fork_rng(devices=[]):
         owner.device.impose(owner.device.limits._replace(spill_dir=spill_dir))
         profile = _rates(owner.device, report)
         return feedback.learn(profile, _probe_plans(owner.device, profile, report))

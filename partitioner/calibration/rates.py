@@ -60,7 +60,7 @@ def link(device: Device) -> tuple[float, float]:
 
 def cpu_update(device: Device) -> float:
     param, grad, first, second = torch.ones(4, STREAM_BYTES // 4)
-    step, workers = AdamStep(1e-3, 0.9, 0.999, 1e-8, 0.01, True, 10, False), device.workers
+    step, workers = AdamStep(1e-3, 0.9, 0.999, 1e-8, 0.01, True, 10, False), device.streams.workers
 
     def update() -> None:
         tiles = updates_cpu.tiles(param, grad, first, second, None, step, threads=workers.threads)

@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from partitioner import files, saved_tables
 from partitioner.checkpoint import folder as folders
-from partitioner.driver.owner import OWNERS, any_in_call
+from partitioner.driver.devices import OWNERS, any_in_call
 from partitioner.runtime import private
 from partitioner.runtime.distributed.network import join_job, place_in_job, talking
 from partitioner.runtime.errors import UnsupportedError

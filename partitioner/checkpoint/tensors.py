@@ -21,7 +21,7 @@ from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, Writ
 from partitioner import files
 from partitioner.checkpoint.boxes import own_boxes
 from partitioner.checkpoint.streams import Scanned, written
-from partitioner.driver.owner import OWNERS
+from partitioner.driver.devices import OWNERS
 from partitioner.runtime import system
 from partitioner.runtime.disk import mapped
 from partitioner.runtime.disk.spill import default_directory

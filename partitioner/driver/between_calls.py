@@ -16,7 +16,8 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import reduce_tensor
 
-from partitioner.driver.owner import OWNERS, Owner, any_in_call
+from partitioner.driver.devices import OWNERS, any_in_call
+from partitioner.driver.owner import Owner
 from partitioner.driver.probes import with_probes
 from partitioner.driver.weights.savers import loading_into
 from partitioner.runtime import private
@@ -38,7 +39,7 @@ def backward(original: Any, roots: Any, *args: Any, **kwargs: Any) -> Any:
         for owner in list(OWNERS.values()):
             attached = {id(node) for node in owner.recorder.ownership.attached}
             if attached and any(id(node) in attached for node in nodes_behind(roots)):
-                return owner.resume(run, keep_open=True)
+                return owner.calls.resume(run, keep_open=True)
     return run()
 
 
@@ -86,7 +87,7 @@ def _step(original: Any, optimizer: torch.optim.Optimizer, *args: Any, **kwargs:
         recorder.leave_optimizer(optimizer)
         return result
 
-    return owner.resume(step, keep_open=False)
+    return owner.calls.resume(step, keep_open=False)
 
 
 def save_optimizer(original: Any, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
@@ -107,11 +108,11 @@ def load_optimizer(original: Any, optimizer: torch.optim.Optimizer, state_dict: 
         return result
 
     def load() -> Any:
-        owner.recorder.optimizers[id(optimizer)] = optimizer
+        owner.recorder.call.optimizers[id(optimizer)] = optimizer
         return original(optimizer, *args, **kwargs)
 
     with loading_into(owner):
-        return owner.resume(load, keep_open=False)
+        return load() if any_in_call() else owner.calls.resume(load, keep_open=False)
 
 
 def save_to_state_dict(original: Any, module: torch.nn.Module, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -190,4 +191,4 @@ def reduce_for_process(tensor: Wrapper) -> Any:
 def before_fork() -> None:
     """A child has no worker threads, so an update that is still running would never end there."""
     for owner in OWNERS.values():
-        concurrent.futures.wait([owner.device.workers.last])
+        concurrent.futures.wait([owner.device.streams.workers.last])

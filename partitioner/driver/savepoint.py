@@ -75,7 +75,7 @@ def savepoint(owner: Owner) -> Iterator[None]:
         yield
     finally:
         recorder.lossy.watcher, recorder.journal.kept_since = Watcher(), None
-        owner.device.catch_up()
+        owner.device.streams.catch_up()
         with private.unrecorded():
             recorder.journal.roll_back(start, {})
             saved.restore()

@@ -46,7 +46,7 @@ def fit(trainer: Any, layout: Layout, owner: Owner) -> None:
             return original(*args, **kwargs)
 
     def saving(tensors: Callable[[], Any], original: Any, *args: Any, **kwargs: Any) -> Any:
-        with owner.gathered(private.tree_tensors(tensors()), keep=trainer.args.should_save):
+        with owner.real_values.gathered(private.tree_tensors(tensors()), keep=trainer.args.should_save):
             return original(*args, **kwargs)
 
     def save_model(original: Any, *args: Any, **kwargs: Any) -> Any:

@@ -79,7 +79,7 @@ def _tear_down(runner: Runner, original: Any) -> None:
     if device.host_room:
         copied = sum(storage.nbytes() for storage in device.copies)
         account.stats.host_peak_bytes = max(account.stats.host_peak_bytes, held + copied)
-    device.drain()
+    device.streams.drain()
     device.trim()
 
 

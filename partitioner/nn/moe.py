@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from partitioner import files
-from partitioner.driver.owner import calling_owner
+from partitioner.driver.devices import calling_owner
 from partitioner.nn.checks import number, whole_number
 from partitioner.nn.dispatch import Queues
 from partitioner.nn.routers import ROUTERS, Choices

@@ -20,7 +20,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from partitioner.driver import probes
-from partitioner.driver.owner import calling_owner
+from partitioner.driver.devices import calling_owner
 from partitioner.runtime import private
 from partitioner.runtime.errors import UnsupportedError
 from partitioner.runtime.tables import rows

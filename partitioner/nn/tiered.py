@@ -17,7 +17,7 @@ from torch.nn import functional
 
 from partitioner import files, saved_tables
 from partitioner.driver import patch_table, probes
-from partitioner.driver.owner import calling_owner
+from partitioner.driver.devices import calling_owner
 from partitioner.layouts import Layout
 from partitioner.nn.checks import number, whole_number
 from partitioner.nn.table_gradients import Gradient, Rows, TableUpdate, Waiting, joined, on_trial, values_of

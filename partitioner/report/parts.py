@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from partitioner.passes.compile import Compiled
 from partitioner.passes.cost.hardware import Hardware
-from partitioner.runtime.backends.device import Stamp
+from partitioner.runtime.backends.streams import Stamp
 
 
 class SyncPoint(NamedTuple):

@@ -93,7 +93,7 @@ def _users_collective(recorder: Recorder, op: Any, known: Facts, args: tuple[Any
 
 
 def _record(recorder: Recorder, op: Any, known: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    call = recorder.take_apart(known, args, kwargs)
+    call = recorder.arguments.take_apart(known, args, kwargs)
     try:
         signature = recorder.signature(op, known, call)
     except Resized as resized:

@@ -27,7 +27,7 @@ def settled(recorder: Recorder, tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _announce(recorder: Recorder, written: list[torch.Tensor]) -> None:
-    for region in recorder.regions if written else ():
+    for region in recorder.call.regions if written else ():
         region.repeatable = False
     for tensor in written:
         if not private.dispatches(type(tensor)) and tensor.layout is torch.strided and not tensor.is_meta:
@@ -166,7 +166,7 @@ def _take(recorder: Recorder, results: Any) -> Any:
         cell = Cell(recorder.keeper, Value(storage.nbytes(), leaf.dtype))
         cell.version.device = device.take(storage, storage.nbytes())
         device.note(cell.version)
-        recorder.cells.append(cell.version.cell)
+        recorder.call.cells.append(cell.version.cell)
         return wrap(cell, TensorLayout.of(leaf))
 
     results = map_leaves(unshared, results)

@@ -144,9 +144,14 @@ class Unit:
 
 
 class Tape:
+    """The units that have ops still to run, in order. The last one is being recorded."""
+
     def __init__(self) -> None:
         self.units = [Unit()]
         self.time = 0  # orders records, and changes to Python state, among each other
+        self.last_sync = 0  # the time at which it last ran, or a call began. A refusal cancels what came later.
+        # A step may span calls: a model's forward, then backward, then the optimizer. Its unit stays open meanwhile.
+        self.left_open = False
 
     def tick(self) -> int:
         self.time += 1

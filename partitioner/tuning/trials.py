@@ -81,7 +81,7 @@ class Trials:
         step = accumulating(self.step, count if self.backwards else 1, self.backwards)
         runner, args = Runner(parse_options(**{**options, "delay_after": 0})), self._arguments(micro_batch)
         owner, account = runner.open(args)
-        with owner.aside(), savepoint(owner):
+        with owner.accounts.aside(), savepoint(owner):
             times = []
 
             def call() -> None:

@@ -100,7 +100,7 @@ class _Clock:
                     events[instruction.event] = instruction.queue, busy[instruction.queue]
                 elif type(instruction) is Wait:
                     queue, time = events[instruction.event]
-                    # As in `Device.wait`.
+                    # As in `Streams.wait`.
                     blocks = queue in _DISK or (queue is Queue.CPU and instruction.queue not in _DISK)
                     if (blocks or instruction.queue is Queue.COMPUTE) and time > max(python, busy[Queue.COMPUTE]):
                         waited = queue

@@ -14,7 +14,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 import torch
 
 from partitioner.runtime import private
-from partitioner.runtime.backends.allocator import PAGE_BYTES, SMALL_POOL_BYTES, Allocator, AllocatorSegment
+from partitioner.runtime.backends.torch_allocator import PAGE_BYTES, SMALL_POOL_BYTES, AllocatorSegment, TorchAllocator
 from partitioner.runtime.memory.buffers import Buffer, DeviceBuffer
 from partitioner.runtime.memory.slabs import Ranges
 from partitioner.runtime.spec.sizes import SMALL_BYTES
@@ -33,7 +33,9 @@ class Compactor:
     """What it knows of the holes only decides when to look. If that is wrong, the allocator still makes room."""
 
     def __init__(
-        self, allocator: Allocator, moving: Callable[[Sequence[DeviceBuffer]], contextlib.AbstractContextManager[None]]
+        self,
+        allocator: TorchAllocator,
+        moving: Callable[[Sequence[DeviceBuffer]], contextlib.AbstractContextManager[None]],
     ) -> None:
         """Buffers are moved inside `moving`, which orders that after their transfers and before any later one."""
         self._allocator, self._moving = allocator, moving

@@ -15,6 +15,7 @@ import torch
 from partitioner.runtime import private, system
 from partitioner.runtime.backends.device import CACHE_SHARE, MIN_CACHE_BYTES
 from partitioner.runtime.backends.ledger import LedgerDevice
+from partitioner.runtime.backends.streams import Streams
 from partitioner.runtime.kernels import convolutions
 from partitioner.runtime.kernels.fusion import fused, in_use
 from partitioner.runtime.kernels.updates import adam, sgd, together
@@ -83,7 +84,7 @@ class CpuDevice(LedgerDevice):
     shares_host = True
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__(Streams())
         self._arena = Arena()
         self._most = 0  # that the ledger has held
         self._other_bytes = 0  # the rest of the process, when the heap was last trimmed
@@ -105,12 +106,6 @@ class CpuDevice(LedgerDevice):
         if self.reserve_bytes(budget) == self._wanted_reserve(budget):
             return []
         return ["a budget this small bounds the tensors only. Plans, and kernels' code and scratch, may take more RAM."]
-
-    def pin(self, address: int, nbytes: int) -> bool:
-        return False
-
-    def unpin(self, address: int) -> None:
-        pass
 
     def allocate(self, nbytes: int, where: torch.device | None = None) -> DeviceBuffer:
         return super().allocate(nbytes) if nbytes < MIN_MAPPED_BYTES else self.take(self._mapped(nbytes), nbytes)

@@ -1,44 +1,42 @@
-"""The interface between a schedule and a back end.
-
-Every device allocation and every kernel belongs to the compute queue. The copy queues only copy, and
-the compute queue waits for them before it frees what they touched. `docs/devices.md` gives the reasons.
-"""
+"""The interface between a schedule and a back end."""
 
 from __future__ import annotations
 
 import abc
-import concurrent.futures
-import contextlib
-import functools
-import time
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from partitioner.runtime import private
+from partitioner.runtime.backends.allocator import Allocator
+from partitioner.runtime.backends.streams import Streams
 from partitioner.runtime.disk.lanes import Disk
 from partitioner.runtime.distributed.network import Network
 from partitioner.runtime.memory.buffers import DeviceBuffer, HostBuffer, Memory, Operand, Slot, Tally
 from partitioner.runtime.memory.pool import HostPool
-from partitioner.runtime.spec.queues import Event, Queue
-from partitioner.runtime.workers import Workers
+from partitioner.runtime.spec.queues import Queue
 
 # What plans, tapes and shapes may take of RAM: this share of the budget for it, where that is more than the minimum.
 CACHE_SHARE, MIN_CACHE_BYTES = 32, 32 << 20
-STREAMS = (Queue.COPY_IN, Queue.COPY_OUT, Queue.COMPUTE)
-Stamp = Callable[[], float]  # waits for a moment on a queue, and gives it by `time.perf_counter`
 
 
 class Limits(NamedTuple):
+    """A step's budgets in bytes, and the folder for what exceeds them."""
+
     budget: int
     host_budget: int
     spill_dir: Path | None
 
 
 class Device(abc.ABC):
+    """A device's memory with the host's and the disk's behind it, the budgets for them, and a way to run a kernel.
+
+    Its `streams` order work, and its `allocator` deals with a cache and with fragmentation.
+    """
+
     name: str
     reported: torch.device  # what the user's tensors say
     native: torch.device  # where kernels really run
@@ -46,14 +44,12 @@ class Device(abc.ABC):
     runs_ahead = True  # Python goes on while kernels run, or this stands in for a device where it does
     shares_host = False  # its memory is the host's, so there is one budget, with the disk behind it
     updates_in_one_pass = True
-    fragments = False  # its free memory can be in pieces that are too small to use
 
-    def __init__(self) -> None:
-        self.pool = HostPool(self)
+    def __init__(self, streams: Streams) -> None:
+        self.streams, self.allocator = streams, Allocator()
+        self.pool = HostPool(streams)
         self.host_room = self.pool.limit  # what the pool may hold
-        self.disk = Disk(self)
-        self.workers = Workers()
-        self._threads = {Queue.CPU: self.workers} | {queue: lane.workers for queue, lane in self.disk.lanes.items()}
+        self.disk = Disk(streams)
         self.held: weakref.WeakKeyDictionary[Slot, None] = weakref.WeakKeyDictionary()  # least recently used first
         self.own = Tally()  # memory that a schedule may move or free
         self.lent = Tally()  # the user's plain tensors, while a call uses them
@@ -177,58 +173,9 @@ class Device(abc.ABC):
         """Room to leave, where possible, for what a plan cannot foresee."""
         return 0
 
-    # A caching allocator, which only a GPU has
-
-    def reserved_bytes(self) -> int:
-        return 0
-
-    def release_cache(self) -> None:  # noqa: B027
-        pass
-
-    def cache_releases(self) -> int:
-        """How often the allocator has had to give back its cache to make room."""
-        return 0
-
-    def survey(self) -> None:  # noqa: B027
-        """Learn how much more than their own size others' tensors hold in place."""
-
     def floor_bytes(self) -> int:
         """`outside_bytes`, and memory held in place that plans can use but a smaller budget would not free."""
-        return self.outside_bytes()
-
-    def margin_bytes(self, floor: int) -> int:
-        """What to add to the least possible budget, to name one that will go on being enough."""
-        return 0
-
-    def make_way(self, sizes: Iterable[int], slots: Iterable[Slot]) -> None:  # noqa: B027
-        """A schedule is about to allocate blocks of these sizes. Its `slots`, and those that are `held`, may move."""
-
-    def freeing(self, buffer: DeviceBuffer) -> None:  # noqa: B027
-        """A schedule is about to let go of it."""
-
-    def gather(self) -> None:  # noqa: B027
-        """Between schedules: put our values, and those taken over from the user, where they waste least."""
-
-    def limited(self) -> contextlib.AbstractContextManager[None]:
-        """Run a schedule in this, and it raises rather than pass the budget."""
-        return contextlib.nullcontext()
-
-    def unlimited(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
-
-    def measuring(self, taken: list[int], exactly: bool) -> contextlib.AbstractContextManager[None]:
-        """Add to `taken` the scratch of the kernels launched inside."""
-        return contextlib.nullcontext()
-
-    def shortfall(self, error: BaseException) -> int:
-        """By how much an out-of-memory error says that the budget is too small. Zero if the device is full."""
-        return 0
-
-    @abc.abstractmethod
-    def pin(self, address: int, nbytes: int) -> bool: ...
-
-    @abc.abstractmethod
-    def unpin(self, address: int) -> None: ...
+        return self.outside_bytes() + self.allocator.stranded_bytes()
 
     # Work
 
@@ -238,109 +185,9 @@ class Device(abc.ABC):
     def access(self, queue: Queue, reads: Sequence[Memory], writes: Sequence[Memory]) -> None:  # noqa: B027
         """Declare work that is about to be queued, for a back end that checks ordering."""
 
-    def merged_accesses(self, histories: Sequence[Any]) -> Any:
-        """What such a back end remembers of memory that several buffers have used."""
-        return None
-
-    def leave_side_stream(self) -> None:  # noqa: B027
-        """While a step is recorded: if its Python has switched to another stream, switch back."""
-
-    def end_call(self) -> None:  # noqa: B027
-        """All of a call's work has been issued."""
-
-    @abc.abstractmethod
-    def copy(self, queue: Queue, target: torch.Tensor, source: torch.Tensor) -> None: ...
-
-    def copy_now(self, queue: Queue, target: torch.Tensor, source: torch.Tensor) -> None:
-        """Copy on a disk queue's own thread, and wait."""
-        target.copy_(source)
-
     def run(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], out: Sequence[Operand | None]) -> Any:
         """Launch a kernel. `out` says what it is expected to return."""
         return target(*args, **kwargs)
-
-    def record(self, queue: Queue) -> Event:
-        threads = self._threads.get(queue)
-        return Event(queue, self._mark(queue), threads.last if threads else None)
-
-    def set_clock(self) -> None:  # noqa: B027
-        """Call before a run's first `stamp`."""
-
-    def stamp(self, queue: Queue) -> Stamp:
-        """The moment at which the work now on `queue` ends."""
-        moments = [time.perf_counter()]
-        if queue not in self._threads:
-            return lambda: moments[0]
-        future = self._threads[queue].submit(lambda: moments.append(time.perf_counter()))
-
-        def moment() -> float:
-            concurrent.futures.wait([future])
-            return moments[-1]
-
-        return moment
-
-    def wait(self, queue: Queue, event: Event) -> None:
-        """Order later work on `queue` after `event`.
-
-        No stream can wait for a thread, so the caller does. It also waits for the disk on anyone's behalf,
-        so that nothing is issued on the strength of a transfer that then fails.
-        """
-        if event.queue is queue:
-            return
-        if queue in self._threads and event.queue not in self.disk.lanes:
-            if event.future is not None or not self._query(event):
-                self._threads[queue].submit(functools.partial(self.synchronize, event))
-        elif event.future is not None:
-            event.future.result()
-        self._order(queue, event)
-
-    def inherit(self, queue: Queue, event: Event) -> None:
-        """Like `wait`, for work of an earlier run, which has usually ended and whose error is history."""
-        if self.is_done(event) and self.workers.error is None:
-            self._order(queue, event)
-        else:
-            self.wait(queue, event)
-
-    def wait_tiles(self, queue: Queue, event: Event) -> None:
-        """Like `wait`, for a caller that waits for each of the event's tiles itself."""
-        self._order(queue, event)
-
-    def synchronize(self, event: Event) -> None:
-        """Block the calling thread until `event`."""
-        if event.future is not None:
-            event.future.result()
-        else:
-            self._block(event)
-
-    def is_done(self, event: Event) -> bool:
-        return event.future.done() if event.future is not None else self._query(event)
-
-    def catch_up(self) -> None:
-        """Block until all work has ended. Errors stay where they are."""
-        concurrent.futures.wait([threads.last for threads in self._threads.values()])
-        for queue in STREAMS:
-            self._block(self.record(queue))
-
-    def drain(self) -> BaseException | None:
-        """End all work. Returns the error of a CPU job that failed."""
-        self.catch_up()
-        error, *_ = [threads.drain() for threads in self._threads.values()]
-        for queue in Queue:
-            for other in Queue:
-                self._order(queue, self.record(other))
-        return error
-
-    @abc.abstractmethod
-    def _mark(self, queue: Queue) -> Any: ...
-
-    @abc.abstractmethod
-    def _order(self, queue: Queue, event: Event) -> None: ...
-
-    @abc.abstractmethod
-    def _block(self, event: Event) -> None: ...
-
-    @abc.abstractmethod
-    def _query(self, event: Event) -> bool: ...
 
     # Host memory, from the calling thread
 
@@ -348,13 +195,13 @@ class Device(abc.ABC):
         """A host buffer that the calling thread may write."""
         buffer = self.pool.allocate(nbytes)
         for work in buffer.work(writing=True):
-            if not self.is_done(work.event):
-                self.synchronize(work.event)
+            if not self.streams.is_done(work.event):
+                self.streams.synchronize(work.event)
         buffer.read, buffer.accesses = {}, None
         return buffer
 
     def settled(self, buffer: HostBuffer) -> HostBuffer:
         """The buffer, once the calling thread may read it."""
         if buffer.written is not None:
-            self.synchronize(buffer.written.event)
+            self.streams.synchronize(buffer.written.event)
         return buffer

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
 from partitioner.runtime.backends.device import Device
+from partitioner.runtime.backends.streams import Streams
 from partitioner.runtime.memory.buffers import DeviceBuffer, Memory
-from partitioner.runtime.spec.queues import Event, Queue
+from partitioner.runtime.spec.queues import Queue
 from partitioner.runtime.spec.tensor_layout import rounded
 
 
@@ -38,10 +38,12 @@ class Ledger:
 
 
 class LedgerDevice(Device):
+    """A device that computes on the CPU, and measures its memory with a `Ledger`."""
+
     reported = native = torch.device("cpu")
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, streams: Streams) -> None:
+        super().__init__(streams)
         self.capacity = self.available_bytes()
         self.ledger = Ledger()
         self._peak = 0
@@ -80,9 +82,6 @@ class LedgerDevice(Device):
         if writes:  # so a plain tensor counts from the first op that uses it, and not from when that was recorded
             self._measure()
 
-    def copy(self, queue: Queue, target: torch.Tensor, source: torch.Tensor) -> None:
-        target.copy_(source)
-
     def _check_capacity(self, storage: torch.UntypedStorage) -> None:
         """Called when `storage` has just joined the ledger."""
 
@@ -90,15 +89,3 @@ class LedgerDevice(Device):
         used = self.ledger.nbytes + self.outside_bytes()
         self._peak = max(self._peak, used)
         return used
-
-    def _mark(self, queue: Queue) -> Any:
-        return None
-
-    def _order(self, queue: Queue, event: Event) -> None:
-        pass
-
-    def _block(self, event: Event) -> None:
-        pass
-
-    def _query(self, event: Event) -> bool:
-        return True

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from partitioner.runtime.backends.ledger import LedgerDevice
+from partitioner.runtime.backends.streams import Streams
 from partitioner.runtime.disk.spill import Extent
 from partitioner.runtime.errors import DeviceFault, format_bytes
 from partitioner.runtime.kernels.updates import adam, sgd, together
@@ -48,47 +49,27 @@ def _registers(like: torch.Tensor) -> torch.Tensor:
     return Buffer(data.untyped_storage(), layout.end_bytes).view(layout)
 
 
-class VirtualDevice(LedgerDevice):
-    name = "virtual"
+class VirtualStreams(Streams):
+    """Keeps a vector clock for each queue, to find accesses that no event orders."""
 
-    def __init__(self, workspace_bytes: int = 0, pinnable_bytes: int | None = None) -> None:
-        """`workspace_bytes` stands for library workspaces, and `pinnable_bytes` for a limit on pinning."""
+    def __init__(self, pinnable_bytes: int | None = None) -> None:
+        """`pinnable_bytes` stands for a system's limit on pinning."""
         super().__init__()
-        self._workspace_bytes = workspace_bytes
         self._pinnable_bytes = pinnable_bytes
-        self._pinned: dict[int, int] = {}
+        self.pinned: dict[int, int] = {}  # sizes, by address
         self._clocks = [[0] * len(Queue) for _ in Queue]
 
-    def _check_capacity(self, storage: torch.UntypedStorage) -> None:
-        if self.ledger.nbytes + self.outside_bytes() > self.capacity:
-            gc.collect()  # Triton's interpreter, unlike a GPU, leaves its arguments in reference cycles
-        used = self._measure()
-        if used > self.capacity:
-            raise DeviceFault(
-                f"the virtual device is out of memory: allocating {format_bytes(storage.nbytes())} "
-                f"took it to {used:,} of {self.capacity:,} bytes"
-            )
-
-    def total_bytes(self) -> int:
-        return TOTAL_BYTES
-
-    def available_bytes(self) -> int:
-        return TOTAL_BYTES
-
-    def outside_bytes(self) -> int:
-        return self.lent.nbytes + self._workspace_bytes
-
     def pin(self, address: int, nbytes: int) -> bool:
-        if self._pinnable_bytes is not None and sum(self._pinned.values()) + nbytes > self._pinnable_bytes:
+        if self._pinnable_bytes is not None and sum(self.pinned.values()) + nbytes > self._pinnable_bytes:
             return False
-        self._pinned[address] = nbytes
+        self.pinned[address] = nbytes
         return True
 
     def unpin(self, address: int) -> None:
-        del self._pinned[address]
+        del self.pinned[address]
 
-    def access(self, queue: Queue, reads: Sequence[Memory], writes: Sequence[Memory]) -> None:
-        super().access(queue, reads, writes)
+    def check(self, queue: Queue, reads: Sequence[Memory], writes: Sequence[Memory]) -> None:
+        """Raise if work that is about to be queued would be a race on a GPU."""
         clock = self._clocks[queue]
         clock[queue] += 1
         for buffers, side, writing in zip((reads, writes), _SIDES[queue], (False, True), strict=True):
@@ -118,15 +99,50 @@ class VirtualDevice(LedgerDevice):
                 merged.reads[queue] = max(time, merged.reads.get(queue, 0))
         return merged
 
+    def _mark(self, queue: Queue) -> tuple[int, ...]:
+        return tuple(self._clocks[queue])
+
+    def _order(self, queue: Queue, event: Event) -> None:
+        self._clocks[queue] = list(map(max, self._clocks[queue], event.native))
+
+
+class VirtualDevice(LedgerDevice):
+    """The back end for tests and dry runs. It raises when its budget is passed, as a full GPU would."""
+
+    name = "virtual"
+    streams: VirtualStreams
+
+    def __init__(self, workspace_bytes: int = 0, streams: VirtualStreams | None = None) -> None:
+        """`workspace_bytes` stands for libraries' workspaces."""
+        super().__init__(streams or VirtualStreams())
+        self._workspace_bytes = workspace_bytes
+
+    def _check_capacity(self, storage: torch.UntypedStorage) -> None:
+        if self.ledger.nbytes + self.outside_bytes() > self.capacity:
+            gc.collect()  # Triton's interpreter, unlike a GPU, leaves its arguments in reference cycles
+        used = self._measure()
+        if used > self.capacity:
+            raise DeviceFault(
+                f"the virtual device is out of memory: allocating {format_bytes(storage.nbytes())} "
+                f"took it to {used:,} of {self.capacity:,} bytes"
+            )
+
+    def total_bytes(self) -> int:
+        return TOTAL_BYTES
+
+    def available_bytes(self) -> int:
+        return TOTAL_BYTES
+
+    def outside_bytes(self) -> int:
+        return self.lent.nbytes + self._workspace_bytes
+
+    def access(self, queue: Queue, reads: Sequence[Memory], writes: Sequence[Memory]) -> None:
+        super().access(queue, reads, writes)
+        self.streams.check(queue, reads, writes)
+
     def run(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], out: Sequence[Operand | None]) -> Any:
         if target is adam or target is sgd or target is together:
             for row in args[0] if target is together else [args]:
                 together([row], **kwargs, empty=_registers)
             return None
         return target(*args, **kwargs)
-
-    def _mark(self, queue: Queue) -> tuple[int, ...]:
-        return tuple(self._clocks[queue])
-
-    def _order(self, queue: Queue, event: Event) -> None:
-        self._clocks[queue] = list(map(max, self._clocks[queue], event.native))

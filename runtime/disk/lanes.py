@@ -21,6 +21,10 @@ BOUNCE_SHARE = 16  # each queue's buffer takes at most this fraction of the budg
 
 
 class Link(Protocol):
+    """What the disk needs of a device's `Streams`."""
+
+    threads: dict[Queue, Workers]
+
     def pin(self, address: int, nbytes: int) -> bool: ...
     def unpin(self, address: int) -> None: ...
     def copy_now(self, queue: Queue, target: torch.Tensor, source: torch.Tensor) -> None: ...
@@ -36,7 +40,7 @@ class _Lane:
 
     def __init__(self, queue: Queue, link: Link) -> None:
         self.queue, self._link = queue, link
-        self.workers = Workers(1)
+        self.workers = link.threads[queue]
         self.size = MAX_BOUNCE_BYTES
         self.bounce: torch.Tensor | None = None
         self._pinned = False

@@ -64,8 +64,8 @@ class Machine(Transfers):
         """Run an op on the compute queue."""
         self.current = op
         device, unfilled = self.device, self.unfilled
-        if device.fragments:
-            device.make_way([scratch, *[operand[0].nbytes for operand in out if operand]], self.slots)
+        if device.allocator.fragments:
+            device.allocator.make_way([scratch, *[operand[0].nbytes for operand in out if operand]], self.slots)
         reads: list[Buffer] = []
         bound = list(args)
         for position, arg in enumerate(args):  # `_bind`, with the usual cases written out
@@ -199,7 +199,7 @@ class Machine(Transfers):
                     view.copy_(result)
 
         self._begin_host(reads, written)
-        future = self.device.workers.submit(job, "" if block else self._origin(op))
+        future = self.device.streams.workers.submit(job, "" if block else self._origin(op))
         self._note(self.record(Queue.CPU), reads, written)
         if block:
             self.blocking = True
@@ -228,7 +228,7 @@ class Machine(Transfers):
             written.append(buffer)
             on_host(slot).copy = copy, buffer
             copy_view = buffer.view(copy_layout)
-        workers = self.device.workers
+        workers = self.device.streams.workers
         tiles = updates_cpu.tiles(*operands, copy=copy_view, threads=workers.threads)
         self._begin_host(reads, written)
         futures = workers.submit_tiles([job for _, job in tiles], self._origin(op))
@@ -261,7 +261,7 @@ class Machine(Transfers):
         """A buffer of the output's own, laid out as the user's Python was told."""
         device, nbytes = self.device, slot.nbytes
         if tensor is None:  # a gradient that nobody asked for, which the shape function made anyway
-            with device.unlimited():
+            with device.allocator.unlimited():
                 zeros = torch.zeros(nbytes, dtype=torch.uint8, device=device.native)
             return device.take(zeros.untyped_storage(), nbytes)
         storage: torch.UntypedStorage = tensor.untyped_storage()
@@ -275,7 +275,7 @@ class Machine(Transfers):
             if exact and True not in bits and not tensor.requires_grad and not tensor.is_inference():
                 buffer.keep(tensor, layout)
             return buffer
-        with device.unlimited():  # the op has run, and may have written
+        with device.allocator.unlimited():  # the op has run, and may have written
             storage = torch.empty(nbytes, dtype=torch.uint8, device=tensor.device).untyped_storage()
         Buffer(storage, nbytes).view(layout).copy_(tensor)
         return device.take(storage, nbytes)

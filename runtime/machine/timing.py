@@ -5,16 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from partitioner.runtime.backends.device import Device, Stamp
+from partitioner.runtime.backends.device import Device
+from partitioner.runtime.backends.streams import Stamp
 from partitioner.runtime.machine.machine import Machine
 from partitioner.runtime.spec.queues import Queue
 
 
 def _timed(method: Callable[..., None], queue: Queue) -> Callable[..., None]:
     def run(self: TimedMachine, *args: Any, **kwargs: Any) -> None:
-        start = self.device.stamp(queue)
+        start = self.device.streams.stamp(queue)
         method(self, *args, **kwargs)
-        self.stamps.append((start, self.device.stamp(queue)))
+        self.stamps.append((start, self.device.streams.stamp(queue)))
 
     return run
 
@@ -23,7 +24,7 @@ class TimedMachine(Machine):
     def __init__(self, device: Device, origin: Callable[[int], str] = str) -> None:
         super().__init__(device, origin)
         self.stamps: list[tuple[Stamp, Stamp]] = []  # in the order of the instructions
-        device.set_clock()
+        device.streams.set_clock()
 
     launch = _timed(Machine.launch, Queue.COMPUTE)
     join = _timed(Machine.join, Queue.COMPUTE)

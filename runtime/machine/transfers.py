@@ -41,10 +41,10 @@ class Transfers:
     # Ordering
 
     def record(self, queue: Queue) -> Event:
-        return self.device.record(queue)
+        return self.device.streams.record(queue)
 
     def wait(self, queue: Queue, event: Event) -> None:
-        self.device.wait(queue, event)
+        self.device.streams.wait(queue, event)
 
     def finish(self, *kept: Slot) -> None:
         """Hand the buffers that stay on the device back to the compute queue."""
@@ -58,7 +58,7 @@ class Transfers:
 
     def abandon(self) -> BaseException | None:
         """After an error: end all work, and forget the copies that were never filled. Returns a CPU job's error."""
-        error = self.device.drain()
+        error = self.device.streams.drain()
         abandon(self._in_flight)
         self._in_flight = {}
         for slot in self.unfilled:
@@ -77,7 +77,7 @@ class Transfers:
         except torch.OutOfMemoryError:
             if self.may_retry and not self._tearing:
                 raise
-        with self.device.unlimited():
+        with self.device.allocator.unlimited():
             return action(*args)
 
     def _land(self, slot: Slot) -> DeviceBuffer:
@@ -93,13 +93,13 @@ class Transfers:
     # The device and the host
 
     def allocate(self, slot: Slot) -> None:
-        self.device.make_way((slot.nbytes,), self.slots)
+        self.device.allocator.make_way((slot.nbytes,), self.slots)
         slot.device = self._insisting(self.device.allocate, slot.nbytes, CPU if slot.on_cpu else None)
         self.unfilled.add(slot)
 
     def free(self, slot: Slot) -> None:
         self.device.access(Queue.COMPUTE, (), (buffer := self._land(slot),))
-        self.device.freeing(buffer)
+        self.device.allocator.freeing(buffer)
         slot.device = None
 
     def reserve_host(self, slot: Slot) -> None:
@@ -118,11 +118,14 @@ class Transfers:
         source, target = on_host(slot), on_device(slot)
         written = source.written
         running = (
-            written and written.run != self._run and written.event.tiles and not self.device.is_done(written.event)
+            written
+            and written.run != self._run
+            and written.event.tiles
+            and not self.device.streams.is_done(written.event)
         )
         tiles = written.event.tiles if written and running and source.parent is None else ()
         if written and tiles:
-            self.device.wait_tiles(Queue.COPY_IN, written.event)
+            self.device.streams.wait_tiles(Queue.COPY_IN, written.event)
         else:
             self._inherit(Queue.COPY_IN, (source,), ())
         self.device.access(Queue.COPY_IN, (source,), (target,))
@@ -132,11 +135,11 @@ class Transfers:
             future.result()
             if not tiles[index + 1][1].done():
                 end = math.floor(share * slot.nbytes) & -8  # never past the tile's true end
-                self.device.copy(Queue.COPY_IN, target_bytes[start:end], source_bytes[start:end])
+                self.device.streams.copy(Queue.COPY_IN, target_bytes[start:end], source_bytes[start:end])
                 start = end
         if tiles:
             tiles[-1][1].result()
-        self.device.copy(Queue.COPY_IN, target_bytes[start:], source_bytes[start:])
+        self.device.streams.copy(Queue.COPY_IN, target_bytes[start:], source_bytes[start:])
         self.device.bytes_to_device += slot.nbytes
         self.unfilled.discard(slot)
         target.copied = self.record(Queue.COPY_IN)
@@ -146,7 +149,7 @@ class Transfers:
         source, target = self._land(slot), slot.host or self.device.pool.allocate(slot.nbytes)
         self._inherit(Queue.COPY_OUT, (), (target,))
         self.device.access(Queue.COPY_OUT, (source,), (target,))
-        self.device.copy(Queue.COPY_OUT, target.raw(), source.raw())
+        self.device.streams.copy(Queue.COPY_OUT, target.raw(), source.raw())
         self.device.bytes_to_host += slot.nbytes
         source.copied = self.record(Queue.COPY_OUT)
         self._note(source.copied, (), (target,))
@@ -245,7 +248,7 @@ class Transfers:
             for buffer in buffers:
                 for event, run in buffer.work(writing):
                     if run != self._run:
-                        self.device.inherit(queue, event)
+                        self.device.streams.inherit(queue, event)
 
     def _note(self, event: Event, reads: Sequence[Any], writes: Sequence[HostBuffer]) -> None:
         work = QueuedWork(event, self._run)

@@ -23,7 +23,9 @@ GROWTH_SHARE, MAX_GROWTH_BYTES = 32, 64 << 20  # the pool grows by at least this
 PATIENCE_SHARE = 32  # it waits for the CPU rather than outgrow its busiest moment by more than this fraction
 
 
-class PoolDevice(Pinner, Protocol):
+class PoolStreams(Pinner, Protocol):
+    """What the pool needs of a device's `Streams`."""
+
     def is_done(self, event: Event) -> bool: ...
     def catch_up(self) -> None: ...
     def merged_accesses(self, histories: Sequence[Any]) -> Any: ...
@@ -39,9 +41,9 @@ class _Used(NamedTuple):
 
 
 class HostPool:
-    def __init__(self, owner: PoolDevice) -> None:
-        self._owner = owner
-        self.slabs = Slabs(owner)
+    def __init__(self, streams: PoolStreams) -> None:
+        self._streams = streams
+        self.slabs = Slabs(streams)
         self._free = Ranges()
         self._history: list[_Used] = []  # of what is free, in order
         # Buffers die on any thread and inside the garbage collector, so they only append here.
@@ -75,7 +77,7 @@ class HostPool:
         earlier = self._take_history(start, start + size)
         events = sorted((event for used in earlier for event in used.events), key=lambda event: event.serial)
         buffer.read = {event.queue: QueuedWork(event, EARLIER_OWNER) for event in events}
-        buffer.accesses = self._owner.merged_accesses([used.accesses for used in earlier])
+        buffer.accesses = self._streams.merged_accesses([used.accesses for used in earlier])
         return buffer
 
     def in_use(self) -> int:
@@ -95,7 +97,7 @@ class HostPool:
         """Give idle pages back to the system until the pool holds at most `keep_bytes`."""
         if self.held_bytes <= max(keep_bytes, 0):
             return
-        self._owner.catch_up()
+        self._streams.catch_up()
         self._collect()
         for start, stop in sorted(self._free.items, key=lambda item: item[0] - item[1]):
             start = max(start, stop - whole_pages(self.held_bytes - keep_bytes))
@@ -113,7 +115,7 @@ class HostPool:
 
     def _collect(self) -> None:
         def cpu_is_done(used: _Used) -> bool:
-            return all(self._owner.is_done(event) for event in used.events if event.queue is Queue.CPU)
+            return all(self._streams.is_done(event) for event in used.events if event.queue is Queue.CPU)
 
         while self._returned:
             used = self._returned.popleft()
@@ -147,7 +149,7 @@ class HostPool:
         """Pin as little more as makes `size` free bytes in a row, and return where those start."""
         start, first, room = self._site(size)
         if self.held_bytes + start + size - first > self.limit:
-            self._owner.catch_up()  # work in flight holds buffers that its schedule has freed
+            self._streams.catch_up()  # work in flight holds buffers that its schedule has freed
             self._collect()
             if (freed := self._best_fit(size)) is not None:
                 return freed

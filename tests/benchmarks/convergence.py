@@ -20,7 +20,7 @@ from torch import nn
 
 import partitioner
 from partitioner.demo import gpt, text
-from partitioner.driver.owner import OWNERS
+from partitioner.driver.devices import OWNERS
 from partitioner.passes.cost import hardware
 from partitioner.runtime.kernels import books, coded
 from partitioner.runtime.kernels.updates import BOOKS

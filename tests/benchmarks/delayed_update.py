@@ -11,7 +11,7 @@ import time
 import torch
 
 import partitioner
-from partitioner.driver.owner import OWNERS
+from partitioner.driver.devices import OWNERS
 from partitioner.passes.cost import hardware
 
 LAYERS, WIDTH, STEPS = 12, 1536, 6
@@ -45,7 +45,7 @@ def build(rows, **options):
         for _ in range(STEPS):
             step()
         seconds, busy = time.perf_counter() - start, time.thread_time() - busy
-        device.catch_up()
+        device.streams.catch_up()
         return seconds / STEPS, (seconds - busy) / STEPS
 
     return step, measure

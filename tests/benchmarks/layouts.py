@@ -91,7 +91,7 @@ def measure(make_step, tokens, turns):
     outside.reset_peak()
     if hasattr(step, "stats"):
         step.stats.peak_bytes = 0
-        step._runner.owner.executor._measuring = None
+        step._runner.owner.player.executor._measuring = None
     times, sent = [], []
     for own, barrier in turns:
         (barrier.wait if barrier else dist.barrier)()

@@ -55,7 +55,7 @@ def run_cases(group):
     with found.rehearsal(BATCH, accumulate, options) as rehearsal, collector_paused():
         for card in cards:
             parsed, costs = parse_options(**options | {"hardware": card}), Costs(PROFILES[card])
-            account = rehearsal._account = found.runner.owner.open_account(parsed, Stats(), None, absent=True)
+            account = rehearsal._account = found.runner.owner.accounts.open(parsed, Stats(), None, absent=True)
             account.impose(None)
             plan = rehearsal.plan()
             room = account.budget - rehearsal.reserve_bytes(account.budget) - rehearsal._outside

@@ -16,12 +16,13 @@ import torch
 
 import partitioner
 from partitioner.demo.gpt import GPT, Shape
-from partitioner.driver.owner import OWNERS, Owner
+from partitioner.driver.devices import OWNERS
+from partitioner.driver.owner import Owner
 from partitioner.passes.cost import hardware
 from partitioner.passes.cost.model import Costs, moved_bytes
 from partitioner.passes.ir.program import Step
 from partitioner.passes.schedule import simulate
-from partitioner.runtime.backends.virtual import VirtualDevice
+from partitioner.runtime.backends.virtual import VirtualDevice, VirtualStreams
 from partitioner.runtime.spec.queues import Queue
 from partitioner.runtime.workers import Workers
 from partitioner.tuning import feedback
@@ -30,7 +31,7 @@ MIB = 1 << 20
 LINKS = Queue.COPY_IN, Queue.COPY_OUT
 
 
-class Linked(VirtualDevice):
+class Linked(VirtualStreams):
     """Its copies run on threads of their own, on the host's core, and take as long as they would on a slow link."""
 
     def __init__(self, bytes_per_second, host_core):
@@ -45,8 +46,8 @@ class Linked(VirtualDevice):
             self.work.append(time.thread_time() - start)
 
         self.workers._run = counted
-        self._threads |= {queue: Workers(1) for queue in LINKS}
-        for workers in self._threads.values():  # a thread's affinity passes to those that it starts
+        self.threads |= {queue: Workers(1) for queue in LINKS}
+        for workers in self.threads.values():  # a thread's affinity passes to those that it starts
             workers.submit(lambda: os.sched_setaffinity(threading.get_native_id(), {host_core})).result()
 
     def copy(self, queue, target, source):
@@ -56,7 +57,7 @@ class Linked(VirtualDevice):
             time.sleep(max(0.0, end - time.perf_counter()))
 
         self.work.append(len(source) / self.rate)
-        self._threads[queue].submit(job)
+        self.threads[queue].submit(job)
 
     def record(self, queue):
         event = super().record(queue)  # every transfer and CPU job is followed by one
@@ -87,18 +88,18 @@ def stolen_seconds():
     return int(row.split()[8]) / os.sysconf("SC_CLK_TCK")
 
 
-def timed(step, device):
+def timed(step, link):
     """Seconds of one call among others, of the other queues' work in it, and of the device's waiting."""
-    device.work.clear()
+    link.work.clear()
     start, running = time.perf_counter(), time.thread_time() + stolen_seconds()
     step()
     seconds = time.perf_counter() - start
-    return seconds, sum(device.work), seconds - (time.thread_time() + stolen_seconds() - running)
+    return seconds, sum(link.work), seconds - (time.thread_time() + stolen_seconds() - running)
 
 
-def calibrated(plain, device, options):
+def calibrated(plain, link, options):
     """A profile with the op times and the CPU's rate that this step shows when nothing overlaps."""
-    step, device.serial = partitioner.compile(plain, measure=True, **options), True
+    step, link.serial = partitioner.compile(plain, measure=True, **options), True
     for _ in range(4):
         step()
     nbytes = seconds = 0
@@ -107,7 +108,7 @@ def calibrated(plain, device, options):
         for span, (start, end) in zip(spans, part.stamps, strict=True):
             if type(item := part.compiled.schedule.instructions[span.instruction]) is Step and item.host:
                 nbytes, seconds = nbytes + moved_bytes(item.op), seconds + end() - start()
-    device.serial = False
+    link.serial = False
     learned = feedback.learn(options["hardware"], [step.plan])
     return dataclasses.replace(learned, cpu_bytes_per_second=nbytes / seconds) if seconds else learned
 
@@ -140,17 +141,17 @@ def main():
         ("state offloaded, no clipping", Shape(8, 512, 8, 2, 256), False, 1.8, 1e9),
         ("weights streamed", Shape(8, 512, 8, 2, 256), True, 0.6, 1e9),
     ):
-        device = Linked(rate, host_core)
-        OWNERS["virtual"] = Owner(device)
+        link = Linked(rate, host_core)
+        OWNERS["virtual"] = Owner(VirtualDevice(streams=link))
         plain, nbytes = training(shape, clip)
         guess = dataclasses.replace(
             hardware.for_cpu(1), kind="gpu", link_bytes_per_second=rate, cpu_bytes_per_second=15e9
         )
         options = {"device": "virtual", "budget": int(weights * nbytes), "hardware": guess}
-        step = partitioner.compile(plain, **options | {"hardware": calibrated(plain, device, options)})
+        step = partitioner.compile(plain, **options | {"hardware": calibrated(plain, link, options)})
         for _ in range(4):
             step()
-        seconds, work, waiting = map(statistics.median, zip(*(timed(step, device) for _ in range(rounds)), strict=True))
+        seconds, work, waiting = map(statistics.median, zip(*(timed(step, link) for _ in range(rounds)), strict=True))
         modelled_work, modelled_waiting = modelled(step.plan)
         share = (1 - waiting / work) / (1 - modelled_waiting / modelled_work)
         cells = (f"{number:.2f}" for number in (seconds, work, waiting, modelled_work, modelled_waiting))

@@ -24,7 +24,7 @@ def test_nothing_grows_over_2000_steps(virtual, whole_step):
     def measure(steps):
         for _ in range(steps):
             step(torch.randn(4, 64), torch.randint(10, (4,))).item()
-        virtual.device.drain()
+        virtual.device.streams.drain()
         gc.collect()
         return (
             len(gc.get_objects()),
@@ -61,7 +61,7 @@ def test_plans_and_shapes_of_earlier_lengths_stay_inside_their_share(virtual, mo
     step = partitioner.compile(train, device="virtual", host_budget="64MiB")
     for rows in range(2, 40):
         step(torch.ones(rows, 64), torch.ones(rows, dtype=torch.long))
-    virtual._caches.share_out(kept := step._runner.account.planner)
+    virtual.calls.caches.share_out(kept := step._runner.account.planner)
     assert room / 2 < kept.kept_ops * planner.OP_BYTES + virtual.recorder.shapes.count * caches.SHAPE_BYTES <= room
     assert step.stats.resident_peak_bytes > step.stats.host_peak_bytes
 

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 import partitioner
 from partitioner.demo.training import eager_peak
+from partitioner.driver.devices import OWNERS
 from real_models import BATCH, MODELS, gpt2, logged, trainer, windows
 from support import assert_same, mlp, run_script, steps_of
 
@@ -87,7 +88,7 @@ def test_varying_lengths_reuse_the_solvers_plans(tmp_path):
     training_step, reused = run.training_step, []
 
     def watched(*args):
-        account = run.plan and partitioner.driver.owner.OWNERS["virtual"]._last
+        account = run.plan and OWNERS["virtual"].accounts.last
         solves = account and account.planner.solves
         loss = training_step(*args)
         if run.state.global_step >= 10:

@@ -62,7 +62,7 @@ def run_unverified(compiled, schedule, inputs):
         if not all(slots[name].present for name in schedule.program.live):
             raise DeviceFault("a value that the user can reach is gone")
     finally:
-        device.drain()
+        device.streams.drain()
 
 
 def without(schedule, position):

@@ -71,14 +71,14 @@ def test_holes_are_joined_and_no_byte_changes(cuda, tensors):
     device.impose(Limits(fixed + tensors * (size + hole) + 20 * MIB, AMPLE, None))
     slots, retries = [Slot(size) for _ in range(tensors)], allocator("num_alloc_retries")
     pattern = torch.randint(255, (size,), dtype=torch.uint8)
-    with device.limited():
+    with device.allocator.limited():
         holes = []
         for i, slot in enumerate(slots):
             holes.append(device.allocate(hole))
             slot.device = device.allocate(size)
             slot.device.raw().copy_(pattern + i)
         holes.clear()
-        device.make_way([200 * MIB], slots)
+        device.allocator.make_way([200 * MIB], slots)
         device.allocate(200 * MIB)
     assert allocator("num_alloc_retries") == retries
     assert all(torch.equal(slot.device.raw().cpu(), pattern + i) for i, slot in enumerate(slots))
@@ -88,34 +88,34 @@ def test_holes_are_joined_and_no_byte_changes(cuda, tensors):
 def test_gaps_that_giving_back_the_cache_leaves_do_not_block_a_large_tensor(gathered):
     """Between schedules the pieces become one. Inside a schedule, where no piece has room, whole pages are freed."""
     run_python(f"""
-        from partitioner.driver.owner import owner_of
+        from partitioner.driver.devices import owner_of
         from partitioner.runtime.memory.buffers import Slot
         from partitioner.runtime.backends.device import Limits
 
         device, MIB = owner_of("cuda").device, 1 << 20
-        device.survey()
+        device.allocator.survey()
         device.impose(Limits(device.floor_bytes() + 1000 * MIB, 1 << 30, None))
         slots = []
 
         def fill(sizes):
             for size in sizes:
                 slots.append(Slot(size * MIB))
-                device.make_way([size * MIB], slots)
+                device.allocator.make_way([size * MIB], slots)
                 slots[-1].device = device.allocate(size * MIB)
                 slots[-1].device.raw()[-1] = slots[-1].nbytes % 251
 
-        with device.limited():
+        with device.allocator.limited():
             fill([*[9] * 13, 40] * 5)
             slots = [slot for slot in slots if slot.nbytes < 40 * MIB]
-            device.release_cache()
+            device.allocator.release_cache()
             fill([70] * 4)
             slots = slots[{56 if gathered else 0}::2]
-            device.make_way([990 * MIB], [])  # so that it has met the limit
+            device.allocator.make_way([990 * MIB], [])  # so that it has met the limit
         if {gathered}:
             device.held.update(dict.fromkeys(slots))
-            device.gather()
-            assert sum(segment.expandable for segment in device._allocator.large_segments()) == 1
-        with device.limited():
+            device.allocator.gather()
+            assert sum(segment.expandable for segment in device.allocator.torch.large_segments()) == 1
+        with device.allocator.limited():
             fill([330])
         assert torch.cuda.memory_stats()["num_ooms"] == 0
         assert all(slot.device.raw()[-1].item() == slot.nbytes % 251 for slot in slots)

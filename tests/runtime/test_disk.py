@@ -74,14 +74,14 @@ def test_three_tiers_keep_both_budgets(target):
 
 
 def test_the_host_budget_covers_every_pinned_byte(cpu, virtual, monkeypatch):
-    pin, most = virtual.device.pin, [0]
+    pin, most = virtual.device.streams.pin, [0]
 
     def watched(address, nbytes):
         pinned = pin(address, nbytes)
-        most.append(sum(virtual.device._pinned.values()))
+        most.append(sum(virtual.device.streams.pinned.values()))
         return pinned
 
-    monkeypatch.setattr(virtual.device, "pin", watched)
+    monkeypatch.setattr(virtual.device.streams, "pin", watched)
     run(cpu, host_budget=HOST_BUDGET)
     assert HOST_BUDGET / 2 < max(most) <= HOST_BUDGET
 

@@ -25,7 +25,7 @@ def test_memory_is_pinned_once_for_any_size(monkeypatch):
     device = VirtualDevice()
     held = [device.pool.allocate(size) for size in (300_000, 500_000, 200_000)]
     held.clear()
-    monkeypatch.setattr(device, "pin", None)
+    monkeypatch.setattr(device.streams, "pin", None)
     for sizes in ([1_000_000], [1, 777_777, 100_000], [90_000] * 11):
         assert len([device.pool.allocate(size) for size in sizes]) == len(sizes)
 
@@ -41,13 +41,13 @@ def test_buffers_keep_their_bytes_and_the_limit_holds(requests):
         if pool.in_use() + pooled_bytes(nbytes) <= pool.limit:
             live[place] = pool.allocate(nbytes), mark
             live[place][0].raw().fill_(mark)
-        assert sum(device._pinned.values()) == pool.held_bytes <= pool.limit
+        assert sum(device.streams.pinned.values()) == pool.held_bytes <= pool.limit
         assert all(buffer.raw().eq(mark).all() for buffer, mark in live.values())
     for data in (buffer.raw() for buffer, _ in live.values() if buffer.nbytes):
         parts = [data[part] for part in pool.slabs.parts(data)]
         assert sum(map(len, parts)) == len(data)
         for start, stop in ((part.data_ptr(), part.data_ptr() + len(part)) for part in parts):
-            assert any(low <= start and stop <= low + size for low, size in device._pinned.items())
+            assert any(low <= start and stop <= low + size for low, size in device.streams.pinned.items())
     pool.trim()
     assert pool.held_bytes == pool.in_use()
 
@@ -55,10 +55,13 @@ def test_buffers_keep_their_bytes_and_the_limit_holds(requests):
 def test_a_buffer_waits_for_every_earlier_owner_of_its_pages():
     device, go = VirtualDevice(), threading.Event()
     first, second = (device.pool.allocate(8 * PAGE) for _ in range(2))
-    early = device.record(Queue.COPY_IN)
-    device.workers.submit(lambda: go.wait(60))
-    first.read = {queue: QueuedWork(device.record(queue), 0) for queue in (Queue.COPY_IN, Queue.CPU)}
-    second.read, second.written = {Queue.COPY_IN: QueuedWork(early, 0)}, QueuedWork(device.record(Queue.COPY_OUT), 0)
+    early = device.streams.record(Queue.COPY_IN)
+    device.streams.workers.submit(lambda: go.wait(60))
+    first.read = {queue: QueuedWork(device.streams.record(queue), 0) for queue in (Queue.COPY_IN, Queue.CPU)}
+    second.read, second.written = (
+        {Queue.COPY_IN: QueuedWork(early, 0)},
+        QueuedWork(device.streams.record(Queue.COPY_OUT), 0),
+    )
     latest = {work.event for work in (*first.read.values(), second.written)}
     del first, second
     try:

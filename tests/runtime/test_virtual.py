@@ -8,8 +8,9 @@ from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
 import partitioner
-from partitioner.driver.owner import OWNERS, Owner
-from partitioner.runtime.backends.virtual import VirtualDevice
+from partitioner.driver.devices import OWNERS
+from partitioner.driver.owner import Owner
+from partitioner.runtime.backends.virtual import VirtualDevice, VirtualStreams
 from partitioner.runtime.errors import DeviceFault
 from partitioner.runtime.kernels import updates_cpu
 from partitioner.runtime.kernels.updates import AdamStep
@@ -101,7 +102,7 @@ def test_pageable_memory_is_a_warning_and_changes_nothing():
         step = wrap(plain_step(model, torch.optim.SGD(model.parameters(), lr=0.1)))
         return [step(torch.randn(64, 64), torch.randint(10, (64,))) for _ in range(3)]
 
-    OWNERS["virtual"] = Owner(VirtualDevice(pinnable_bytes=20_000))
+    OWNERS["virtual"] = Owner(VirtualDevice(streams=VirtualStreams(pinnable_bytes=20_000)))
     with pytest.warns(RuntimeWarning, match="using pageable memory") as caught:
         assert_same(run(partitioner.compile(budget=120_000, device="virtual")), run(lambda step: step))
     assert len(caught) == 1
@@ -122,7 +123,7 @@ def test_a_call_returns_while_its_cpu_update_runs(monkeypatch):
     batch = torch.randn(16, 128), torch.randint(10, (16,))
     for _ in range(3):
         step(*batch)
-    OWNERS["virtual"].device.drain()
+    OWNERS["virtual"].device.streams.drain()
     before = model[0][0].weight.tolist()
     go, kernel, threads = threading.Event(), updates_cpu._tile, []
 
@@ -133,7 +134,7 @@ def test_a_call_returns_while_its_cpu_update_runs(monkeypatch):
 
     monkeypatch.setattr(updates_cpu, "_tile", held_back)
     step(*batch)
-    assert not OWNERS["virtual"].device.workers.last.done()
+    assert not OWNERS["virtual"].device.streams.workers.last.done()
     threading.Timer(0.05, go.set).start()
     assert model[0][0].weight.tolist() != before  # a reader waits for the update
     assert threading.main_thread() not in threads
@@ -141,11 +142,11 @@ def test_a_call_returns_while_its_cpu_update_runs(monkeypatch):
 
 def test_a_fetch_sends_each_tile_as_soon_as_its_update_ends(monkeypatch):
     device, layout = VirtualDevice(), TensorLayout.flat(torch.float32, 3 * 4 * updates_cpu.MIN_TILE)
-    device.workers = device._threads[Queue.CPU] = Workers(3)
+    device.streams.threads[Queue.CPU] = Workers(3)
     slots = [Slot(layout.end_bytes) for _ in range(7)]
     for slot in slots[:4]:
         stage(device, slot, torch.ones(layout.shape))
-    start, kernel, copy, sent = slots[0].host.storage.data_ptr(), updates_cpu._tile, device.copy, []
+    start, kernel, copy, sent = slots[0].host.storage.data_ptr(), updates_cpu._tile, device.streams.copy, []
     released = [threading.Event() for _ in range(4)]
 
     def one_at_a_time(param, *args):
@@ -158,7 +159,7 @@ def test_a_fetch_sends_each_tile_as_soon_as_its_update_ends(monkeypatch):
         released[len(sent)].set()  # the next tile is updated only once this one has gone
 
     monkeypatch.setattr(updates_cpu, "_tile", one_at_a_time)
-    monkeypatch.setattr(device, "copy", send)
+    monkeypatch.setattr(device.streams, "copy", send)
     step = AdamStep(0.5, 0.0, 0.0, 0.0, 0.0, True, 1.0, False)
     writes = list(zip([slots[0], *slots[2:4]], slots[4:], strict=True))
     Machine(device).host_update(0, (*(slot[layout] for slot in slots[:4]), None, step), writes)

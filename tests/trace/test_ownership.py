@@ -173,7 +173,7 @@ def test_all_memory_goes_with_the_model(target):
     gc.collect()
     before = device.own.nbytes, device.pool.in_use()
     trained(target)
-    device.drain()
+    device.streams.drain()
     gc.collect()
     assert (device.own.nbytes, device.pool.in_use()) == before
 

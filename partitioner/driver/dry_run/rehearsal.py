@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from partitioner.driver.job.process import Job
+from partitioner.driver.dry_run.job import DryJob
 from partitioner.driver.plans.account import Account, SegmentWork, check_floor
 from partitioner.driver.plans.planner import among, kept_bytes
 from partitioner.passes.compile import Compiled, compile_form
@@ -33,7 +33,7 @@ class _Held(NamedTuple):
 
 
 class Rehearsal:
-    """It is valid only until its dry run is undone."""
+    """What a dry run has recorded, ready to be planned under any budget until that run is undone."""
 
     def __init__(
         self,
@@ -43,7 +43,7 @@ class Rehearsal:
         syncs: Mapping[int, Collection[SyncPoint]],
         notes: Sequence[str],
         on_meta: bool,
-        job: Job | None,
+        job: DryJob | None,
     ) -> None:
         self.budget, self.hardware, self._job = account.budget, account.planner.hardware, job
         self.on_meta = on_meta  # some of its tensors have no values

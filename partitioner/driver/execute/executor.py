@@ -40,9 +40,10 @@ MIN_HOST_SHARE = 2  # values that a schedule does not use may crowd it down to t
 
 
 class Executor:
+    """Plans what a request needs of the tape, makes room for it, runs it, and recovers if that fails."""
+
     def __init__(self, recorder: Recorder) -> None:
         self.recorder, self.tape, self.device = recorder, recorder.tape, recorder.device
-        self.last_sync = 0  # in tape time
         self._meter = Meter(self.device)
         self._stuck = 0
 
@@ -103,7 +104,7 @@ class Executor:
         try:
             self._check_floor(account, work, request.spare_bytes)
         except BudgetError:
-            recovery.cancel_from(self.recorder, self.last_sync)
+            recovery.cancel_from(self.recorder, self.tape.last_sync)
             raise
         self._run_work(account, work, request.spare_bytes)
         self._end_run(request.close)
@@ -137,8 +138,8 @@ class Executor:
         tape = self.tape
         if close:
             tape.units[:] = [Unit(tape.units[-1].phase)]
-        self.last_sync = tape.tick()
-        self.recorder.journal.forget_before(min((r.time for r in tape.waiting()), default=self.last_sync))
+        tape.last_sync = tape.tick()
+        self.recorder.journal.forget_before(min((r.time for r in tape.waiting()), default=tape.last_sync))
 
     def _room(self, account: Account, entry: PlanEntry, taken: int) -> int:
         return max(entry.floor_bytes, account.budget - taken - account.reserve_bytes(self.device))
@@ -178,11 +179,11 @@ class Executor:
         segment.started = True
         try:
             machine.watches, machine.may_retry = account.trials.watches(program), may_retry
-            with device.limited():
+            with device.allocator.limited():
                 runnable.run(machine, slots, segment.unit.inputs, segment.unit.draws)
         except BaseException as error:
             self._recover(segment, program, machine, error)
-            if isinstance(error, torch.OutOfMemoryError) and (short := device.shortfall(error)):
+            if isinstance(error, torch.OutOfMemoryError) and (short := device.allocator.shortfall(error)):
                 raise _too_small(account, unit, machine.current, short) from error
             raise
         else:
@@ -295,8 +296,8 @@ class Executor:
         recovery.cancel_from(self.recorder, time if begun else start)
 
     def _check_workers(self) -> None:
-        if self.device.workers.error is not None:
-            error = self.device.drain()
+        if self.device.streams.workers.error is not None:
+            error = self.device.streams.drain()
             assert error is not None
             self._stop_at(self._first_pending(), error, interrupted=True)
             raise error
@@ -307,12 +308,12 @@ class Executor:
             self.recorder.ownership.watch.check_unwritten()
         except UnsupportedError:
             if any(self.tape.waiting()):
-                recovery.cancel_from(self.recorder, self.last_sync)
+                recovery.cancel_from(self.recorder, self.tape.last_sync)
                 raise
         try:
             self.recorder.ownership.fingerprints.check()
         except UnsupportedError:
-            recovery.cancel_from(self.recorder, self.last_sync)
+            recovery.cancel_from(self.recorder, self.tape.last_sync)
             raise
 
     def _first_pending(self) -> int:

@@ -18,8 +18,8 @@ class Meter:
 
     def survey(self, account: Account) -> None:
         """Before a budget is first checked, or when the allocator is past it: learn what others' tensors hold."""
-        if self._measuring is not account.stats or self.device.reserved_bytes() > account.budget:
-            self.device.survey()
+        if self._measuring is not account.stats or self.device.allocator.reserved_bytes() > account.budget:
+            self.device.allocator.survey()
 
     def start(self, account: Account, outside: int) -> None:
         """Shed what is over the budget already, as on a first call. The peak counts from there."""
@@ -27,13 +27,13 @@ class Meter:
         if self._measuring is account.stats:
             self.read(account)  # what happened since the last schedule counts too
         excess = device.own.nbytes + outside - account.budget
-        cached = device.reserved_bytes() > account.budget
+        cached = device.allocator.reserved_bytes() > account.budget
         if excess > 0:
-            self._shed(account, excess + account.reserve_bytes(device) * device.fragments)
-        device.gather()
+            self._shed(account, excess + account.reserve_bytes(device) * device.allocator.fragments)
+        device.allocator.gather()
         if cached:
-            device.release_cache()
-            if device.reserved_bytes() > account.budget:
+            device.allocator.release_cache()
+            if device.allocator.reserved_bytes() > account.budget:
                 self.empty(account)
         if (host_excess := device.pool.in_use() - device.host_room) > 0:
             evict_from_host(device, account, host_excess, ())
@@ -47,8 +47,8 @@ class Meter:
         """Move every value off the device. They come back side by side, which ends any fragmentation."""
         if self.device.own.nbytes:
             self._shed(account, self.device.own.nbytes)
-        self.device.release_cache()
-        self.device.survey()
+        self.device.allocator.release_cache()
+        self.device.allocator.survey()
 
     def _shed(self, account: Account, nbytes: int) -> None:
         evict(self.device, account, nbytes, ())

@@ -35,7 +35,7 @@ def returned_tensors(result: Any) -> list[torch.Tensor]:
 def mark_lasting(recorder: Recorder) -> None:
     """Gradients and optimizer state stay wherever the plan leaves them."""
     lasting = [param.grad for param in recorder.parameters.values() if param.is_leaf]
-    for optimizer in recorder.optimizers.values():
+    for optimizer in recorder.call.optimizers.values():
         for entry in optimizer.state.values():
             for item in entry.values():
                 lasting += item if type(item) is list else [item]
@@ -46,7 +46,7 @@ def mark_lasting(recorder: Recorder) -> None:
 
 def cells_to_return(recorder: Recorder, result: Any, escaped: bool) -> list[Cell]:
     cells = {t._cell: None for t in returned_tensors(result) if isinstance(t, Managed) and not t._cell.lasting}
-    for reference in recorder.cells if escaped else ():
+    for reference in recorder.call.cells if escaped else ():
         cell = reference()
         if cell and not cell.lasting and cell.version.nbytes <= MAX_ESCAPED_BYTES and not _held_by_autograd(cell):
             cells[cell] = None

@@ -9,7 +9,7 @@ from partitioner.driver.job.process import Job
 from partitioner.driver.job.retaping import Piece, Retaped
 from partitioner.driver.plans.account import Account, Request, SegmentWork, split
 from partitioner.runtime.errors import BudgetError, PeerError
-from partitioner.trace.replicas import Replicas
+from partitioner.trace.recorder import Recorder
 from partitioner.trace.tape import Record, Staged, Unit
 from partitioner.trace.tensors.storage import Version
 
@@ -31,17 +31,15 @@ def _most_outgoing(pieces: list[Piece]) -> int:
 
 
 class JobExecutor(Executor):
-    job: Job | None = None
+    """The executor under a layout. It first turns the staged ops, which are on whole tensors, into this process's."""
 
-    def take_job(self, job: Job | None) -> None:
-        recorder, self.job = self.recorder, job
-        recorder.staging = recorder.mirrors.under_layout = job is not None
-        recorder.replicas = Replicas(recorder.keeper) if job and job.mesh.data * job.mesh.shard > 1 else None
-        recorder.exchange = job.exchange() if job else None
+    def __init__(self, recorder: Recorder, job: Job) -> None:
+        super().__init__(recorder)
+        self.job = job
 
     def _run(self, account: Account, request: Request) -> None:
         job = self.job
-        if job is None or not (any(self.tape.staged()) or any(version.spread for version in request.needed)):
+        if not (any(self.tape.staged()) or any(version.spread for version in request.needed)):
             return super()._run(account, request)
         if not (request.everything or request.draws) and (alone := self._from_inputs_alone(request)) is not None:
             return self._run_alone(account, request, alone)
@@ -81,7 +79,7 @@ class JobExecutor(Executor):
         except BaseException:
             if retaped is not None:
                 retaped.undo()
-            recovery.cancel_from(self.recorder, min([self.last_sync, *(op.time for op in self.tape.staged())]))
+            recovery.cancel_from(self.recorder, min([self.tape.last_sync, *(op.time for op in self.tape.staged())]))
             raise
         retaped.commit()
         return retaped, work
@@ -131,6 +129,6 @@ class JobExecutor(Executor):
         try:
             self._check_floor(account, work, request.spare_bytes)
         except BudgetError:
-            recovery.cancel_from(self.recorder, self.last_sync)
+            recovery.cancel_from(self.recorder, self.tape.last_sync)
             raise
         self._run_work(account, work, request.spare_bytes, may_retry=False)

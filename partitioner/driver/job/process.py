@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import gc
 import weakref
 from collections import Counter, OrderedDict
@@ -25,6 +24,7 @@ from partitioner.runtime.errors import UnsupportedError, format_bytes
 from partitioner.runtime.kernels.coded import FULL_STATE
 from partitioner.runtime.machine import staging
 from partitioner.runtime.spec.mesh import Mesh
+from partitioner.runtime.spec.tensor_layout import TensorLayout
 from partitioner.trace.exchange import Exchange
 from partitioner.trace.recorder import Recorder
 from partitioner.trace.tensors.storage import Cell, Version
@@ -32,15 +32,16 @@ from partitioner.trace.tensors.tensor import Managed
 
 MAX_TEMPLATES = 32
 BUCKET_BYTES, BUCKET_SHARE = 25 << 20, 16  # DDP's, but no more than this fraction of the budget
+Decision = tuple[list[WeightPlacement], int]  # for each new weight, and then the size of a bucket of gradients
 _SHARDED = {SHARDS_STATE: "state", SHARDS_GRADIENT: "state and gradients", SHARDS_WEIGHT: "everything"}
 
 
 class Job:
+    """This process's part in a layout. It places each weight once, and rewrites each sync's ops to match."""
+
     def __init__(self, recorder: Recorder, mesh: Mesh) -> None:
         self.recorder, self.device, self.mesh = recorder, recorder.device, mesh
         self.placements: weakref.WeakKeyDictionary[Cell, WeightPlacement] = weakref.WeakKeyDictionary()
-        self.dry = False
-        self.graph: Graph | None = None  # a dry run's latest, before any pass
         self.broken = False  # an error has left this process out of step
         self._modules: dict[str, int] = {}  # the stages of the weights in each
         self._bucket_bytes = BUCKET_BYTES
@@ -64,12 +65,6 @@ class Job:
             return self.network.everyone("experts", item, "an MoE layer")
 
         return Exchange(self.recorder.keeper, self.mesh.channel("expert"), everyone) if self.mesh.expert > 1 else None
-
-    def for_dry_run(self) -> Job:
-        twin = copy.copy(self)
-        twin.placements, twin._modules, twin._templates = self.placements.copy(), dict(self._modules), OrderedDict()
-        twin.dry = True
-        return twin
 
     def forget(self, cells: Iterable[Cell]) -> None:
         for cell in cells:
@@ -102,21 +97,25 @@ class Job:
             version = whole.inputs[name]
             if version.spread is None and (cut := self._cut(weights[name], version, placement)):
                 given[name], stand_ins[name] = cut[0], cut[1] or Version(weights[name], version.value)
-        if stand_ins and not self.dry:
-            self.device.pool.trim()  # nothing as large as a whole weight may be asked for again
+        if stand_ins:
+            self._after_cutting()
         key = whole.key(), tuple(given.items()), tuple(placements.items()), self._bucket_bytes
         template = self._templates.pop(key, None)
         if template is None:
-            graph = whole.graph()
-            self.graph = graph if self.dry else None
+            graph = self._graph_of(whole)
             self._refuse_batch_statistics(graph)
             local = localize(graph, self.mesh, given, placements, self._modules, self._bucket_bytes)
             template = Template(whole, graph, local)
         self._templates[key] = template
         if len(self._templates) > MAX_TEMPLATES:
             self._templates.popitem(last=False)
-        marks = Marks() if self.dry else agreement.marks_of(self.device, whole, template)
-        return Retaped(self.recorder, whole, template, stand_ins, marks)
+        return Retaped(self.recorder, whole, template, stand_ins, self._marks(whole, template))
+
+    def _graph_of(self, whole: Whole) -> Graph:
+        return whole.graph()
+
+    def _marks(self, whole: Whole, template: Template) -> Marks:
+        return agreement.marks_of(self.device, whole, template)
 
     def _refuse_batch_statistics(self, graph: Graph) -> None:
         for op in graph.ops if self.mesh.data * self.mesh.shard > 1 else ():
@@ -129,23 +128,38 @@ class Job:
     def _cut(self, cell: Cell, version: Version, placement: WeightPlacement) -> tuple[Spread, Version | None] | None:
         """Keep only this process's piece of a weight that is whole."""
         spread, view, stretch = piece_of(version.value, placement, self.mesh)
-        if spread == WHOLE or not (version.present or self.dry):
+        if spread == WHOLE:
             return None
         value = version.value
         piece = view and Version(
             cell, Value(len(stretch) * value.dtype.itemsize, value.dtype, value.label, weight=True)
         )
-        if not self.dry:
-            own = view and staging.download(self.device, version, view, may_map=True).reshape(-1)
-            version.device = version.host = version.disk = None
-            version.spread, version.piece, version.unit = spread, piece, -1
-            self.recorder.mirrors.seal(cell)
-            if piece is not None and own is not None:
-                staging.stage(self.device, piece, own[stretch.start : stretch.stop].contiguous())
-        return spread, piece
+        return (spread, piece) if self._keep_piece(cell, version, spread, piece, view, stretch) else None
+
+    def _keep_piece(
+        self,
+        cell: Cell,
+        version: Version,
+        spread: Spread,
+        piece: Version | None,
+        view: TensorLayout | None,
+        stretch: range,
+    ) -> bool:
+        """False if the weight has no values yet."""
+        if not version.present:
+            return False
+        own = view and staging.download(self.device, version, view, may_map=True).reshape(-1)
+        version.device = version.host = version.disk = None
+        version.spread, version.piece, version.unit = spread, piece, -1
+        self.recorder.mirrors.seal(cell)
+        if piece is not None and own is not None:
+            staging.stage(self.device, piece, own[stretch.start : stretch.stop].contiguous())
+        return True
+
+    def _after_cutting(self) -> None:
+        self.device.pool.trim()  # nothing as large as a whole weight may be asked for again
 
     def _place(self, account: Account, whole: Whole, weights: Mapping[int, Cell]) -> None:
-        """Rank 0 decides, since another's budget or data may differ."""
         used = {
             name
             for op, names in zip(whole.ops, whole.names, strict=True)
@@ -155,14 +169,7 @@ class Job:
         new = {n: cell for n, cell in weights.items() if n in used and cell not in self.placements and not cell.loan}
         if not new:
             return
-        decided = None
-        if self.dry or not self.mesh.rank:
-            decided = self._decide(account, whole, weights, new), min(BUCKET_BYTES, account.budget // BUCKET_SHARE)
-        if not self.dry:
-            decided = agreement.start_alike(self.device, self.network, [whole.inputs[name] for name in new], decided)
-            self.recorder.mirrors.read_again(cell for name, cell in new.items() if cell.version is whole.inputs[name])
-        assert decided is not None
-        placements, self._bucket_bytes = decided
+        placements, self._bucket_bytes = self._agree(account, whole, weights, new)
         for (name, cell), placement in zip(new.items(), placements, strict=True):
             self.placements[cell] = placement
             module, mask = whole.inputs[name].value.label, placement.stages.mask if placement.stages else -1
@@ -170,9 +177,15 @@ class Job:
                 self._modules[module] = self._modules.get(module, 0) | mask & (1 << self.mesh.pipeline) - 1
         self._describe()
 
-    def _decide(
-        self, account: Account, whole: Whole, weights: Mapping[int, Cell], new: Mapping[int, Cell]
-    ) -> list[WeightPlacement]:
+    def _agree(self, account: Account, whole: Whole, weights: Mapping[int, Cell], new: Mapping[int, Cell]) -> Decision:
+        """Rank 0 decides, since another's budget or data may differ. The others also take its values."""
+        own = None if self.mesh.rank else self._decide(account, whole, weights, new)
+        decided = agreement.start_alike(self.device, self.network, [whole.inputs[name] for name in new], own)
+        assert decided is not None
+        self.recorder.mirrors.read_again(cell for name, cell in new.items() if cell.version is whole.inputs[name])
+        return decided
+
+    def _decide(self, account: Account, whole: Whole, weights: Mapping[int, Cell], new: Mapping[int, Cell]) -> Decision:
         options = account.planner.options
         params = {p._cell: p for p in self.recorder.parameters.values() if isinstance(p, Managed) and p.requires_grad}
         trained = {name for name, cell in new.items() if cell in params}
@@ -188,7 +201,7 @@ class Job:
         )
         wishes, costs = Wishes(trained, may_code, must_code, room, owners, layers), Costs(account.planner.hardware)
         placements = decide(whole.graph(), self.mesh, new, known, wishes, costs)
-        return [placements[name] for name in new]
+        return [placements[name] for name in new], min(BUCKET_BYTES, account.budget // BUCKET_SHARE)
 
     def _describe(self) -> None:
         mesh, placed = self.mesh, [(cell.version.value, placement) for cell, placement in self.placements.items()]

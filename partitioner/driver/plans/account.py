@@ -107,9 +107,9 @@ def check_floor(
     tightest = max((entry for _, entry, _ in work), key=lambda entry: entry.floor_bytes)
     needs = tightest.floor_bytes + spare_bytes
     if needs + outside_bytes > account.budget:
-        margin = device.margin_bytes(needs)
+        margin = device.allocator.margin_bytes(needs)
         minimum = needs + outside_bytes + margin
-        ours = ", such as libraries' workspaces and the allocator's own room" if device.fragments else ""
+        ours = ", such as libraries' workspaces and the allocator's own room" if device.allocator.fragments else ""
         parts = f" ({format_bytes(minimum)}, with {format_bytes(margin)} for the allocator's pages)" if margin else ""
         raise BudgetError(
             f"no plan fits a budget of {format_bytes(account.budget)}: {tightest.floor_cause} needs "

@@ -41,7 +41,8 @@ class KernelTrials:
         if program in self._unlimited:
             return self._unlimited[program]
         steps = {t: step for t, step in enumerate(program.steps) if not step.host}
-        unlimited = self._unlimited[program] = {t: device.unlimited for t, s in steps.items() if runs_once(s.op)}
+        unlimited: dict[int, Watch] = {t: device.allocator.unlimited for t, s in steps.items() if runs_once(s.op)}
+        self._unlimited[program] = unlimited
         alone = {t: step.op for t, step in steps.items() if not (step.joined or (t and program.steps[t - 1].joined))}
         first = {trial_of(op): t for t, op in reversed(alone.items())}
         new = (t for trial, t in first.items() if trial not in self._tried)
@@ -50,8 +51,8 @@ class KernelTrials:
     @contextlib.contextmanager
     def _trial(self, device: Device, op: Op) -> Iterator[None]:
         taken: list[int] = []
-        limit = device.unlimited() if runs_once(op) else contextlib.nullcontext()
-        with limit, device.measuring(taken, exactly=op.facts.foreign):
+        limit = device.allocator.unlimited() if runs_once(op) else contextlib.nullcontext()
+        with limit, device.allocator.measuring(taken, exactly=op.facts.foreign):
             yield
         self._tried.add(trial_of(op))
         tolerance = max(MIN_TOLERANCE_BYTES, device.limits.budget // TOLERANCE_SHARE)

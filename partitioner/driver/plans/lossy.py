@@ -77,7 +77,7 @@ class Precision:
         self._parameters[cell] = name, weakref.ref(item)
         if kept := {option for option in LASTING if self.options.keeps(option, name) and self._suits(option, cell)}:
             self.choices.options.setdefault(cell, set()).update(kept)
-            if self.recorder.on_meta is None:
+            if self.recorder.call.on_meta is None:
                 self._code_weight(cell)
 
     def _suits(self, option: str, cell: Cell) -> bool:

@@ -32,7 +32,7 @@ def little_room(owner: Owner) -> Account:
     budget = ROOM_BYTES + device.own.nbytes + device.outside_bytes()
     host_budget = budget if device.shares_host else HOST_BYTES + device.pool.in_use()
     options = parse_options(budget, host_budget=host_budget, spill_dir=device.disk.directory)
-    account = owner.open_account(options, Stats(), lambda plan: None)
+    account = owner.accounts.open(options, Stats(), lambda plan: None)
     account.grows = True
     return account
 
@@ -47,7 +47,7 @@ def construct(build: Callable[[], torch.nn.Module], owner: Owner) -> torch.nn.Mo
             if isinstance(tensor, Managed):
                 tensor._cell.lasting = True
 
-    owner.call_aside(little_room(owner), work)
+    owner.calls.run_aside(little_room(owner), work)
     for name, tensor in named_tensors(made[0]):
         if isinstance(tensor, Managed) and tensor._cell.loan is None:
             version, tensor._cell.home = tensor._cell.version, tensor._cell.home or tensor.device

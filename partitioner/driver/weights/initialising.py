@@ -51,7 +51,7 @@ def initialise(model: torch.nn.Module, filler: Filler, wanted: Mapping[str, torc
             reset(model, blank, set())
             _refine(model, blank, None)
 
-    filler.owner.call_aside(little_room(filler.owner), run)
+    filler.owner.calls.run_aside(little_room(filler.owner), run)
     for tensor in tensors(model):
         unwritten = isinstance(tensor, Managed) and tensor._cell.version is before.get(id(tensor)) and tensor.numel()
         if id(tensor) in ids and (unwritten or tensor.is_meta):

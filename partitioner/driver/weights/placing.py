@@ -7,7 +7,8 @@ from collections.abc import Callable
 import torch
 from torch.nn.parameter import is_lazy
 
-from partitioner.driver.owner import OWNERS, Owner, any_in_call, owner_of
+from partitioner.driver.devices import OWNERS, any_in_call, owner_of
+from partitioner.driver.owner import Owner
 from partitioner.driver.weights import hugging_face, loading
 from partitioner.driver.weights.constructing import construct, hand_to, named_tensors
 from partitioner.driver.weights.filling import Filler
@@ -91,7 +92,7 @@ def build(
             hugging_face.cast(model, dtype)
         return model
 
-    with builder.aside():
+    with builder.accounts.aside():
         builder.device.impose(builder.device.limits._replace(spill_dir=owner.device.limits.spill_dir))
         model = construct(work, builder)
         hand_to(owner, model)
@@ -155,7 +156,7 @@ def _place_group(owner: Owner, group: list[tuple[str, torch.Tensor]]) -> None:
 
 def release(model: torch.nn.Module) -> None:
     _refuse_in_call("release")
-    optimizers = [optimizer for owner in OWNERS.values() for optimizer in owner.optimizers]
+    optimizers = [optimizer for owner in OWNERS.values() for optimizer in owner.calls.optimizers]
     storages: dict[Cell, torch.Tensor] = {}
     with private.unrecorded():
         for _, tensor in named_tensors(model):
@@ -166,14 +167,14 @@ def release(model: torch.nn.Module) -> None:
                 if isinstance(item, Managed):
                     become(item, _plain(item, home, storages))
             tensor.grad = grad
-    for job in filter(None, (owner.executor.job for owner in OWNERS.values())):
+    for job in filter(None, (owner.player.job for owner in OWNERS.values())):
         job.forget(storages)
     with private.unrecorded():
         for cell, data in storages.items():
             _leave_views(cell, data)
     storages.clear()
     for owner in OWNERS.values():
-        owner.device.drain()
+        owner.device.streams.drain()
         owner.device.trim()
 
 

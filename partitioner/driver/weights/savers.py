@@ -14,7 +14,8 @@ from typing import Any
 import torch
 
 from partitioner import saved_tables
-from partitioner.driver.owner import Owner, any_in_call
+from partitioner.driver.devices import any_in_call
+from partitioner.driver.owner import Owner
 from partitioner.driver.weights.constructing import little_room
 from partitioner.runtime import private, system
 from partitioner.runtime.backends.device import Device
@@ -82,9 +83,9 @@ def loading_into(owner: Owner) -> Iterator[None]:
     """A job resumes before its first step has stated a budget. A model that was placed on disk then stays there."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(mapped.loading())
-        if not (owner.has_budget or any_in_call()) and owner.device.disk.in_use():
-            stack.enter_context(owner.aside())
-            owner.use(account := little_room(owner))
+        if not (owner.accounts.has_budget or any_in_call()) and owner.device.disk.in_use():
+            stack.enter_context(owner.accounts.aside())
+            owner.accounts.use(account := little_room(owner))
             with private.unrecorded():
                 account.impose(owner.device)
         yield

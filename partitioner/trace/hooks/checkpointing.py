@@ -37,12 +37,13 @@ def checkpoint(gates: Gates, original: Any, *args: Any, **kwargs: Any) -> Iterat
             given.get("preserve_rng_state", True), given["fn"], given.get("args"), given.get("kwargs")
         )
         frame, generators = _Frame(gates, region, states), _python_generators()
-        recorder.regions.append(region)
+        running = recorder.call.regions
+        running.append(region)
         try:
             with torch.autograd.graph.saved_tensors_hooks(frame.pack, frame.unpack):
                 yield
         finally:
-            recorder.regions.remove(region)
+            running.remove(region)
         region.repeatable &= generators == _python_generators()
         frame.check()
         next(theirs, None)

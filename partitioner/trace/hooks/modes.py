@@ -92,7 +92,7 @@ class _Functions(TorchFunctionMode):
             return func(*args, **kwargs)
         if private.being_traced():
             foreign.refuse_tracing()
-        self.recorder.device.leave_side_stream()
+        self.recorder.device.streams.leave_side_stream()
         for tensor in tensors_in(args, kwargs):
             if id(tensor) not in self.recorder.parameters and is_parameter(tensor):
                 self.gates.see_parameter(tensor)
@@ -142,8 +142,8 @@ class Gates:
     def see_parameter(self, param: torch.Tensor, label: str = "") -> None:
         with self.lock:
             self.recorder.parameters[id(param)] = param
-            if self.recorder.on_meta is not None:
-                self.recorder.on_meta(param)
+            if self.recorder.call.on_meta is not None:
+                self.recorder.call.on_meta(param)
             adopted = self.recorder.ownership.adopt(param, label, weight=True)
             self.recorder.lossy.watcher.on_parameter(param)
             if adopted and self.recorder.lossy.choices.allowed:
@@ -170,14 +170,14 @@ class Gates:
         outermost = not recorder.origins.stack and not private.in_backward()
         if outermost and recorder.tape.units[-1].phase is not Phase.FORWARD:
             recorder.tape.start_unit()
-        if outermost and recorder.stepped and recorder.updating is None:
-            recorder.stepped = recorder.torn = False
-        for region in recorder.regions:
+        if outermost and recorder.call.stepped and recorder.call.updating is None:
+            recorder.call.stepped = recorder.call.torn = False
+        for region in recorder.call.regions:
             region.on_module(module)
         if recorder.origins.enter(module):
             foreign.refuse_wrappers(recorder.origins.modules)
-            if recorder.on_meta is not None:
-                recorder.on_meta(module)
+            if recorder.call.on_meta is not None:
+                recorder.call.on_meta(module)
             for part in module.modules():
                 recurrent.unflatten(part)
             recorder.lossy.choices.on_sight(module)

@@ -135,13 +135,13 @@ def _supported(recorder: Recorder, param: torch.Tensor, *others: torch.Tensor | 
 
 
 def record_updates(recorder: Recorder, updates: Sequence[Update]) -> None:
-    lossy, optimizer = recorder.lossy, recorder.updating
+    lossy, optimizer = recorder.lossy, recorder.call.updating
     _warn_of_narrow(recorder, (update.param for update in updates if isinstance(update.h, AdamStep)))
-    if optimizer is not None and not recorder.handed_over and lossy.delayed:
+    if optimizer is not None and not recorder.call.handed_over and lossy.delayed:
         # All of them go first, so that the next forward pass waits for no update.
         weights = (p for group in optimizer.param_groups for p in group["params"] if isinstance(p, Managed))
         lossy.hand_over(dict.fromkeys(p._cell for p in weights if p._cell.newer is not None))
-    recorder.handed_over = True
+    recorder.call.handed_over = True
     for update in updates:
         recorded = _with_choices(recorder, update) if isinstance(update.weight, Managed) else update
         recorder.record_own(update.target, *recorded)
@@ -165,7 +165,7 @@ def _with_choices(recorder: Recorder, update: Update) -> Update:
         if choices.has(weight, STATE8) and all(codings):
             rows = [wrap(moment._cell, coding.rows) for moment, coding in zip(moments, codings, strict=True) if coding]
             update = update._replace(**dict(zip(("first", "second"), rows, strict=False)))  # type: ignore[arg-type]
-    if choices.has(weight, DELAYED) and cell.updates > choices.delay_after and recorder.updating is not None:
+    if choices.has(weight, DELAYED) and cell.updates > choices.delay_after and recorder.call.updating is not None:
         newer = lossy.delay(weight)
         return update._replace(param=newer) if update.shown is None else update._replace(shown=newer)
     if cell.newer is not None:

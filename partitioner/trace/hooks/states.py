@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from partitioner.runtime import private
-from partitioner.runtime.backends.cuda import CudaDevice
+from partitioner.runtime.backends.cuda_streams import CudaStreams
 from partitioner.trace.hooks.modes import Gates, is_parameter
 from partitioner.trace.hooks.readers import with_values
 from partitioner.trace.tensors.tensor import Managed
@@ -61,9 +61,7 @@ def set_module_attribute(gates: Gates, original: Any, module: torch.nn.Module, n
 
 def cuda_event(gates: Gates, original: Any, event: Any, stream: Any = None) -> None:
     """An event's `record` or `wait`."""
-    device = gates.recorder.device
-    if isinstance(device, CudaDevice):
-        if original.__name__ == "record":
-            device.users_events[event] = None
-        device.side_streams.add(stream or torch.cuda.current_stream())
+    streams = gates.recorder.device.streams
+    if isinstance(streams, CudaStreams):
+        streams.note_users_event(event, stream or torch.cuda.current_stream(), original.__name__ == "record")
     original(event, stream)

@@ -77,13 +77,13 @@ class Fingerprints:
         lines = {line for *_, line in pairs} - self._lines
         self._lines |= lines
         if pairs:
-            self._due.append((self._device.record(Queue.COMPUTE), pairs))
+            self._due.append((self._device.streams.record(Queue.COMPUTE), pairs))
         self.report(wait=bool(lines))
 
     def report(self, wait: bool) -> None:
-        while self._due and (wait or self._device.is_done(self._due[0][0])):
+        while self._due and (wait or self._device.streams.is_done(self._due[0][0])):
             arrived, pairs = self._due.popleft()
-            self._device.synchronize(arrived)
+            self._device.streams.synchronize(arrived)
             with private.unrecorded():
                 line = next((line for then, now, line in pairs if not all(map(torch.equal, then, now))), None)
             if line is not None:

@@ -1,0 +1,1 @@
+"""The life of a compiled call, the syncs inside it, and the ops between calls."""
