@@ -8,7 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/pip install -q --no-compile -c $(CONSTRAINTS)
 STAND_IN := PYTHON=$(CUDA_VENV)/bin/python tests/cuda_standin/run
 
-.PHONY: demo plan test test-slow test-all test-cuda test-gpu lint bench bench-peers bench-cuda bench-gpu
+.PHONY: demo plan test test-slow test-all test-cuda test-gpu lint bench bench-modelled bench-long bench-peers bench-cuda bench-gpu
 
 demo: $(VENV)/installed
 	$(BIN)/partitioner demo $(ARGS)
@@ -41,31 +41,14 @@ lint: $(VENV)/dev
 	$(BIN)/mypy partitioner
 	$(BIN)/lint-imports
 
-bench: $(VENV)/dev
-	PYTHONPATH=tests $(BIN)/python tests/benchmarks/peers.py --out docs/figures/peers.md
-	$(BIN)/python tests/benchmarks/modelled.py --out docs/figures/modelled.md
-	$(BIN)/python tests/benchmarks/largest.py
-	$(BIN)/python tests/benchmarks/overlap.py
-	$(BIN)/python tests/benchmarks/cpu_adam.py
-	$(BIN)/python tests/benchmarks/recording.py
-	PYTHONPATH=tests $(BIN)/python tests/benchmarks/operators.py
-	PYTHONPATH=tests $(BIN)/python tests/benchmarks/models.py
-	$(BIN)/python tests/benchmarks/gpt2_memory.py
-	$(BIN)/python tests/benchmarks/larger_than_ram.py
-	$(BIN)/python tests/benchmarks/delayed_update.py
-	$(BIN)/python tests/benchmarks/convergence.py
-	$(BIN)/python tests/benchmarks/planning.py
-	$(BIN)/python tests/benchmarks/published.py
-	PYTHONPATH=tests $(BIN)/python tests/benchmarks/predictions.py
-	PYTHONPATH=tests $(BIN)/python tests/benchmarks/layouts.py
-	$(BIN)/python tests/benchmarks/published_layouts.py
-	$(BIN)/python tests/benchmarks/experts.py
-	$(BIN)/python tests/benchmarks/tiered.py
+# Each of these rewrites its tables in docs/performance.md. ARGS="peers tiered" runs only those scripts.
+bench bench-modelled bench-long: $(VENV)/dev
+	$(BIN)/python tests/benchmarks/figures.py $@ $(ARGS)
 
 bench-cuda: $(CUDA_VENV)/installed
-	STANDIN_VALUES=0 $(STAND_IN) $(CUDA_VENV)/bin/python tests/benchmarks/on_cuda.py full-card
-	STANDIN_VALUES=0 STANDIN_MIB=491520 $(STAND_IN) $(CUDA_VENV)/bin/python tests/benchmarks/on_cuda.py launches
-	$(STAND_IN) $(CUDA_VENV)/bin/python tests/benchmarks/on_cuda.py trainer
+	STANDIN_VALUES=0 $(STAND_IN) $(CUDA_VENV)/bin/python tests/benchmarks/figures.py $@ "on_cuda.py full-card"
+	STANDIN_VALUES=0 STANDIN_MIB=491520 $(STAND_IN) $(CUDA_VENV)/bin/python tests/benchmarks/figures.py $@ "on_cuda.py launches"
+	$(STAND_IN) $(CUDA_VENV)/bin/python tests/benchmarks/figures.py $@ "on_cuda.py trainer"
 
 # It uses whichever of deepspeed, bitsandbytes and liger-kernel are installed. ARGS="--device virtual" rehearses.
 bench-gpu: $(VENV)/dev
@@ -73,8 +56,7 @@ bench-gpu: $(VENV)/dev
 
 # DeepSpeed compiles its CPU Adam on first use, which needs a C++ compiler, and ninja on the path.
 bench-peers: $(VENV)/peers
-	PATH="$(abspath $(BIN)):$$PATH" DS_ACCELERATOR=cpu $(BIN)/python tests/benchmarks/optimizers.py
-	$(BIN)/python tests/benchmarks/tiered.py
+	PATH="$(abspath $(BIN)):$$PATH" DS_ACCELERATOR=cpu $(BIN)/python tests/benchmarks/figures.py $@ $(ARGS)
 
 $(VENV)/installed: pyproject.toml $(CONSTRAINTS)
 	$(PYTHON) -m venv $(VENV)

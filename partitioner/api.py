@@ -24,7 +24,9 @@ R = TypeVar("R")
 M = TypeVar("M", bound=torch.nn.Module)
 
 
-class _Options(TypedDict, total=False):
+class CompileOptions(TypedDict, total=False):
+    """The keyword arguments of `compile` and `attach`, for type checkers."""
+
     budget: int | str | None
     device: str | torch.device | None
     hardware: str | os.PathLike[str] | None
@@ -40,6 +42,8 @@ class _Options(TypedDict, total=False):
 
 
 class _Decorator(Protocol):
+    """What `compile` returns when it is given options alone."""
+
     @overload
     def __call__(self, target: type[M], /) -> type[M]: ...  # type: ignore[overload-overlap]
     @overload
@@ -49,31 +53,52 @@ class _Decorator(Protocol):
 
 
 @overload
-def compile(target: type[M], /, **options: Unpack[_Options]) -> type[M]: ...  # type: ignore[overload-overlap]
+def compile(target: type[M], /, **options: Unpack[CompileOptions]) -> type[M]: ...  # type: ignore[overload-overlap]
 @overload
-def compile(target: M, /, **options: Unpack[_Options]) -> M: ...  # type: ignore[overload-overlap]
+def compile(target: M, /, **options: Unpack[CompileOptions]) -> M: ...  # type: ignore[overload-overlap]
 @overload
-def compile(target: Callable[P, R], /, **options: Unpack[_Options]) -> CompiledStep[P, R]: ...
+def compile(target: Callable[P, R], /, **options: Unpack[CompileOptions]) -> CompiledStep[P, R]: ...
 @overload
-def compile(**options: Unpack[_Options]) -> _Decorator: ...
+def compile(**options: Unpack[CompileOptions]) -> _Decorator: ...
 
 
 def compile(target: Any = None, /, **options: Any) -> Any:
-    """Run a training step, or a model, inside a device memory budget, with eager PyTorch's results.
+    """Run a training step, or a model, inside a memory budget, with the results of eager PyTorch.
 
-    budget: bytes, or text such as "8GiB", "7.5 GB" or "80%". The default is free memory less a reserve.
-    device: "cuda", "cuda:n", "cpu" or "virtual". The default is where the step's tensors are.
-    host_budget: the same for host RAM. The default is this process's share of what is available.
-    spill_dir: the folder for what exceeds the budgets. The default is a cache folder on a real disk.
-    hardware: the profile that prices the plan, such as "rtx4090", or a TOML file.
-    allow: lossy options that the solver may use, or a dict from each to name patterns. They are "state8",
-        "activations8", "weights8", "weights4" and "delayed_update".
-    keep: the same, for options to use whatever they gain, such as an earlier run's `plan.lossy`.
-    delay_after: the updates before "delayed_update" starts. The default is 40.
-    fuse: compile the ops between matmuls and transfers with Inductor, and update each weight in one pass.
-    layout: how the processes that torchrun started share the step, such as Layout(shard=4, tensor=2).
-    verify: also run each new schedule op by op, and raise if the results differ.
-    measure: time each op and transfer, so that a saved trace shows the real step beside the predicted one.
+    Called with options alone, it is a decorator.
+
+    Args:
+        target: A function that does one step, an `nn.Module`, or a subclass of `nn.Module`.
+        budget: The most memory to take on the device. It is bytes, or text such as "8GiB", "7.5 GB" or "80%". The
+            default is the free memory less a reserve.
+        device: "cuda", "cuda:1", "cpu" or "virtual". The default is where the step's tensors are.
+        host_budget: The same for the RAM that values off the device take. The default is this process's share of 80%
+            of what is available.
+        spill_dir: The folder for what exceeds the budgets. The default is a cache folder on a local disk.
+        hardware: The profile that prices the plan. It is a name such as "rtx4090", or a TOML file.
+        allow: The lossy options that the solver may use where they pay, or a dict from each to patterns for names. They
+            are "state8", "activations8", "weights8", "weights4" and "delayed_update".
+        keep: The same, for options to use whatever they gain, such as an earlier run's `plan.lossy`.
+        delay_after: The number of exact updates before "delayed_update" starts. The default is 40.
+        fuse: Compile the ops between matmuls and transfers with Inductor, and update each weight in one pass.
+        layout: How the processes that torchrun started share the step, such as `Layout(shard=4, tensor=2)`.
+        verify: Run each new schedule a second time, op by op, and raise if the results differ.
+        measure: Time each op and transfer, so that a saved trace shows the real step beside the predicted one.
+
+    Returns:
+        A `CompiledStep` for a function. A model or a class is changed in place and returned.
+
+    Example:
+        >>> model = torch.nn.Linear(64, 64)
+        >>> optimizer = torch.optim.AdamW(model.parameters())
+        >>> @partitioner.compile(budget="1MiB", device="virtual")
+        ... def step(x):
+        ...     model(x).square().mean().backward()
+        ...     optimizer.step()
+        ...     optimizer.zero_grad()
+        >>> step(torch.randn(32, 64))
+        >>> step.stats.peak_bytes <= 2**20
+        True
     """
     parsed = options_of("compile", options)
 
@@ -99,8 +124,21 @@ def compile(target: Any = None, /, **options: Any) -> Any:
     return decorate if target is None else decorate(target)
 
 
-def attach(trainer: R, /, **options: Unpack[_Options]) -> R:
-    """Run a Hugging Face or Lightning `Trainer` inside a budget. Takes `compile`'s options; returns the trainer."""
+def attach(trainer: R, /, **options: Unpack[CompileOptions]) -> R:
+    """Run a trainer's training, evaluation, saving and resuming inside a budget.
+
+    Args:
+        trainer: A Hugging Face `Trainer` or a subclass such as TRL's, or a Lightning `Trainer`.
+        options: The options of `compile`.
+
+    Returns:
+        The same trainer, which now has `plan` and `stats`.
+
+    Example:
+        >>> import lightning
+        >>> trainer = lightning.Trainer(accelerator="cpu", max_steps=100, logger=False)
+        >>> trainer = partitioner.attach(trainer, budget="1GiB", device="cpu")
+    """
     attach_trainer(trainer, options_of("attach", options))
     return trainer
 
@@ -133,11 +171,23 @@ def place(
     weights: Weights | None = None,
     spill_dir: str | os.PathLike[str] | None = None,
 ) -> Any:
-    """Make a model report `device` while its bytes stay in RAM or on disk. Returns the same model.
+    """Make a model report `device` while its bytes stay in RAM or on disk, so that it may be larger than the device.
 
-    Given a function or a class that builds the model, it runs that with the values going to disk as they are made.
-    With `weights`, which is a Hugging Face name, a folder or safetensors files, the values come from there instead.
-    A model built on `meta` gets its values in the same way: from `weights`, or else from its own initialisers.
+    Args:
+        model: A model, or a function or a class that builds one. A constructor runs with its values going to disk as
+            they are made. A model on `meta` gets its values from `weights`, or else from its own initialisers.
+        device: "cuda", "cuda:1", "cpu" or "virtual".
+        dtype: A floating-point dtype to cast the model to, as `model.to(dtype)` does.
+        weights: A Hugging Face name, a folder or safetensors files to take the values from.
+        spill_dir: The folder for values on disk. Give `compile` the same one.
+
+    Returns:
+        The model.
+
+    Example:
+        >>> model = partitioner.place(lambda: torch.nn.Linear(1024, 1024), "cpu", dtype=torch.bfloat16)
+        >>> model.weight.dtype
+        torch.bfloat16
     """
     if not callable(model):
         raise TypeError(f"place takes a torch.nn.Module or a function that builds one, not a {type(model).__name__}.")
@@ -170,7 +220,19 @@ def _built(constructor: Callable[[], Any]) -> torch.nn.Module:
 
 
 def release(model: M) -> M:
-    """Give back a model, its gradients and its optimizer state as plain tensors, on the device they came from."""
+    """Give back a model, its gradients and its optimizer state as plain tensors, on the device that they came from.
+
+    Args:
+        model: A model that was placed, compiled or trained by a compiled step. All of it must fit on that device.
+
+    Returns:
+        The same model.
+
+    Example:
+        >>> model = partitioner.place(torch.nn.Linear(4, 4), "cpu")
+        >>> type(partitioner.release(model).weight)
+        <class 'torch.nn.parameter.Parameter'>
+    """
     _check_model("release", model)
     placing.release(model)
     return model

@@ -31,14 +31,22 @@ def describe_op(
 ) -> None:
     """Tell the planner about a custom op, before the first step that uses it.
 
-    op: what `torch.library.custom_op` returned, or an op from `torch.ops`.
-    flops: its arithmetic. A number, or a function that takes the op's arguments with their tensors on `meta`.
-    scratch: the bytes that it allocates while it runs, beside its results. It takes the same forms.
-    pure: it draws no random numbers, keeps no state and writes no argument. It may then be recomputed, and run once
-        on small tensors to learn its results' strides.
-    split: how a pure op may be run in pieces. "elements" says that it is elementwise. "rows" says that each index of
-        the first dimension of its results depends only on that index of its tensors.
-    shared: with split="rows", the names of the tensor arguments that every row uses whole, such as a weight.
+    Args:
+        op: What `torch.library.custom_op` returned, or an op from `torch.ops`.
+        flops: The op's arithmetic. It is a number, or a function that takes the op's arguments with their tensors on
+            `meta`. The default is PyTorch's own formula, if one is registered.
+        scratch: The bytes that it allocates while it runs, beside its results. It takes the same forms.
+        pure: It draws no random numbers, keeps no state and writes no argument. It may then be recomputed, and is run
+            once on small tensors to learn its results' strides.
+        split: How a pure op may be run in pieces. "elements" says that it is elementwise. "rows" says that each index
+            of the first dimension of its results depends only on that index of its tensors.
+        shared: With `split="rows"`, the names of the tensor arguments that every row uses whole, such as a weight.
+
+    Example:
+        >>> @torch.library.custom_op("example::cube", mutates_args=())
+        ... def cube(x: torch.Tensor) -> torch.Tensor:
+        ...     return x**3
+        >>> partitioner.describe_op(cube, flops=lambda x: 2 * x.numel(), pure=True, split="elements")
     """
     overloads = private.overloads_of(op)
     if not overloads:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import difflib
 import errno
-import json
+import io
 import os
 import stat
 import sys
@@ -13,27 +13,31 @@ import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import chardet
+
+# cp1252 is what Windows calls ANSI.
+_ENCODINGS = "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be", "cp1252"
+
 
 def choices(given: str, known: Iterable[str]) -> str:
     close = difflib.get_close_matches(given[:60], list(known), n=1)
     return f"{f'Did you mean {close[0]!r}? ' if close else ''}The choices are: {', '.join(known)}."
 
 
-def read_text(path: Path, what: str, max_bytes: int) -> str:
-    """UTF-8, 16 or 32, with or without a byte order mark, and with any line ends."""
+def read_text(path: Path, what: str, max_bytes: int, may_cut: bool = False) -> str:
+    """The text of a file in any of the usual encodings, with any line ends. One that is too long is refused, or cut."""
     try:
         with path.open("rb") as file:
             data = file.read(max_bytes + 1)
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}.") from None
-    if len(data) > max_bytes:
+    if len(data) > max_bytes and not may_cut:
         raise ValueError(f"{path} is over {max_bytes >> 20} MiB, which is too large for {what}.")
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    encoding = chardet.detect(data, max_bytes=max_bytes + 1, include_encodings=_ENCODINGS)["encoding"]
+    if encoding is None:
+        raise ValueError(f"{path} is not plain text, as {what} must be. Save it as UTF-8.")
+    text = io.TextIOWrapper(io.BytesIO(data), encoding, errors="replace").read()
+    return text[:-1] if len(data) > max_bytes else text  # the cut may have split the last character
 
 
 def write(path: Path, data: bytes, durable: bool = False) -> None:
@@ -92,8 +96,3 @@ def _flush(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-def user_folder(variable: str, default: str) -> Path:
-    """Ours, in one of the XDG base folders."""
-    return Path(os.environ.get(variable) or os.path.expanduser(default)) / "partitioner"

@@ -13,14 +13,19 @@ MAX_PROCESSES = 1 << 20
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Layout:
-    """The first four sizes multiply to the number of processes.
+    """How the processes of a job share a step. The first four sizes multiply to the number of processes that train.
 
-    data: replicas that see different data, and average their gradients.
-    shard: more of them, which also divide optimizer state, gradients and weights between them, as ZeRO does.
-    tensor: processes that split each layer's matrices, as Megatron does.
-    pipeline: stages, each with a stretch of the model.
-    expert: how many of the data and shard processes share out the experts of each `nn.MoE`.
-    servers: processes beyond those, the job's last, which only hold the rows of `nn.TieredEmbeddingBag`s.
+    Args:
+        data: The number of replicas that see different data, and average their gradients.
+        shard: More such replicas, which also divide optimizer state, gradients and weights between them, as ZeRO does.
+        tensor: The number of processes that split each layer's matrices, as Megatron does.
+        pipeline: The number of stages, each of which has a stretch of the model.
+        expert: How many of the data and shard processes share out the experts of each `nn.MoE`.
+        servers: Further processes, the job's last, which only hold the rows of each `nn.TieredEmbeddingBag`.
+
+    Example:
+        >>> partitioner.Layout(data=2, shard=4, tensor=2).data_ranks
+        8
     """
 
     data: int = 1
@@ -51,12 +56,12 @@ class Layout:
 
     @property
     def data_ranks(self) -> int:
-        """How many parts the data is in."""
+        """The number of parts that the data is divided into."""
         return self.data * self.shard
 
     @property
     def data_rank(self) -> int:
-        """The part that this process is to be fed."""
+        """The part of the data that this process is to be fed."""
         mesh = self._mesh(dry=True)
         return mesh.position("data") * self.shard + mesh.position("shard")
 

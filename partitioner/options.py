@@ -40,6 +40,8 @@ _EXAMPLES = 'Give bytes as a number, or text such as "8GiB", "7.5 GB" or "80%".'
 
 @dataclass(frozen=True)
 class Budget:
+    """A budget as the user gave it: bytes, a share of the memory, or neither for the default."""
+
     nbytes: int | None = None
     share: Fraction | None = None  # of the device's total memory
 
@@ -49,6 +51,8 @@ class Budget:
 
 @dataclass(frozen=True)
 class Options:
+    """The options of `compile`, after they have been checked."""
+
     budget: Budget
     device: str | None
     hardware: Hardware | None

@@ -28,16 +28,27 @@ _WRITERS: dict[str, Callable[[data.Report], bytes]] = {
 
 @dataclass
 class Stats:
-    """Measured, never predicted."""
+    """What has been measured of a compiled step, model or trainer. None of it is predicted.
 
-    peak_bytes: int = 0  # the highest so far
+    Attributes:
+        peak_bytes: The most memory that has been allocated on the device so far.
+        reserved_peak_bytes: The same with the CUDA allocator's holes and cache. The budget holds this one.
+        host_peak_bytes: The most RAM that values off the device have taken.
+        resident_peak_bytes: The most RAM that the whole process has had, libraries included, by the kernel's count.
+        bytes_to_device: The bytes that the latest step fetched from RAM and from the disk.
+        bytes_to_host: The bytes that it sent there.
+        bytes_sent: The bytes that it sent to other processes.
+        plans_built: The number of schedules that have been built. It stops growing once steps are steady.
+    """
+
+    peak_bytes: int = 0
     host_peak_bytes: int = 0
-    bytes_to_device: int = 0  # in the latest call
+    bytes_to_device: int = 0
     bytes_to_host: int = 0
     plans_built: int = 0
-    bytes_sent: int = 0  # to other processes, in the latest call
-    reserved_peak_bytes: int = 0  # `peak_bytes` with the CUDA allocator's cache, which is what the budget covers
-    resident_peak_bytes: int = 0  # the most RAM that the whole process has had, by the kernel's count
+    bytes_sent: int = 0
+    reserved_peak_bytes: int = 0
+    resident_peak_bytes: int = 0
 
 
 def writer_for(path: Path) -> Callable[[data.Report], bytes]:
@@ -48,79 +59,102 @@ def writer_for(path: Path) -> Callable[[data.Report], bytes]:
 
 
 class Plan:
-    """The schedules of one call: one per micro-batch, and one more per sync.
+    """What one call does. It has a schedule for each micro-batch, and one more for each sync. Print it for a summary.
 
-    Every call makes one, so nothing is worked out until it is asked for.
+    Its `parts`, `setting`, `summary` and `report` are the compiler's own data, and may change in any release.
+
+    Example:
+        >>> step = partitioner.compile(lambda x: x.sin().sum(), device="virtual")
+        >>> plan = step.dry_run(torch.ones(1024))
+        >>> plan.save("plan.json")
+        >>> partitioner.Plan.load("plan.json").peak_bytes == plan.peak_bytes
+        True
     """
 
     def __init__(self, parts: Sequence[Part], setting: Setting):
-        self._parts, self._setting = tuple(parts), setting
+        # Every call makes one, so nothing is worked out until it is asked for.
+        self.parts, self.setting = tuple(parts), setting
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Plan:
-        """A plan that was saved as JSON. It can be read and shown, and nothing in it is ever run."""
+        """Open a saved plan. It can be read and shown, and nothing in it is ever run.
+
+        Args:
+            path: A file that `save` wrote as `.json`.
+        """
         report, plan = data.load(Path(path).expanduser()), cls.__new__(cls)
-        vars(plan).update(_parts=(), _report=report, _summary=report.summary)
+        vars(plan).update(parts=(), report=report, summary=report.summary)
         return plan
 
     @cached_property
-    def _summary(self) -> data.Summary:
-        return summary.summarize(self._parts, self._setting)
+    def summary(self) -> data.Summary:
+        return summary.summarize(self.parts, self.setting)
 
     @cached_property
-    def _report(self) -> data.Report:
+    def report(self) -> data.Report:
         with collector_paused():
-            return build.build(self._parts, self._setting, self._summary)
+            return build.build(self.parts, self.setting, self.summary)
 
     @property
     def lossy(self) -> dict[str, list[str]]:
-        """Each lossy option in use, with its parameters' names or, for activations, the modules'. `keep` takes it."""
-        return copy.deepcopy(self._summary.lossy)
+        """The lossy options in use, each with the names of its parameters or modules. `keep` takes this dict."""
+        return copy.deepcopy(self.summary.lossy)
 
     @property
     def peak_bytes(self) -> int:
-        return self._summary.peak_bytes
+        """The predicted peak of the memory that is allocated on the device."""
+        return self.summary.peak_bytes
 
     @property
     def host_peak_bytes(self) -> int:
-        return self._summary.host_peak_bytes
+        """The predicted peak of the RAM that values off the device take."""
+        return self.summary.host_peak_bytes
 
     @property
     def seconds(self) -> float:
-        """Modelled, for the hardware profile. Only a calibrated one adds the time to record the step's Python."""
-        return self._summary.seconds
+        """The modelled time. Only a calibrated profile adds the time to record the step's Python."""
+        return self.summary.seconds
 
     @property
     def lower_bound_seconds(self) -> float:
-        return self._summary.lower_bound_seconds
+        """A modelled time that no schedule could beat under this budget."""
+        return self.summary.lower_bound_seconds
 
     @property
     def bytes_sent(self) -> int:
-        """By this process to the others of its layout."""
-        return self._summary.bytes_sent
+        """The bytes that this process is predicted to send to the others of its layout."""
+        return self.summary.bytes_sent
 
     @property
     def source(self) -> str:
         """The generated Python. Its text may change in any release."""
-        return build.source_of(self._parts) if self._parts else self._report.source
+        return build.source_of(self.parts) if self.parts else self.report.source
 
     def explain(self, name: str) -> str:
-        """What happens to a parameter, a module's tensors or a value such as "v12", why, and what is next best."""
-        return explain.explain(self._report, name)
+        """Say what happens to some tensors, why, and what the next best choice would be.
+
+        Args:
+            name: The name of a parameter or a module, a pattern for such names, or a value of the code such as "v12".
+        """
+        return explain.explain(self.report, name)
 
     def to_networkx(self) -> nx.MultiDiGraph[int]:
-        """Ops, and tensors where they wait, each with its `device`. Edges have `bytes`, and `cut` if those cross."""
-        return exports.to_networkx(self._report)
+        """A graph of ops and waiting tensors, each with its `device`. Edges have `bytes`, and `cut` if those cross."""
+        return exports.to_networkx(self.report)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """By the name's ending: `.html`, `.json`, `.dot`, `.svg`, or `.trace.json` for Perfetto."""
+        """Write the plan to a file.
+
+        Args:
+            path: Its ending gives the format: `.html`, `.json`, `.dot`, `.svg`, or `.trace.json` for Perfetto.
+        """
         path = Path(path).expanduser()
-        files.write(path, writer_for(path)(self._report))
+        files.write(path, writer_for(path)(self.report))
 
     def _repr_html_(self) -> str:
-        return page.to_frame(self._report)
+        return page.to_frame(self.report)
 
     def __str__(self) -> str:
-        return str(self._summary)
+        return str(self.summary)
 
     __repr__ = __str__

@@ -25,6 +25,8 @@ _MICROSECOND = 1e-6
 
 
 class _Number(NamedTuple):
+    """A numeric key of a profile file: the field that it sets, its unit and its range."""
+
     field: str
     unit: float
     least: float
@@ -95,7 +97,7 @@ def describes(profile: Hardware, device: str) -> bool:
 def calibrated_path(device: str) -> Path:
     """Where `partitioner calibrate` leaves a device's profile."""
     name = f"cpu-{torch.get_num_threads()}-threads" if device == "cpu" else torch.cuda.get_device_name(device)
-    return files.user_folder("XDG_CONFIG_HOME", "~/.config") / f"{re.sub(r'[^a-z0-9]+', '-', name.lower())}.toml"
+    return system.USER_FOLDERS.user_config_path / f"{re.sub(r'[^a-z0-9]+', '-', name.lower())}.toml"
 
 
 def of_device(device: str) -> Hardware:

@@ -139,7 +139,12 @@ class Runner:
 
 
 class CompiledStep(Generic[P, R]):
-    """A step that runs inside a budget."""
+    """What `compile` makes of a function. It is called as that function is.
+
+    Attributes:
+        plan: The `Plan` of the latest call, or None before the first.
+        stats: The `Stats` that have been measured so far.
+    """
 
     plan: Plan | None  # the latest call's
     stats: Stats
@@ -153,7 +158,20 @@ class CompiledStep(Generic[P, R]):
         return self._runner.run(self._function, args, kwargs)
 
     def dry_run(self, *args: P.args, **kwargs: P.kwargs) -> Plan:
-        """The plan for a steady call. The step's Python runs, twice if it has an optimizer, and no op does."""
+        """Plan a steady call without running any op. The step's Python runs, twice if it steps an optimizer.
+
+        Args:
+            args: The step's arguments. They and the model may be on `meta`.
+            kwargs: The step's keyword arguments.
+
+        Returns:
+            A `Plan`.
+
+        Example:
+            >>> step = partitioner.compile(lambda x: (x @ x).sum(), hardware="rtx4090")
+            >>> step.dry_run(torch.empty(8192, 8192, device="meta")).peak_bytes > 2**28
+            True
+        """
         runner = self._runner if self._runner.owner else Runner(self._runner.options)
         with runner.rehearsal(self._function, args, kwargs) as rehearsal:
             return rehearsal.plan()
@@ -163,6 +181,8 @@ class CompiledStep(Generic[P, R]):
 
 
 class _BoundStep:
+    """A compiled method of one instance."""
+
     def __init__(self, step: CompiledStep[..., Any], instance: Any) -> None:
         self.__wrapped__ = types.MethodType(step, instance)
         self.dry_run = functools.partial(step.dry_run, instance)

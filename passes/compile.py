@@ -14,12 +14,14 @@ from partitioner.passes.schedule.residency import NEVER
 from partitioner.passes.schedule.simulate import simulate
 from partitioner.passes.schedule.verify import Footprint, verify
 from partitioner.passes.solver.bound import lower_bound_seconds
-from partitioner.passes.solver.search import RESIDENT, credited
+from partitioner.passes.solver.search import RESIDENT, no_faster_than_resident
 from partitioner.passes.solver.variants import Forms
 
 
 @dataclass(frozen=True, eq=False)
 class Compiled:
+    """A checked schedule with its generated code, its peaks and its modelled time."""
+
     schedule: Schedule
     code: Code
     footprint: Footprint
@@ -62,5 +64,5 @@ def compile_form(
     level = forms.choose(policy.form, places, room)
     compiled = compile_graph(forms.graphs[level], places, policy, room, costs, host_room)
     if whole and policy.form is not None and policy is not RESIDENT:
-        compiled = replace(compiled, seconds=credited(compiled.seconds, forms, costs))
+        compiled = replace(compiled, seconds=no_faster_than_resident(compiled.seconds, forms, costs))
     return replace(compiled, graphs=tuple(forms.graphs.values()))

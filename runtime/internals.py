@@ -24,6 +24,8 @@ MISSING = object()
 
 
 class _Probe(torch.Tensor):
+    """A tensor subclass that is made only to be compared with others."""
+
     __torch_function__ = _C._disabled_torch_function_impl
 
     @classmethod

@@ -36,6 +36,8 @@ NO_TORCH_FUNCTION = _C._disabled_torch_function_impl
 
 
 class DispatchMode(_TorchDispatchMode):
+    """PyTorch's dispatch mode, without its guard against `torch.compile`."""
+
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import gc
 import itertools
 import mmap
@@ -14,8 +15,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
 import torch
+from platformdirs.unix import Unix
 
+from partitioner.runtime.constants import USABLE_SHARE
 from partitioner.runtime.spec.sizes import PAGE, whole_pages
 
 HUGE_PAGE = 2 << 20
@@ -23,8 +27,7 @@ MADV_DONTNEED = getattr(mmap, "MADV_DONTNEED", 0)
 MADV_DONTFORK = getattr(mmap, "MADV_DONTFORK", 0)
 MADV_PAGEOUT = 21  # reclaim pages now. Unlike MADV_DONTNEED it never loses what was written to them.
 TAPE_OBJECTS = 500_000  # about what 20,000 recorded ops keep alive
-USABLE_SHARE = 0.8  # of available RAM, for a default budget. The rest is for the user's code and the system.
-_UNKNOWN = 1 << 50
+USER_FOLDERS = Unix("partitioner")  # the XDG ones on every system, so that the docs can name them
 _LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
 
 
@@ -85,13 +88,13 @@ def trim_heap() -> None:
         _LIBC.malloc_trim(0)
 
 
+@functools.cache
+def _process(pid: int) -> psutil.Process:
+    return psutil.Process(pid)
+
+
 def resident_bytes() -> int:
-    """The process's resident set, or zero where the system does not say."""
-    try:
-        with open("/proc/self/statm", "rb", buffering=0) as file:
-            return int(file.read().split()[1]) * PAGE
-    except OSError:
-        return 0
+    return _process(os.getpid()).memory_info().rss
 
 
 def _table(path: Path) -> dict[str, int]:
@@ -131,13 +134,8 @@ def _cgroups(root: Path) -> Iterator[tuple[int, int]]:
 
 def system_bytes(root: Path = Path("/")) -> tuple[int, int]:
     """All RAM, and what is available now, under any container's limits."""
-    info = _table(root / "proc/meminfo")
-    if "MemAvailable" in info:
-        machine = info["MemTotal"] << 10, info["MemAvailable"] << 10
-    else:
-        total = os.sysconf("SC_PHYS_PAGES") * PAGE if hasattr(os, "sysconf") else _UNKNOWN
-        machine = total, total // 2
-    totals, available = zip(machine, *_cgroups(root), strict=True)
+    machine = psutil.virtual_memory()
+    totals, available = zip((machine.total, machine.available), *_cgroups(root), strict=True)
     return min(totals), max(0, min(available))
 
 

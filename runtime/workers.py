@@ -23,6 +23,8 @@ def ended() -> Future[None]:
 
 
 class Workers:
+    """A queue of jobs on a thread of its own, with a pool of threads for jobs that come in tiles."""
+
     def __init__(self, threads: int | None = None) -> None:
         self.threads = threads or torch.get_num_threads()
         self._queue = ThreadPoolExecutor(1, "partitioner-queue")

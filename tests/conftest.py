@@ -16,7 +16,7 @@ from support import ON_STAND_IN, Target
 # Registering a device changes autograd for the whole process, so test_other_device.py starts a new one.
 ON_OTHER_DEVICE = bool(os.environ.get("TEST_OTHER_DEVICE"))
 if ON_OTHER_DEVICE:
-    import other_device
+    from support import other_device
 
 RETIRED = []
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -13,11 +13,15 @@ HEAD_WIDTH = 64
 
 
 class Probe(NamedTuple):
+    """A model to time, and a batch for it."""
+
     model: nn.Module
     inputs: torch.Tensor
 
 
 class _Dense(nn.Module):
+    """Times matmuls, norms and elementwise ops."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.norm, self.up, self.down = nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
@@ -32,6 +36,8 @@ class _Dense(nn.Module):
 
 
 class _Attention(nn.Module):
+    """Times attention and the ops around it."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.project = nn.Linear(width, 3 * width)
@@ -49,6 +55,8 @@ class _Attention(nn.Module):
 
 
 class _Tokens(nn.Module):
+    """Times an embedding and the loss over a vocabulary."""
+
     def __init__(self, width: int, words: int) -> None:
         super().__init__()
         self.table, self.head = nn.Embedding(words, width), nn.Linear(width, words, bias=False)

@@ -10,9 +10,9 @@ from collections.abc import Callable
 import torch
 
 from partitioner.runtime.backends.device import Device
+from partitioner.runtime.constants import PART_BYTES
 from partitioner.runtime.kernels import updates_cpu
 from partitioner.runtime.kernels.updates import AdamStep
-from partitioner.runtime.machine.staging import PART_BYTES
 from partitioner.runtime.spec.queues import Queue
 from partitioner.runtime.system import map_pages
 

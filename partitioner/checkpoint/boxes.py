@@ -24,6 +24,8 @@ MAX_BOX_BYTES = 16 << 20  # so that saving and loading take little RAM, however 
 
 
 class Box(NamedTuple):
+    """A rectangular part of a tensor, whose values are read only when they are asked for."""
+
     offsets: Index
     sizes: Index
     values: Callable[[], torch.Tensor]  # a new CPU tensor
@@ -76,7 +78,7 @@ def own_boxes(tensor: torch.Tensor, first: bool) -> list[Box]:
     own = local_layout(layout, cut, mesh.tensor) if cut else layout
     low, high = bounds.edges[mesh.position(shard) :][:2] if type(bounds) is Bounds else (0, own.numel)
     boxes: list[Box] = []
-    for corner, extent in _stretch(own.shape, low, high):
+    for corner, extent in boxes_of_stretch(own.shape, low, high):
         for start, offsets, sizes in _turns(corner, extent, cut, mesh):
             offset = sum(index * step for index, step in zip(start, own.stride, strict=True)) - low
             view = own._replace(shape=sizes, offset=offset)
@@ -84,7 +86,7 @@ def own_boxes(tensor: torch.Tensor, first: bool) -> list[Box]:
     return boxes
 
 
-def _stretch(shape: Index, low: int, high: int) -> Iterator[tuple[Index, Index]]:
+def boxes_of_stretch(shape: Index, low: int, high: int) -> Iterator[tuple[Index, Index]]:
     """The elements from `low` to `high` of a contiguous tensor: part of a row, whole rows, and part of a row."""
     inner = math.prod(shape[1:])
     while low < high:
@@ -94,7 +96,7 @@ def _stretch(shape: Index, low: int, high: int) -> Iterator[tuple[Index, Index]]
             low += rows * inner
         else:
             end = min(inner, rest + high - low)
-            yield from (((index, *corner), (1, *sizes)) for corner, sizes in _stretch(shape[1:], rest, end))
+            yield from (((index, *corner), (1, *sizes)) for corner, sizes in boxes_of_stretch(shape[1:], rest, end))
             low += end - rest
 
 

@@ -28,9 +28,17 @@ Where = str | os.PathLike[str]
 
 
 def save(path: Where, /, **items: Any) -> None:
-    """Save models, optimizers, schedulers and plain values, by name. Every process calls it, with one shared folder.
+    """Save a training run. Every process of a job calls it, with the same shared folder.
 
     The checkpoint that was there stays until this one is whole, whenever a process dies.
+
+    Args:
+        path: The checkpoint's folder.
+        items: Models, optimizers, schedulers and plain values, by name. The default generators are saved too.
+
+    Example:
+        >>> model = torch.nn.Linear(4, 4)
+        >>> partitioner.checkpoint.save("run", model=model, step=100)
     """
     root = _folder(path)
     for owner in list(OWNERS.values()):
@@ -75,9 +83,20 @@ def save(path: Where, /, **items: Any) -> None:
 
 
 def load(path: Where, /, **items: Any) -> dict[str, Any] | None:
-    """Load into the models, optimizers and schedulers that are given, and return the other items.
+    """Resume a training run, under any layout.
 
-    Returns None if nothing has been saved there yet.
+    Args:
+        path: The checkpoint's folder.
+        items: The models, optimizers and schedulers to load into, by the names that they were saved under.
+
+    Returns:
+        The other items, by name. It is None if nothing has been saved there yet.
+
+    Example:
+        >>> model = torch.nn.Linear(4, 4)
+        >>> partitioner.checkpoint.save("run", model=model, step=100)
+        >>> partitioner.checkpoint.load("run", model=model)
+        {'step': 100}
     """
     root = _folder(path)
     for name, item in items.items():
@@ -99,7 +118,19 @@ def load(path: Where, /, **items: Any) -> dict[str, Any] | None:
 
 
 def export(path: Where, file: Where, item: str | None = None) -> None:
-    """Write a checkpoint, or one item's state dict, as one file for `torch.load`. It needs no job."""
+    """Write a checkpoint as one file for `torch.load`. It needs no job.
+
+    Args:
+        path: The checkpoint's folder.
+        file: The file to write.
+        item: The name of one item, to write only its state dict.
+
+    Example:
+        >>> partitioner.checkpoint.save("run", model=torch.nn.Linear(4, 4))
+        >>> partitioner.checkpoint.export("run", "model.pt", "model")
+        >>> sorted(torch.load("model.pt"))
+        ['bias', 'weight']
+    """
     root, target = _folder(path), Path(file).expanduser()
     with folders.locked(root, saving=False), _explained(f"read the checkpoint in {root}"):
         if (folder := folders.latest(root)) is None:

@@ -38,6 +38,8 @@ class Scanned:
 
 
 class _Again(io.RawIOBase):
+    """Reads a file a second time, and checks each block against what the first reading found."""
+
     def __init__(self, scanned: Scanned, file: Any) -> None:
         self._scanned, self._file, self._position = scanned, file, 0
         self._block = -1, b""
@@ -76,6 +78,8 @@ def written(path: Path) -> Iterator[Any]:
 
 
 class _Summing:
+    """A file that keeps a checksum of what is written to it."""
+
     def __init__(self, file: Any) -> None:
         self._file, self.total = file, 0
 

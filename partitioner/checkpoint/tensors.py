@@ -38,7 +38,9 @@ _IN_AN_INDEX = {
 }
 
 
-class _SavePlanner(DefaultSavePlanner):
+class SavePlanner(DefaultSavePlanner):
+    """Writes this process's boxes of each tensor, fetching one at a time."""
+
     def __init__(self, tensors: Mapping[str, torch.Tensor], first: bool) -> None:
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
         self._written: torch.Tensor | None = None
@@ -66,6 +68,8 @@ class _SavePlanner(DefaultSavePlanner):
 
 
 class _LoadPlanner(DefaultLoadPlanner):
+    """Gives memory back to the system as the tensors are read."""
+
     def commit_tensor(self, read_item: Any, tensor: torch.Tensor) -> None:
         _after_freeing(tensor.nbytes)
 
@@ -77,6 +81,8 @@ def _after_freeing(nbytes: int) -> None:
 
 
 class _Files(FileSystem):
+    """Opens a checkpoint's files so that each write is read back, and each read is checked."""
+
     def __init__(self, scanned: Mapping[str, Scanned]) -> None:
         self._scanned = scanned
 
@@ -85,6 +91,8 @@ class _Files(FileSystem):
 
 
 class _FolderWriter(FileSystemWriter):
+    """PyTorch's writer, except that a full disk or Ctrl-C keeps its own error."""
+
     def write_data(self, *args: Any, **kwargs: Any) -> Any:
         with files.unmasked():
             return super().write_data(*args, **kwargs)
@@ -120,7 +128,7 @@ def write(folder: Path, tensors: Mapping[str, torch.Tensor], first: bool, alone:
             folder, per_thread_copy_ahead=0
         )  # so that it asks for a box only when the last is written
         writer.fs = _Files({})
-        state_dict_saver.save({}, storage_writer=writer, planner=_SavePlanner(tensors, first), no_dist=alone)
+        state_dict_saver.save({}, storage_writer=writer, planner=SavePlanner(tensors, first), no_dist=alone)
 
 
 def read(folder: Path, scanned: Mapping[str, Scanned], keys: list[str]) -> dict[str, torch.Tensor]:

@@ -31,6 +31,8 @@ WITHIN, BETWEEN = f"{USUAL_LINKS.within_node / 1e9:g}GB/s", f"{USUAL_LINKS.betwe
 
 
 class JobFlags(NamedTuple):
+    """How many GPUs a job has, how they are linked, and the layouts to consider."""
+
     gpus: int
     links: Links
     layouts: list[Layout]

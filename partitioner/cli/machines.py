@@ -12,7 +12,8 @@ from partitioner import profiles
 from partitioner.calibration import measure
 from partitioner.cli import common
 from partitioner.options import parse_device, parse_directory
-from partitioner.passes.cost.hardware import MATMUL_EFFICIENCY, MEMORY_EFFICIENCY, PROFILES, Hardware
+from partitioner.passes.constants import MATMUL_EFFICIENCY, MEMORY_EFFICIENCY
+from partitioner.passes.cost.hardware import PROFILES, Hardware
 from partitioner.tuning.result import table
 
 

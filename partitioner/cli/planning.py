@@ -90,7 +90,7 @@ def plan(
                 ),
                 ("speed", f"{samples * workload.tokens * rate:,.{0 if unit == 'tokens' else 1}f} {unit}/s, modelled"),
             ]
-            found._summary = msgspec.structs.replace(found._summary, rows=[*found._summary.rows, *rows])
+            found.summary = msgspec.structs.replace(found.summary, rows=[*found.summary.rows, *rows])
             for path in out or ():
                 report(f"Writing {path}")
                 found.save(path)
@@ -98,7 +98,7 @@ def plan(
         if as_json:
             typer.echo(json.dumps({"fits": False} | found, indent=2))
         common.fail("\n  ".join([found["cause"], *found["remedies"]]), common.DOES_NOT_FIT)
-    figures = msgspec.structs.asdict(found._summary)
+    figures = msgspec.structs.asdict(found.summary)
     figures = {name: value for name, value in figures.items() if name not in ("heading", "rows")}
     speeds = {"tokens_per_second": samples * workload.tokens * rate, "samples_per_second": samples * rate}
     if as_json:
@@ -123,11 +123,9 @@ class _Fit:
             cause, name, least = str(error).partition(" Use a smaller")[0], "budget", error.minimum_bytes
             helpful, otherwise = [], "No --allow option helps: that op needs its operands whole and exact."
         else:
-            if self.disk or not plan._summary.disk_peak_bytes:
+            if self.disk or not plan.summary.disk_peak_bytes:
                 return plan
-            cause = (
-                f"no plan fits without the disk: the best keeps {format_bytes(plan._summary.disk_peak_bytes)} there."
-            )
+            cause = f"no plan fits without the disk: the best keeps {format_bytes(plan.summary.disk_peak_bytes)} there."
             name, least = self._least_without_disk(batch)
             lossy = [STATE8, ACTIVATIONS8, *((WEIGHTS8, WEIGHTS4) if frozen else ())]
             lossy = lossy[:1] if "layout" in self.options else lossy
@@ -153,7 +151,7 @@ class _Fit:
         with self.trials.rehearsal(batch, self.accumulate, self.options | changes) as rehearsal:
             if rehearsal.least_bytes > rehearsal.budget:
                 return False
-            return self.disk or not rehearsal.plan()._summary.disk_peak_bytes
+            return self.disk or not rehearsal.plan().summary.disk_peak_bytes
 
     def _least_without_disk(self, batch: int) -> tuple[str, int | None]:
         on_cpu = self.options["hardware"].kind == "cpu"

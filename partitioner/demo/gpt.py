@@ -12,6 +12,8 @@ DROPOUT = 0.1
 
 
 class Shape(NamedTuple):
+    """The sizes of the model and of its batches."""
+
     layers: int
     width: int
     heads: int
@@ -20,6 +22,8 @@ class Shape(NamedTuple):
 
 
 class TransformerBlock(nn.Module):
+    """Causal attention and an MLP, each behind a norm and inside a residual connection."""
+
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         width, self.heads = shape.width, shape.heads
@@ -37,6 +41,8 @@ class TransformerBlock(nn.Module):
 
 
 class GPT(nn.Module):
+    """A decoder that gives the next token's logits at each position."""
+
     def __init__(self, shape: Shape, vocabulary: int) -> None:
         super().__init__()
         self.tokens = nn.Embedding(vocabulary, shape.width)

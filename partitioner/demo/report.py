@@ -74,7 +74,7 @@ def run_demo(console: Console, text: Path | None, budget: str | None, device: st
     )
     memory.add_row("eager's peak, measured", format_bytes(eager_bytes), "")
     memory.add_row("weights, gradients and optimizer state", format_bytes(state_bytes), "")
-    memory.add_row("budget", format_bytes(ours.step.plan._setting.budget), "")
+    memory.add_row("budget", format_bytes(ours.step.plan.setting.budget), "")
     memory.add_row("our peak, measured", format_bytes(measured), f"{eager_bytes / measured:.1f}x less than eager")
     console.print(memory, "")
 

@@ -19,6 +19,8 @@ from partitioner.trace.tensors.storage import Cell, Version, Watcher
 
 
 class _Savepoint(Watcher):
+    """Copies each tensor before its first change, so that it can be put back."""
+
     def __init__(self, owner: Owner) -> None:
         self.device = owner.device
         self.cells: dict[Cell, tuple[Version, bool]] = {}

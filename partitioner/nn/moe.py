@@ -20,6 +20,8 @@ MAX_EXPERTS = 1 << 14
 
 
 class Routing(NamedTuple):
+    """Where a mixture sent the tokens of one call, and the loss that evens that out."""
+
     loss: torch.Tensor  # the balance loss, already weighted: add it to yours
     load: torch.Tensor  # for each expert, the tokens that asked for it
     dropped: torch.Tensor  # those that it had no room for
@@ -27,6 +29,8 @@ class Routing(NamedTuple):
 
 
 class Expert(nn.Sequential):
+    """The default expert, which is an MLP with one hidden layer."""
+
     def __init__(self, width: int, hidden: int, dropout: float, **factory: Any) -> None:
         up, down = nn.Linear(width, hidden, False, **factory), nn.Linear(hidden, width, False, **factory)
         super().__init__(up, nn.ReLU(), nn.Dropout(dropout), down)
@@ -37,6 +41,8 @@ class Expert(nn.Sequential):
 
 
 class Experts(nn.ModuleList):
+    """A mixture's experts. Each is called on the rows that were routed to it."""
+
     def forward(self, rows: torch.Tensor, sizes: list[int]) -> torch.Tensor:
         """Each takes its `sizes` of the rows."""
         owner = None if torch.compiler.is_compiling() else calling_owner()
@@ -46,9 +52,27 @@ class Experts(nn.ModuleList):
 
 
 class MoE(nn.Module):
-    """`y, routing = layer(x)`, for `x` of [..., tokens, width]. A token that no expert serves gets zeros.
+    """A mixture of experts. Capacity and balance are reckoned for each sequence.
 
-    `experts` is a number of ReLU MLPs, or your own modules. Capacity and balance are reckoned along `tokens`.
+    Args:
+        width: The size of a token.
+        experts: A number of ReLU MLPs without biases, up to 16,384. It may instead be a list of your own modules, which
+            must treat each row on its own.
+        hidden: The inner width of those MLPs. The default is four times `width`.
+        router: "switch", "gshard" or "noisy".
+        k: The number of experts for a token, with the "noisy" router. The default is 2.
+        capacity_factor: An expert serves up to this times `k` times an even share of the tokens, rounded up. None drops
+            no token.
+        balance: The weight of the balance loss. The default is 0.1 for "noisy", and 0.01 for the others.
+        dropout: The rate of dropout inside those MLPs.
+        jitter: In training, the router's input is scaled by a random factor within this of 1.
+        device: Where to make the parameters.
+        dtype: Their dtype. The router computes in float32 whatever it is.
+
+    Example:
+        >>> moe = partitioner.nn.MoE(width=16, experts=4)
+        >>> y, routing = moe(torch.randn(2, 10, 16))
+        >>> (y.square().mean() + routing.loss).backward()
     """
 
     def __init__(
@@ -94,7 +118,16 @@ class MoE(nn.Module):
         return f"k={self.router.k}, capacity_factor={self.capacity_factor}, balance={self.balance}"
 
     def forward(self, x: torch.Tensor, mask: torch.Tensor | None = None) -> tuple[torch.Tensor, Routing]:
-        """`mask` is false or 0 for padding, which takes no expert's room and has no part in the loss."""
+        """Route each token to its experts.
+
+        Args:
+            x: Tokens, of shape `[..., tokens, width]`.
+            mask: False or 0 for padding, which takes no expert's room and has no part in the loss.
+
+        Returns:
+            The output, which is zero for a token that no expert serves, and the routing. That has the weighted balance
+            `loss`, and each expert's `load`, `dropped` and `importance`.
+        """
         if x.dim() < 2 or x.shape[-1] != self.width:
             raise ValueError(f"MoE takes [..., tokens, {self.width}], not {list(x.shape)}.")
         if mask is not None and mask.shape != x.shape[:-1]:

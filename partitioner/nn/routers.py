@@ -13,12 +13,16 @@ _TINY = 1e-10
 
 
 class Choices(NamedTuple):
+    """The experts that each token asks for, and the weight that it gives each."""
+
     experts: torch.Tensor  # [groups, tokens, k], best first. The number of experts stands for none.
     gates: torch.Tensor
     imbalance: torch.Tensor  # of each group
 
 
 class Router(nn.Module):
+    """The base of the routers, which score each token against each expert."""
+
     usual_k: ClassVar[int]
     usual_balance: ClassVar[float]
 

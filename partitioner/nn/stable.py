@@ -10,9 +10,19 @@ from partitioner.runtime.kernels.coded import FULL_STATE
 
 
 class StableEmbedding(torch.nn.Embedding):
-    """The embedding of Dettmers et al.: Xavier-uniform weights, then a LayerNorm, and 32-bit optimizer state.
+    """The embedding of Dettmers et al., with Xavier-uniform weights, a LayerNorm, and 32-bit optimizer state.
 
-    It takes the arguments of `torch.nn.Embedding`. Add position embeddings after it.
+    Add position embeddings after it.
+
+    Args:
+        num_embeddings: The number of rows.
+        embedding_dim: The size of a row.
+        args: The other arguments of `torch.nn.Embedding`.
+        kwargs: The same, by name.
+
+    Example:
+        >>> partitioner.nn.StableEmbedding(1000, 16)(torch.tensor([3, 7])).shape
+        torch.Size([2, 16])
     """
 
     def __init__(self, num_embeddings: int, embedding_dim: int, *args: Any, **kwargs: Any) -> None:

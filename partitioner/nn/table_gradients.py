@@ -34,6 +34,8 @@ _TABLES: weakref.WeakValueDictionary[int, Waiting] = weakref.WeakValueDictionary
 
 
 class Gradient(NamedTuple):
+    """The gradient of one lookup's rows."""
+
     keys: Array
     values: torch.Tensor
     before: torch.Tensor | None  # the probe's gradient
@@ -92,6 +94,8 @@ def values_of(tensor: torch.Tensor) -> Array:
 
 
 class Waiting:
+    """The gradients and the updates that a table has not applied yet."""
+
     open: tuple[Gradient, ...] = ()
     due: tuple[TableUpdate, ...] = ()  # an optimizer that holds the probe has stepped
     by_hand = False  # the user calls the table's `step`, so an optimizer only notes what is due

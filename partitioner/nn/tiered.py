@@ -40,9 +40,30 @@ def _tables() -> Any:
 
 
 class TieredEmbeddingBag(torch.nn.Module):
-    """`torch.nn.EmbeddingBag` by key. Its rows are updated when an optimizer with its parameters steps, or by `step`.
+    """A `torch.nn.EmbeddingBag` that takes any 64-bit keys, and may be larger than RAM.
 
-    A batch's rows go to the device that its keys are on, frequent rows stay in RAM, and the rest are on disk.
+    A batch's rows go to the device that its keys are on, frequent rows stay in RAM, and the rest are on disk. The rows
+    are updated when an optimizer that has the table's parameters steps, or by `step`.
+
+    Args:
+        embedding_dim: The size of a row, up to 65,536.
+        mode: "sum", "mean" or "max".
+        optimizer: "adagrad" keeps one sum for a row, "adam" keeps a step count for each row, and "sgd" keeps nothing.
+            Only the rows that were used move.
+        lr: The learning rate. It is an attribute too, which you may change, as are the next two.
+        betas: Adam's rates of decay.
+        eps: The term that keeps a denominator from zero.
+        init_scale: New weights are uniform within this of zero. The default is one over the root of `embedding_dim`.
+        seed: A new row depends only on this and its key. Give each table its own.
+        ram_budget: The RAM for the cache and RocksDB's buffers, in each process that holds rows. They take at least 4
+            MiB, and a batch's rows are extra. It is not part of a step's `host_budget`.
+        spill_dir: The folder for the working copy. The default is the one for spill files.
+        layout: The step's layout, to shard the table by key over the job's processes.
+
+    Example:
+        >>> table = partitioner.nn.TieredEmbeddingBag(8, mode="sum", ram_budget="16MiB")
+        >>> table(torch.tensor([[3, 2**40], [7, 3]])).sum().backward()
+        >>> table.step()
     """
 
     embedding_dim: int
@@ -118,6 +139,13 @@ class TieredEmbeddingBag(torch.nn.Module):
     def forward(
         self, input: torch.Tensor, offsets: torch.Tensor | None = None, per_sample_weights: torch.Tensor | None = None
     ) -> torch.Tensor:
+        """Look up bags of rows, and reduce each bag to one.
+
+        Args:
+            input: The keys, as a matrix with one bag in each row, or as a vector with `offsets`.
+            offsets: Where each bag starts in that vector.
+            per_sample_weights: A factor for each key, with `mode="sum"`.
+        """
         owner = calling_owner()
         if (
             owner is not None
@@ -140,13 +168,18 @@ class TieredEmbeddingBag(torch.nn.Module):
         return functional.embedding_bag(positions, rows, offsets, mode=self.mode, per_sample_weights=per_sample_weights)
 
     def prefetch(self, input: torch.Tensor) -> None:
-        """Start bringing a later batch's rows into RAM. Call it after this batch's forward."""
+        """Start bringing a later batch's rows into RAM. Call it after this batch's forward.
+
+        Args:
+            input: The later batch's keys.
+        """
         self._table.warm(distinct(_keys(input))[0])
 
     def step(self, grad_scale: float | None = None) -> None:
         """Apply and forget the gradients since the last step. It returns while that goes on.
 
-        They are multiplied by `grad_scale` if it is given, and otherwise by whatever the probe's gradient has been.
+        Args:
+            grad_scale: A factor for the gradients. Without it they are unscaled and clipped as the model's were.
         """
         given, waiting = None if grad_scale is None else number("grad_scale", float(grad_scale)), self._waiting
         probes.note_step()
@@ -183,13 +216,24 @@ class TieredEmbeddingBag(torch.nn.Module):
         return True
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Forget them without applying them, unless an optimizer that steps the table has done so already."""
+        """Forget the gradients without applying them, unless an optimizer that steps the table has applied them.
+
+        Args:
+            set_to_none: As for any module.
+        """
         self._waiting.take()
         if self._waiting.by_hand:
             self._waiting.become(due=())
 
     def hit_rates(self, reset: bool = False) -> dict[str, float]:
-        """Where lookups found their rows: in the same batch already, in RAM, on disk, or nowhere yet."""
+        """Say where lookups have found their rows.
+
+        Args:
+            reset: Start counting afresh afterwards.
+
+        Returns:
+            The shares that repeated a key of their batch ("device"), came from "ram" or "disk", or were "new".
+        """
         served = self._table.served(reset)
         again = 1 - self._distinct / self._lookups if self._lookups else 0.0
         if reset:
@@ -270,7 +314,16 @@ class _Unchanging(list[torch.Tensor]):
 
 
 def serve(layout: Layout) -> None:
-    """In a server: hold rows for the job's tables, and return when the processes that train have ended."""
+    """In a server, hold rows for the job's tables. It returns when the processes that train have ended.
+
+    Args:
+        layout: The job's layout, which has `servers`.
+
+    Example:
+        >>> layout = partitioner.Layout(data=4, servers=2)
+        >>> if layout.is_server:  # doctest: +SKIP
+        ...     partitioner.nn.serve(layout)
+    """
     if not layout.is_server:
         raise ValueError("only the last layout.servers processes of a job serve. Call this where layout.is_server.")
     _tables().jobs_line(layout.servers).rounds.serve()

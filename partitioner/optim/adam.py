@@ -13,7 +13,22 @@ from partitioner.runtime.kernels.updates import AdamStep
 
 
 class Adam(Optimizer):
-    """`torch.optim.Adam`. With `master_weights`, 16-bit weights are updated through a float32 copy."""
+    """`torch.optim.Adam`, with one fused kernel for each parameter's update.
+
+    Args:
+        params: The parameters, or groups of them with options of their own.
+        lr: The learning rate.
+        betas: The rates at which the two moments decay.
+        eps: The term that keeps the denominator from zero.
+        weight_decay: The weight of the L2 penalty.
+        amsgrad: It must be False.
+        decoupled_weight_decay: Decay the weights directly, as AdamW does.
+        options: `master_weights=True` updates 16-bit weights through a float32 copy. `foreach` and `fused` are
+            accepted, and change nothing.
+
+    Example:
+        >>> optimizer = partitioner.optim.Adam(torch.nn.Linear(128, 128).parameters(), lr=1e-4)
+    """
 
     _MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -48,7 +63,11 @@ class Adam(Optimizer):
 
 
 class AdamW(Adam):
-    """`torch.optim.AdamW`. With `master_weights`, 16-bit weights are updated through a float32 copy."""
+    """`torch.optim.AdamW`. It takes the arguments of `Adam`, and always decays the weights directly.
+
+    Example:
+        >>> optimizer = partitioner.optim.AdamW(torch.nn.Linear(128, 128).parameters(), lr=1e-4, master_weights=True)
+    """
 
     _OWN = (*Adam._OWN, "decoupled_weight_decay")
 
@@ -66,12 +85,26 @@ class AdamW(Adam):
 
 
 class Adam8bit(Adam):
-    """`Adam` with both moments in 8 bits, in blocks of `block_size`."""
+    """`Adam` with both moments in 8 bits.
+
+    It takes the arguments of `Adam`, and `block_size`. That is the number of values that share a scale, which is a
+    power of two up to 2048, and 256 by default.
+
+    Example:
+        >>> optimizer = partitioner.optim.Adam8bit(torch.nn.Linear(128, 128).parameters(), lr=1e-4)
+    """
 
     _CODED = True
 
 
 class AdamW8bit(AdamW):
-    """`AdamW` with both moments in 8 bits, in blocks of `block_size`."""
+    """`AdamW` with both moments in 8 bits.
+
+    It takes the arguments of `AdamW`, and `block_size`. That is the number of values that share a scale, which is a
+    power of two up to 2048, and 256 by default.
+
+    Example:
+        >>> optimizer = partitioner.optim.AdamW8bit(torch.nn.Linear(128, 128).parameters(), lr=1e-4)
+    """
 
     _CODED = True

@@ -41,6 +41,8 @@ class _Sealed:
 
 
 class Optimizer(torch.optim.Optimizer):
+    """The base of our optimizers, whose state may be coded and whose update is one op for each parameter."""
+
     _MOMENTS: ClassVar[tuple[str, ...]]
     _CODED: ClassVar[bool] = False
     _OWN: ClassVar[tuple[str, ...]] = ("master_weights", "block_size")  # a checkpoint does not change these

@@ -12,7 +12,21 @@ from partitioner.runtime.kernels.updates import SgdStep
 
 
 class SGD(Optimizer):
-    """`torch.optim.SGD`. With `master_weights`, 16-bit weights are updated through a float32 copy."""
+    """`torch.optim.SGD`, with one fused kernel for each parameter's update.
+
+    Args:
+        params: The parameters, or groups of them with options of their own.
+        lr: The learning rate.
+        momentum: The share of the last update that is carried on.
+        dampening: The share of the gradient that is left out of the momentum.
+        weight_decay: The weight of the L2 penalty.
+        nesterov: Use Nesterov's momentum.
+        options: `master_weights=True` updates 16-bit weights through a float32 copy. `foreach` and `fused` are
+            accepted, and change nothing.
+
+    Example:
+        >>> optimizer = partitioner.optim.SGD(torch.nn.Linear(128, 128).parameters(), lr=1e-4, momentum=0.9)
+    """
 
     _MOMENTS = ("momentum_buffer",)
 
@@ -43,6 +57,13 @@ class SGD(Optimizer):
 
 
 class SGD8bit(SGD):
-    """`SGD` with its momentum in 8 bits, in blocks of `block_size`."""
+    """`SGD` with its momentum in 8 bits.
+
+    It takes the arguments of `SGD`, and `block_size`. That is the number of values that share a scale, which is a
+    power of two up to 2048, and 256 by default.
+
+    Example:
+        >>> optimizer = partitioner.optim.SGD8bit(torch.nn.Linear(128, 128).parameters(), lr=1e-4, momentum=0.9)
+    """
 
     _CODED = True

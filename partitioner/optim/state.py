@@ -18,6 +18,8 @@ CODED = "_8bit"
 
 
 class Form(NamedTuple):
+    """How one parameter's optimizer state is stored."""
+
     block: int  # 0 for moments that are not coded
     dtype: torch.dtype  # of those, and of the master copy
     master: bool

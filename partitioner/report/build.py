@@ -106,6 +106,8 @@ def _nanoseconds(seconds: float) -> float:
 
 
 class _Walk:
+    """Follows each value through a call's schedules, and collects the report's rows."""
+
     def __init__(self, setting: Setting) -> None:
         self.setting, self.costs = setting, Costs(setting.hardware)
         self.nodes: list[Node] = []

@@ -41,6 +41,8 @@ PYTHON = len(ROWS) - 1
 
 
 class Summary(msgspec.Struct, frozen=True):
+    """A plan's headline figures, and the rows and notes that printing it shows."""
+
     peak_bytes: Count
     host_peak_bytes: Count
     disk_peak_bytes: Count
@@ -72,6 +74,8 @@ class Node(msgspec.Struct, array_like=True):
 
 
 class Edge(msgspec.Struct, array_like=True):
+    """A tensor's way from one node of the drawn graph to another."""
+
     tail: Count
     head: Count
     nbytes: Count
@@ -80,6 +84,8 @@ class Edge(msgspec.Struct, array_like=True):
 
 
 class Tensor(msgspec.Struct, array_like=True):
+    """One value, what the plan does with it, and why."""
+
     name: str  # in the generated code
     label: str
     kind: Annotated[int, msgspec.Meta(ge=0, lt=len(KINDS))]
@@ -92,6 +98,8 @@ class Tensor(msgspec.Struct, array_like=True):
 
 
 class Span(msgspec.Struct, array_like=True):
+    """A stretch of work in one row of the timeline."""
+
     row: Annotated[int, msgspec.Meta(ge=0, lt=len(ROWS))]
     start: Seconds
     end: Seconds
@@ -100,12 +108,16 @@ class Span(msgspec.Struct, array_like=True):
 
 
 class Stall(msgspec.Struct, array_like=True):
+    """A time during which the device waits, and what it waits for."""
+
     start: Seconds
     end: Seconds
     cause: str
 
 
 class Sync(msgspec.Struct, array_like=True):
+    """A moment at which the step's Python reads a value, and the line that does."""
+
     time: Seconds
     line: str
 
@@ -118,6 +130,8 @@ class Level(msgspec.Struct, array_like=True):
 
 
 class Report(msgspec.Struct, frozen=True):
+    """Everything that a plan's page, its exports and `explain` show."""
+
     format: str
     version: int
     summary: Summary
@@ -134,6 +148,8 @@ class Report(msgspec.Struct, frozen=True):
 
 
 class _Header(msgspec.Struct):
+    """The two fields that are read first, to tell whether a file is a plan that we can open."""
+
     format: str = ""
     version: int = 0
 

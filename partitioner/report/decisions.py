@@ -72,6 +72,8 @@ def describe(life: Life, costs: Costs, free_bytes: Callable[[int, int], int], sl
 
 
 class _Words:
+    """Writes the decision, the reason and the next best choice for one tensor."""
+
     def __init__(self, life: Life, costs: Costs, free_bytes: Callable[[int, int], int], slow: str) -> None:
         self.life, self.costs, self.slow = life, costs, slow
         self.size = format_bytes(life.value.nbytes)

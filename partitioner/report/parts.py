@@ -11,6 +11,8 @@ from partitioner.runtime.backends.streams import Stamp
 
 
 class SyncPoint(NamedTuple):
+    """A line of the user's that reads a value, and its place in a schedule."""
+
     line: str
     before_op: int | None = None  # None if it is what ends its schedule
 
@@ -38,6 +40,8 @@ class Part(NamedTuple):
 
 
 class Setting(NamedTuple):
+    """What a call's schedules were made for: its budget, its device and its layout."""
+
     budget: int
     device: str
     hardware: Hardware

@@ -17,6 +17,8 @@ from partitioner.trace.tensors.tensor import Managed
 
 
 class Exchange:
+    """Records a mixture's experts on the rows of the whole group, between the two ends of an all-to-all."""
+
     def __init__(self, keeper: Keeper, channel: Channel, everyone: Callable[[Any], list[Any]]) -> None:
         self._keeper, self.channel, self._everyone = keeper, channel, everyone
         self.owners: weakref.WeakKeyDictionary[Cell, int] = weakref.WeakKeyDictionary()  # of experts' weights
@@ -76,6 +78,8 @@ class _Out(torch.autograd.Function):
 
 
 class _Back(torch.autograd.Function):
+    """The way of the experts' results to the processes whose tokens they are."""
+
     @staticmethod
     def forward(ctx: Any, exchange: Exchange, table: Table, scale: float, *parts: torch.Tensor) -> Any:
         ctx.given = exchange, table, scale

@@ -22,6 +22,8 @@ _SERIALS = itertools.count()
 
 
 class Stream:
+    """The random numbers of a device's default generator, in the order in which eager would draw them."""
+
     def __init__(self, generator: torch.Generator) -> None:
         self.generator = generator
         self._last: Draw | None = None

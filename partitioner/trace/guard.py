@@ -90,6 +90,8 @@ class Guard:
 
 
 class _Deferred:
+    """Stands in for a signal's handler, and lets the guard choose when that runs."""
+
     def __init__(self, on_signal: Callable[..., None], handler: Any) -> None:
         self._on_signal, self.handler = on_signal, handler
 

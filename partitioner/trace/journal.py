@@ -18,6 +18,8 @@ Reverted = Mapping[Version, Version]  # each cancelled write's result, to what i
 
 
 class Journal:
+    """Ways to undo changes to Python's state, each with its time on the tape."""
+
     def __init__(self, tape: Tape) -> None:
         self._tape = tape
         self._entries: list[tuple[int, Callable[[Reverted], object]]] = []

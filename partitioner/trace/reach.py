@@ -42,6 +42,8 @@ _UNNAMED = frozenset(["forward", "__call__", "__getitem__", "__getattr__", "__it
 
 
 class Reach:
+    """A snapshot of the Python objects that some code can get at."""
+
     def __init__(self) -> None:
         self._whole = True
         self._seen: dict[int, Any] = {}

@@ -13,6 +13,8 @@ from partitioner.trace.tensors.storage import Cell, Version
 
 
 class CheckpointRegion:
+    """What one run of a checkpointed function has read, written and drawn."""
+
     def __init__(self, draws_repeat: bool, *roots: Any) -> None:
         """`draws_repeat` says whether the default generator is rewound for a second run."""
         self.repeatable, self._draws_repeat = True, draws_repeat

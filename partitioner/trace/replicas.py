@@ -29,6 +29,8 @@ def nodes_behind(roots: Iterable[Any]) -> Iterator[Any]:
 
 
 class Replicas:
+    """Marks gradients on the tape, and says when each is due to be averaged."""
+
     def __init__(self, keeper: Keeper) -> None:
         self._keeper = keeper
         self.passes = self.expected = 0  # backward passes since the last update, and before it

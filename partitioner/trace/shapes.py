@@ -25,6 +25,8 @@ _FAKE_LOG = logging.getLogger("torch._subclasses.fake_tensor")
 
 @dataclass(frozen=True, slots=True)
 class Result:
+    """A result of an op that has a storage of its own."""
+
     layout: TensorLayout
     value: Value
 
@@ -65,6 +67,8 @@ def meta_tensor(layout: TensorLayout) -> torch.Tensor:
 
 
 class Shapes:
+    """The signatures and the views' layouts that have been worked out for one device."""
+
     def __init__(self, native: torch.device) -> None:
         self._native = native
         self._mode = private.fake_mode()

@@ -65,6 +65,8 @@ def in_order(layout: TensorLayout, order: Order) -> TensorLayout:
 
 
 class Strides:
+    """What real kernels on small operands have shown of the order of their results."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._known: dict[Hashable, dict[int, Order]] = {}  # the results that a fake kernel gets wrong

@@ -39,8 +39,8 @@ def learn(hardware: Hardware, plans: Iterable[Plan]) -> Hardware:
     points: _Points = defaultdict(lambda: defaultdict(list))
     recording, recorded, issues = 0.0, 0, []
     for plan in plans:
-        previous = plan._setting.began
-        for part in plan._parts:
+        previous = plan.setting.began
+        for part in plan.parts:
             kernels = [(op, start, end) for op, start, end in _timed(part) if op is not None]
             if not kernels:
                 continue

@@ -21,6 +21,8 @@ SHOWN = 12
 
 
 class Ranked(NamedTuple):
+    """One layout with its estimated time and, if it was among the leaders, its plan."""
+
     layout: Layout
     accumulation: int  # micro-batches of each replica
     estimate: float  # seconds
@@ -42,6 +44,8 @@ def _divisors(number: int) -> list[int]:
 
 
 class Ranking:
+    """Estimates the layouts of one step, and plans the most promising."""
+
     def __init__(self, trials: Trials, micro_batch: int, options: Mapping[str, Any], report: Callable[[str], None]):
         self.trials, self.micro_batch, self.options, self.report = trials, micro_batch, options, report
         report("Recording a step")

@@ -20,6 +20,8 @@ BAR_WIDTH = 36
 
 @dataclass(frozen=True)
 class Candidate:
+    """One setting that `tune` has considered, with its modelled time and any measured one."""
+
     micro_batch: int
     accumulation: int
     options: dict[str, Any]  # for `compile`
@@ -30,6 +32,8 @@ class Candidate:
 
 
 class Point(NamedTuple):
+    """The best plan's peak and modelled time under one budget."""
+
     budget: int
     peak_bytes: int
     seconds: float
@@ -42,6 +46,17 @@ def check_ending(path: Path) -> str:
 
 
 class Tuning:
+    """What `tune` returns. Printing it shows the ranking, time against memory, and code to paste.
+
+    Attributes:
+        micro_batch: The samples in a micro-batch of the best setting.
+        accumulation: Its number of micro-batches.
+        options: Its options for `compile`, which allow only the lossy options that paid.
+        candidates: Every setting, best first. Each has those three, and `seconds`, `measured_seconds`, `peak_bytes` and
+            `lossy`.
+        curve: The best setting's `(budget, peak_bytes, seconds)`, from a quarter of the budget up to where all fits.
+    """
+
     def __init__(
         self, candidates: list[Candidate], curve: list[Point], budget: int, hardware: Hardware, notes: list[str]
     ) -> None:
@@ -52,13 +67,17 @@ class Tuning:
 
     @property
     def code(self) -> str:
-        """The best setting, to paste."""
+        """The best setting, as Python to paste."""
         options = ", ".join(f"{name}={text}" for name, value in self.options.items() if (text := _literal(value)))
         sizes = f"MICRO_BATCH, ACCUMULATION = {self.micro_batch}, {self.accumulation}"
         return f"{sizes}\nstep = partitioner.compile(step, {options})"
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """The curve as a picture, or as `.toml` the hardware profile with what the timed steps taught it."""
+        """Write the curve as a picture, or the hardware profile with the times that were measured.
+
+        Args:
+            path: A file whose name ends in `.svg`, `.png` or `.pdf` for the curve, or in `.toml` for the profile.
+        """
         path = Path(path).expanduser()
         if (ending := check_ending(path)) == ".toml":
             return profiles.save(self._hardware, path)

@@ -16,8 +16,8 @@ from partitioner import profiles
 from partitioner.driver.plans.account import Account
 from partitioner.driver.weights import placing
 from partitioner.options import options_of, parse_options
+from partitioner.passes.constants import MIN_LOSSY_GAIN
 from partitioner.passes.cost.hardware import Hardware
-from partitioner.passes.ir.policy import MIN_GAIN
 from partitioner.passes.schedule.residency import NEVER
 from partitioner.runtime import private
 from partitioner.runtime.errors import BudgetError, format_bytes
@@ -38,11 +38,27 @@ CURVE_POINTS, CURVE_DEPTH = 7, 4  # it starts at this fraction of the budget
 
 
 def tune(fn: Callable[..., Any], make_args: Callable[[int], Any], *, total_batch: int, **options: Any) -> Tuning:
-    """Find the fastest micro-batch size, and lossy options among those allowed, for `total_batch` samples a step.
+    """Find the fastest micro-batch size, and the lossy options that pay among those allowed.
 
-    `make_args(micro_batch)` gives `fn`'s arguments. `fn` is an ordinary step for one micro-batch, or a step that
-    itself loops over all of them. The options are `compile`'s. If the device is here, the leading settings are
-    timed on it; tensors, generators, optimizers and schedulers are then put back as they were.
+    If the device is here, the leading settings are timed on it. Tensors, generators, optimizers and schedulers are then
+    put back as they were.
+
+    Args:
+        fn: An ordinary step for one micro-batch, or a step that itself loops over all of them.
+        make_args: A function from the size of a micro-batch to the arguments of `fn`.
+        total_batch: The number of samples in a step.
+        options: The options of `compile`.
+
+    Returns:
+        A `Tuning`.
+
+    Example:
+        >>> model, x = torch.nn.Linear(64, 64), torch.randn(4, 64)
+        >>> def step(x):
+        ...     model(x).sum().backward()
+        >>> result = partitioner.tune(step, lambda n: (x[:n],), total_batch=4, hardware="t4")
+        >>> result.micro_batch * result.accumulation
+        4
     """
     if isinstance(fn, CompiledStep):
         fn = fn._function
@@ -87,6 +103,8 @@ def micro_batches(total: int) -> list[int]:
 
 
 class Search:
+    """Plans settings of one step, and times the best of them where the device is here."""
+
     def __init__(
         self, trials: Trials, total: int, options: Mapping[str, Any], report: Callable[[str], None] = lambda _: None
     ) -> None:
@@ -215,6 +233,6 @@ def _ranked(candidates: Iterable[Candidate]) -> list[Candidate]:
 
     def rank(candidate: Candidate) -> tuple[bool, float]:
         seconds = candidate.measured_seconds or candidate.seconds
-        return candidate.measured_seconds is None, seconds * (1 + MIN_GAIN) ** len(_key(candidate)[1])
+        return candidate.measured_seconds is None, seconds * (1 + MIN_LOSSY_GAIN) ** len(_key(candidate)[1])
 
     return sorted(candidates, key=rank)

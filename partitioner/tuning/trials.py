@@ -22,11 +22,15 @@ TIMED_CALL_SECONDS = 5.0  # a longer step is timed with fewer micro-batches, and
 
 
 class Timing(NamedTuple):
+    """The measured time of a setting, and a plan that has the times of its ops."""
+
     seconds: float
     measured: Plan
 
 
 class Trials:
+    """The user's step and batches, ready to be planned or timed at any micro-batch size and accumulation."""
+
     def __init__(self, step: Callable[..., Any], make_args: Callable[[int], Any], absent: bool = False) -> None:
         self.step, self.make_args, self.absent = step, make_args, absent
         self.backwards = 1  # in one micro-batch. None are added to a step that has 0, since it loops itself.

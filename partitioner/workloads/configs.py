@@ -19,7 +19,9 @@ _SIZES = re.compile(r"(hidden|intermediate|vocab|patch)_size|(head|ffn)_dim|d_(m
 _DEPTHS = re.compile(r"n_layer|(num_hidden|num|encoder|decoder|num_decoder)_layers")
 
 
-def _decoder(kind: str, layers: int, width: int, heads: int, groups: int, ffn: int, words: int, tied: bool) -> Any:
+def decoder_config(
+    kind: str, layers: int, width: int, heads: int, groups: int, ffn: int, words: int, tied: bool
+) -> Any:
     return {
         "model_type": kind,
         "num_hidden_layers": layers,
@@ -34,14 +36,14 @@ def _decoder(kind: str, layers: int, width: int, heads: int, groups: int, ffn: i
 
 
 SHAPES = {
-    "llama-3.2-3b": _decoder("llama", 28, 3072, 24, 8, 8192, 128_256, True),
-    "llama-3.1-8b": _decoder("llama", 32, 4096, 32, 8, 14336, 128_256, False),
-    "llama-3.1-70b": _decoder("llama", 80, 8192, 64, 8, 28672, 128_256, False),
-    "qwen2.5-0.5b": _decoder("qwen2", 24, 896, 14, 2, 4864, 151_936, True),
-    "qwen2.5-1.5b": _decoder("qwen2", 28, 1536, 12, 2, 8960, 151_936, True),
-    "qwen2.5-3b": _decoder("qwen2", 36, 2048, 16, 2, 11008, 151_936, True),
-    "qwen2.5-7b": _decoder("qwen2", 28, 3584, 28, 4, 18944, 152_064, False),
-    "qwen2.5-14b": _decoder("qwen2", 48, 5120, 40, 8, 13824, 152_064, False),
+    "llama-3.2-3b": decoder_config("llama", 28, 3072, 24, 8, 8192, 128_256, True),
+    "llama-3.1-8b": decoder_config("llama", 32, 4096, 32, 8, 14336, 128_256, False),
+    "llama-3.1-70b": decoder_config("llama", 80, 8192, 64, 8, 28672, 128_256, False),
+    "qwen2.5-0.5b": decoder_config("qwen2", 24, 896, 14, 2, 4864, 151_936, True),
+    "qwen2.5-1.5b": decoder_config("qwen2", 28, 1536, 12, 2, 8960, 151_936, True),
+    "qwen2.5-3b": decoder_config("qwen2", 36, 2048, 16, 2, 11008, 151_936, True),
+    "qwen2.5-7b": decoder_config("qwen2", 28, 3584, 28, 4, 18944, 152_064, False),
+    "qwen2.5-14b": decoder_config("qwen2", 48, 5120, 40, 8, 13824, 152_064, False),
 }
 
 

@@ -25,6 +25,8 @@ _RETURNS = "It must return a model, a (model, inputs) pair, or a (step, argument
 
 @dataclass(frozen=True)
 class Subject:
+    """What the command was asked to plan, and a way to make a batch of any size for it."""
+
     target: Any  # a model, or the user's own step
     batch: Callable[[int], Batch]
     tokens: int  # in one sample; 1 for a model that takes none

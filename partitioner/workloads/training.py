@@ -40,6 +40,8 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Workload:
+    """A whole training step and its batches."""
+
     step: Callable[..., Any]  # one micro-batch, and the update
     make_args: Callable[[int], tuple[Any, ...]]
     tokens: int  # in one sample

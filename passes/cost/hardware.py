@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from partitioner.passes.constants import MATMUL_EFFICIENCY, MEMORY_EFFICIENCY
+
 _LINK = {3: 12e9, 4: 25e9, 5: 50e9}  # what x16 PCIe reaches each way, by generation
-MATMUL_EFFICIENCY = 0.75  # good matmuls reach 80-87% of peak, and a model's are not all good
-MEMORY_EFFICIENCY = 0.8  # a plain copy reaches about 90% of peak, and reductions and strided kernels less
 _ECC = 15 / 16  # what error correction leaves of a server card's GDDR
 
 Curve = tuple[tuple[float, float], ...]  # (roofline seconds, measured seconds), by rising roofline
@@ -29,6 +29,8 @@ USUAL_LINKS = Links()
 
 @dataclass(frozen=True)
 class Hardware:
+    """The rates and latencies of a device and its host, in bytes, FLOPs and seconds."""
+
     name: str
     flops16: float
     flops32: float

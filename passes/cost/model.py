@@ -12,6 +12,7 @@ from typing import Any
 
 from torch.utils import flop_counter
 
+from partitioner.passes.constants import ATTENTION_EFFICIENCY, DISK_INTERFERENCE
 from partitioner.passes.cost.hardware import Curve, Hardware, Links
 from partitioner.passes.ir.graph import Op, refs_in
 from partitioner.passes.ir.op_table import Flops, Traffic
@@ -23,10 +24,6 @@ from partitioner.runtime.spec.mesh import Channel
 
 # Where an update cannot take one pass it takes eager's: so many kernels, over so many parameter-sized arrays.
 _EAGER_UPDATES: dict[Any, tuple[int, int]] = {adam: (8, 21), sgd: (3, 8)}
-# Of a matmul's rate. FlashAttention-2 reports 50-73% of an A100's peak, where matmuls reach 80-90%.
-ATTENTION_EFFICIENCY = 0.75
-# Where the device is the CPU, its cores also drive the disk: kernels lose this share of a transfer's time.
-DISK_INTERFERENCE = 0.3
 
 
 def _matmul(op: Op) -> float:

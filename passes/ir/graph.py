@@ -25,12 +25,16 @@ _FUSIBLE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64, 
 
 
 class Phase(enum.IntEnum):
+    """The part of a training step that an op belongs to."""
+
     FORWARD = 0
     BACKWARD = 1
     UPDATE = 2
 
 
 class Ref(NamedTuple):
+    """An operand or a result: a value's name, and how the op views its bytes."""
+
     value: int
     layout: TensorLayout
 
@@ -56,6 +60,8 @@ def value_name(name: int) -> str:
 
 @dataclass(frozen=True, slots=True)
 class Value:
+    """One version of one storage."""
+
     nbytes: int
     dtype: torch.dtype
     label: str = ""
@@ -94,6 +100,8 @@ def map_refs(function: Callable[[Ref], Any], item: Any) -> Any:
 
 @dataclass(frozen=True, eq=False)
 class Op:
+    """One call of a kernel, with the values that it reads, makes and overwrites."""
+
     index: int  # its place on the tape of its micro-batch; -1 for an op that a pass added
     target: Any
     args: tuple[Any, ...]
@@ -200,6 +208,8 @@ class Op:
 
 @dataclass(frozen=True, eq=False)
 class Graph:
+    """Ops in an order in which they can run, their values by name, and which of those outlast them."""
+
     values: Mapping[int, Value]
     ops: tuple[Op, ...]
     live: frozenset[int]  # someone can still reach these afterwards

@@ -23,6 +23,8 @@ _NUMERIC = ("Tensor", "number", "float", "Optional[number]", "Optional[float]", 
 
 @dataclass(frozen=True, slots=True)
 class Facts(Traits):
+    """An op's row in the table, with what its schema and its tags add."""
+
     name: str = ""
     target: Any = None
     returned: tuple[str | None, ...] = ()  # for each result, the written argument that it is

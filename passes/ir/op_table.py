@@ -44,6 +44,8 @@ Order = enum.Enum("Order", "RECORDED ANY SAME")
 
 @dataclass(frozen=True, slots=True)
 class Traits:
+    """One row of the table. Each default is the safe answer for an op that we know nothing of."""
+
     flops: Flops | Formula = Flops.PYTORCH
     traffic: Traffic = Traffic.ALL
     scratch: Scratch | Formula = Scratch.UNKNOWN

@@ -9,8 +9,6 @@ from typing import NamedTuple
 
 import torch
 
-MIN_GAIN = 0.02  # of a step's modelled time, for a lossy option to be worth its error
-
 
 class Leave(enum.Enum):
     """How a value stops taking device memory while nothing needs it."""
@@ -43,6 +41,8 @@ LINEAR = Policy()
 
 
 class Place(NamedTuple):
+    """The tiers that hold a copy of a value."""
+
     device: bool
     host: bool
     copy: torch.dtype | None = None  # the host also has the value in this dtype

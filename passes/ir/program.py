@@ -13,6 +13,8 @@ from partitioner.passes.ir.op_info import CAST
 
 
 class Step(NamedTuple):
+    """One run of an op, on the device or on the host."""
+
     op: Op
     host: bool = False
     again: bool = False  # a recomputation
@@ -28,6 +30,8 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Program:
+    """Steps in the order in which they run, recomputations included, before any transfer is planned."""
+
     values: Mapping[int, Value]
     steps: tuple[Step, ...]
     live: frozenset[int]  # what must exist at the end, the inputs of recipes included

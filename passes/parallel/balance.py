@@ -8,14 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from partitioner.passes.constants import STAGE_SLACK
 from partitioner.passes.cost.model import Costs
 from partitioner.passes.ir.graph import Graph, Op, Phase
 from partitioner.passes.ir.op_info import CAST
 
-SLACK = 1.05  # a narrower cut may make the slowest stage this much slower
-
 
 class Balance(NamedTuple):
+    """A cut of a model into a pipeline's stages."""
+
     masks: dict[int, int]  # the stages that use each weight, as bits
     shares: list[float]  # of the time. With too few weights, the last stages get none and are left out.
     widest_bytes: int  # between two stages
@@ -38,7 +39,7 @@ def choose_stages(graph: Graph, count: int, weights: Collection[int], costs: Cos
     slowest = seconds[0]
     for _ in range(count - 1):
         slowest = np.maximum(slowest[:, None], seconds).min(0)
-    price = np.where(seconds <= slowest[-1] * SLACK, crossing[edges][None, :] + seconds**2, np.inf)
+    price = np.where(seconds <= slowest[-1] * STAGE_SLACK, crossing[edges][None, :] + seconds**2, np.inf)
     total, choices = price[0], []
     for _ in range(count - 1):
         options = total[:, None] + price

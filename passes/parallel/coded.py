@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from partitioner.passes.ir.graph import Graph, Op, Ref
-from partitioner.passes.parallel.rewriting import Home, LocalGraph, Values, beside, with_refs
+from partitioner.passes.parallel.rewriting import Home, LocalGraph, ValueTable, beside, with_refs
 from partitioner.passes.parallel.states import covers
 from partitioner.runtime.kernels.coded import STATE_BLOCK, Coding
 from partitioner.runtime.kernels.packing import decode
@@ -16,7 +16,7 @@ from partitioner.runtime.spec.arguments import ShapeOf
 
 def use_codes(graph: Graph, given: Mapping[int, Coding]) -> LocalGraph:
     """An update takes the codes as they are. Anything else gives the value its full precision back."""
-    values, codings = Values(graph), dict(given)
+    values, codings = ValueTable(graph), dict(given)
     values.values |= {name: graph.values[name].coded(coding) for name, coding in given.items()}
     decoded: dict[int, int] = {}
     ops = []

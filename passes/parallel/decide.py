@@ -22,6 +22,8 @@ _PRICE_OF_STATE = 8  # bytes a parameter, as Adam's
 
 
 class Wishes(NamedTuple):
+    """What a placement must allow for: the weights that train, the lossy options, the room and the experts."""
+
     trained: Collection[int]
     may_code: Collection[int]  # their optimizer state
     must_code: Collection[int]
@@ -49,7 +51,7 @@ def decide(
     for stage in range(mesh.pipeline):
         own = {n: p for n, p in placements.items() if p.stages is None or p.stages.mask >> stage & 1}
         room = wishes.room - saved * (mesh.pipeline - stage)
-        placements |= _with_levels(graph.values, own, mesh, wishes._replace(room=room))
+        placements |= with_levels(graph.values, own, mesh, wishes._replace(room=room))
     return placements
 
 
@@ -74,7 +76,7 @@ def state_bytes(weight: Value, coded: bool = False) -> int:
     return weight.nbytes // weight.dtype.itemsize * (master + _PRICE_OF_STATE // (4 if coded else 1))
 
 
-def _with_levels(
+def with_levels(
     values: Mapping[int, Value], placements: dict[int, WeightPlacement], mesh: Mesh, wishes: Wishes
 ) -> dict[int, WeightPlacement]:
     """Sharded state costs no traffic, so all have it. Beyond that, the largest go first until the rest fits."""

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from partitioner.passes.constants import RECOMPUTABLE
 from partitioner.passes.cost.model import Costs, link_speed, network_seconds
 from partitioner.passes.ir.graph import Graph, Phase
 from partitioner.passes.parallel.balance import choose_stages
@@ -17,16 +18,19 @@ from partitioner.passes.parallel.weight_splits import choose_splits
 from partitioner.runtime.kernels.collectives import STARTS
 from partitioner.runtime.spec.mesh import Mesh
 
-RECOMPUTABLE = 0.9  # of what forward saves. The rest is each block's input.
 CPU_PASSES = 3.5  # the CPU's update moves this many times the bytes of the state
 
 
 class Estimate(NamedTuple):
+    """The estimated time of a step under one layout."""
+
     seconds: float
     stage: int  # the slowest
 
 
 class _Stage(NamedTuple):
+    """What one stage of a pipeline computes and holds."""
+
     share: float  # of the compute
     weights: int  # bytes
     gradients: int

@@ -18,6 +18,8 @@ from partitioner.runtime.spec.mesh import Channel
 
 
 class ExpertPass(Rewriter):
+    """Keeps the ops of this process's experts, and turns each end of an exchange into an all-to-all."""
+
     def __init__(self, graph: Graph, channel: Channel, given: Mapping[int, State]) -> None:
         super().__init__(graph, channel, given)
         for name, state in given.items():

@@ -6,13 +6,13 @@ from dataclasses import replace
 
 from partitioner.passes.ir.graph import Graph, Op, Ref
 from partitioner.passes.ir.op_info import aten
-from partitioner.passes.parallel.rewriting import Values, beside, checks_one_gradient, with_refs, zeros_beside
+from partitioner.passes.parallel.rewriting import ValueTable, beside, checks_one_gradient, with_refs, zeros_beside
 from partitioner.passes.parallel.states import row
 from partitioner.runtime.spec.tensor_layout import TensorLayout
 
 
 def own_flags(graph: Graph) -> Graph:
-    values, ops = Values(graph), list[Op]()
+    values, ops = ValueTable(graph), list[Op]()
     chains: dict[int, tuple[Ref, list[Ref]]] = {}  # by the shared flag's latest version: its first, and the new flags
     for op in graph.ops:
         if not checks_one_gradient(op):

@@ -12,7 +12,7 @@ from partitioner.passes.parallel.experts import ExpertPass
 from partitioner.passes.parallel.flags import own_flags
 from partitioner.passes.parallel.prefetch import overlap
 from partitioner.passes.parallel.replicas import ReplicaPass
-from partitioner.passes.parallel.rewriting import LocalGraph, Values, beside
+from partitioner.passes.parallel.rewriting import LocalGraph, ValueTable, beside
 from partitioner.passes.parallel.stages import StagePass
 from partitioner.passes.parallel.states import SHARDS_WEIGHT, Bounds, Owned, Spread, State, WeightPlacement
 from partitioner.passes.parallel.tensor import TensorPass, own_elements
@@ -23,6 +23,8 @@ from partitioner.runtime.spec.tensor_layout import TensorLayout
 
 
 class Local(NamedTuple):
+    """This process's part of a graph, after the passes of every axis."""
+
     values: Mapping[int, Value]
     ops: tuple[Op, ...]  # in the order in which this process runs them
     homes: Mapping[int, tuple[int | None, Spread]]  # of each live value: this process's part, and where the rest is
@@ -79,7 +81,7 @@ def localize(
         graph = follow("coding", use_codes(graph, states("coding")))
     codings = to_code(graph, coding)
     wanted = {name: codings[local] for name, (local, spread) in homes.items() if local in codings and not spread.coding}
-    values, ops = Values(graph), list(overlap(graph).ops)
+    values, ops = ValueTable(graph), list(overlap(graph).ops)
     for name, (local, spread) in homes.items():
         if (
             spread == Spread()

@@ -6,12 +6,11 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from partitioner.passes.constants import COLLECTIVES_IN_FLIGHT
 from partitioner.passes.ir.graph import Graph, Op, Phase
 from partitioner.passes.ir.op_info import CAST
 from partitioner.passes.parallel.states import deliver
 from partitioner.runtime.kernels.collectives import all_gather, arrive
-
-IN_FLIGHT = 3  # collectives at a time, each of which pins its memory
 
 
 def overlap(graph: Graph) -> Graph:
@@ -50,7 +49,7 @@ def _wait_late(ops: Sequence[Op]) -> Iterator[Op]:
         due = [w for w in waits if not (set(w.makes).isdisjoint(op.reads) and written.isdisjoint(w.reads))]
         if op.target is deliver:
             due = waits
-        elif op.facts.collective and not due and len(waits) >= IN_FLIGHT:
+        elif op.facts.collective and not due and len(waits) >= COLLECTIVES_IN_FLIGHT:
             due = waits[:1]
         waits = [wait for wait in waits if wait not in due]
         yield from (replace(wait, phase=op.phase) for wait in due)

@@ -13,6 +13,7 @@ from dataclasses import replace
 
 import torch
 
+from partitioner.passes.constants import ALONE_SHARE
 from partitioner.passes.ir.graph import Graph, Op, Phase, Ref, Value
 from partitioner.passes.ir.op_info import ACCUMULATE, CAST, aten
 from partitioner.passes.parallel.rewriting import CONTIGUOUS, Home, Rewriter, checks_one_gradient, norm_order
@@ -29,10 +30,10 @@ from partitioner.runtime.kernels.coded import block_of
 from partitioner.runtime.kernels.collectives import MEAN, SUM, Partial, all_gather, mark, mark_expert, reduce_scatter
 from partitioner.runtime.spec.mesh import Channel
 
-ALONE_SHARE = 8  # a gradient of this fraction of a bucket is not worth copying into one
-
 
 class ReplicaPass(Rewriter):
+    """Averages or scatters the gradients over one axis, and makes each update follow its shard."""
+
     def __init__(
         self,
         graph: Graph,

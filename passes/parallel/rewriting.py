@@ -22,11 +22,15 @@ CONTIGUOUS = {"memory_format": torch.contiguous_format}
 
 
 class Home(NamedTuple):
+    """Where a value of the whole graph is after a pass."""
+
     name: int | None  # of this process's part; None if it has none
     state: State
 
 
 class LocalGraph(NamedTuple):
+    """This process's part of a graph, after the pass of one axis."""
+
     graph: Graph
     homes: Mapping[int, Home]  # of each live value of the graph that was given
 
@@ -68,7 +72,7 @@ def norm_order(op: Op) -> float | None:
     return order if whole and len(op.refs) == 1 and type(order) in (int, float) and order else None
 
 
-class Values:
+class ValueTable:
     """The values of a graph that is being written."""
 
     def __init__(self, graph: Graph) -> None:
@@ -106,7 +110,7 @@ class Values:
         yield with_refs(op, (Ref(names[ref.value], ref.layout) for ref in op.refs), outputs=outputs, writes=writes)
 
 
-class Rewriter(Values):
+class Rewriter(ValueTable):
     """A subclass says how to `divide` an op, and how to take and to join the pieces of a value."""
 
     def __init__(self, graph: Graph, channel: Channel, given: Mapping[int, State]) -> None:

@@ -25,6 +25,8 @@ Labels = Sequence[Hashable]  # one for each dimension. Equal labels are split to
 
 
 class Sharding(NamedTuple):
+    """A split of a tensor along one dimension."""
+
     dim: int
     block: int  # so many indices go to each process in turn
 
@@ -33,6 +35,8 @@ class Sharding(NamedTuple):
 
 
 class Division(NamedTuple):
+    """How each operand and result of an op is split. None stands for a whole one."""
+
     operands: list[Sharding | None]
     outputs: list[Sharding | Partial | None]
 

@@ -17,7 +17,7 @@ from dataclasses import dataclass, field, replace
 
 from partitioner.passes.ir.graph import Graph, Op, Phase, Ref
 from partitioner.passes.ir.op_info import ACCUMULATE, CAST, aten
-from partitioner.passes.parallel.rewriting import Home, LocalGraph, Values, beside, with_refs
+from partitioner.passes.parallel.rewriting import Home, LocalGraph, ValueTable, beside, with_refs
 from partitioner.passes.parallel.states import Stages, covers, deliver
 from partitioner.runtime.kernels.collectives import mark, receive, send
 from partitioner.runtime.spec.mesh import Mesh
@@ -32,6 +32,8 @@ def add_terms() -> None:
 
 @dataclass(eq=False)
 class _Step:
+    """An op, the stages that could and do run it, and the values that are sent for it."""
+
     op: Op
     possible: int  # stages, as bits
     on_terms: bool = False
@@ -43,7 +45,9 @@ def _stages(mask: int) -> list[int]:
     return [stage for stage in range(mask.bit_length()) if mask >> stage & 1]
 
 
-class StagePass(Values):
+class StagePass(ValueTable):
+    """Keeps this stage's ops, and adds the sends and receives between stages."""
+
     def __init__(self, graph: Graph, mesh: Mesh, given: Mapping[int, Stages | None], modules: Mapping[str, int]):
         """`modules` has the stages of the weights inside each module."""
         super().__init__(graph)

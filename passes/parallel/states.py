@@ -33,6 +33,8 @@ class Unreduced(NamedTuple):
 
 
 class Stages(NamedTuple):
+    """The stages of a pipeline that have a value."""
+
     mask: int  # a bit for each stage that has it
     terms: bool = False  # each of those has one term of a sum
 

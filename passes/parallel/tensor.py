@@ -1,4 +1,4 @@
-"""The tensor axis: each op runs on this process's piece of its operands wherever `cuts` knows how."""
+"""The tensor axis: each op runs on this process's piece of its operands wherever `sharding_rules.py` knows how."""
 
 from __future__ import annotations
 
@@ -25,6 +25,8 @@ def own_elements(value: Value, chunk: int, count: int, position: int) -> TensorL
 
 
 class TensorPass(Rewriter):
+    """Follows each split through the ops, and joins or sums it where it cannot go on."""
+
     def piece_of(self, value: Value, state: State) -> Value:
         return replace(value, nbytes=value.nbytes // self.channel.size) if type(state) is int else value
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import heapq
 from collections.abc import Collection, Mapping
 
+from partitioner.passes.constants import MAX_NARROWING
 from partitioner.passes.ir.graph import Graph, Op, Phase, Ref
 from partitioner.passes.ir.op_info import CAST, LOOKUP
 from partitioner.passes.ir.op_table import Shards, Tiles
@@ -19,10 +20,11 @@ from partitioner.runtime.kernels.collectives import Partial
 
 MAX_TURNS = 16  # projections fused in one weight
 MIN_ROWS = 8  # of a table, for each process
-MAX_NARROWING = 16  # a matmul with fewer outputs to its inputs, as LoRA's first, saves less than its sum costs
 
 
 class _Blocked(Exception):
+    """A split has reached an op that cannot take it."""
+
     def __init__(self, reason: str, position: int) -> None:
         self.reason, self.position = reason, position
 

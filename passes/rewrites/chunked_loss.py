@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from partitioner.passes.constants import MIN_LOGITS_BYTES
 from partitioner.passes.ir.graph import Graph, Op, Phase, Ref, map_refs
 from partitioner.passes.ir.op_info import NLL, aten
 from partitioner.passes.ir.op_table import Tiles
@@ -24,7 +25,6 @@ from partitioner.passes.tiling.stretches import CHUNK_COUNTS, Chunks, Pick, in_c
 from partitioner.runtime.kernels.pieces import label_weight, reduce_loss
 from partitioner.runtime.spec.tensor_layout import TensorLayout, rounded
 
-MIN_LOGITS_BYTES = 1 << 20
 _SEEDS = (aten._log_softmax.default, aten._log_softmax_backward_data.default)
 _NONE, _MEAN = 0, 1  # reductions
 
@@ -72,6 +72,8 @@ def _rows_viewed(layout: TensorLayout, matrix: TensorLayout) -> np.ndarray | Non
 
 
 class _Region:
+    """The wide values around one `log_softmax`, and the ops that make and read them."""
+
     def __init__(self, graph: Graph, seed: Op) -> None:
         self.graph, self.builder = graph, Builder(dict(graph.values))
         assert seed.outputs[0] is not None

@@ -5,13 +5,11 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import replace
 
+from partitioner.passes.constants import MAX_PUT_OFF_OPS, MIN_SAVED_BYTES
 from partitioner.passes.ir.graph import Graph, Op, Phase, Ref
 from partitioner.passes.ir.op_info import ACCUMULATE, LOOKUP_BACKWARD, aten
 from partitioner.runtime.kernels.pieces import add_to_rows
 from partitioner.runtime.kernels.raw import raw_kernel
-
-MIN_SAVED_BYTES = 1 << 20
-NEARBY_OPS = 8  # a product is put off until its sum only by this much, since its operands must wait with it
 
 
 def accumulate_in_place(graph: Graph) -> Graph:
@@ -67,7 +65,7 @@ def _fused(graph: Graph, maker: Op, add: Op, in_place: Op) -> Op | None:
         return None
     made, where = maker.outputs[0].layout, graph.position[add]
     alone = _ends_at(graph, addend.value, add) and len(graph.readers[addend.value]) == 1
-    if not alone or where - graph.position[maker] > NEARBY_OPS:
+    if not alone or where - graph.position[maker] > MAX_PUT_OFF_OPS:
         return None
     if total.layout[:2] != addend.layout[:2] or total.layout.conj or total.layout.neg:
         return None

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from partitioner.passes.constants import HEADROOM_SHARE
 from partitioner.passes.cost.model import Costs
 from partitioner.passes.ir.graph import Graph
 from partitioner.passes.ir.policy import LINEAR, Places, Policy
@@ -22,11 +23,11 @@ from partitioner.passes.schedule.tiers import assign_tiers
 from partitioner.passes.tiling.apply import split
 from partitioner.runtime.spec.sizes import pooled_bytes
 
-HEADROOM_SHARE = 8  # the linear-time planner leaves up to this fraction of the room free for transfers
-
 
 @dataclass(frozen=True, eq=False)
 class Schedule:
+    """A program with its transfers and events, as instructions."""
+
     program: Program
     places: Places  # at the start
     instructions: tuple[Instruction, ...]

@@ -29,6 +29,8 @@ _HEADER = '''def run(rt, slots, k, draws):
 
 @dataclass(frozen=True)
 class Code:
+    """A schedule as Python, the objects that this names, and the values whose slots it is given."""
+
     source: str
     constants: Mapping[str, Any]  # the globals that `source` needs
     slots: tuple[int, ...]  # the values that `run` takes, in order
@@ -51,6 +53,8 @@ def _comment(text: object) -> str:
 
 
 class _Writer:
+    """Writes the lines of one schedule."""
+
     def __init__(self, schedule: Schedule) -> None:
         self.values = schedule.program.values
         self.lines: list[str] = []

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from partitioner.passes.constants import FUSED_ROOM_SHARE, MAX_FUSE_WAIT, MAX_FUSED_OPS, MIN_FUSED_BYTES
 from partitioner.passes.ir.graph import Input, Op, Ref, Value
 from partitioner.passes.ir.program import Program, Step
 from partitioner.passes.tiling.apply import FRAMES
@@ -22,16 +23,14 @@ from partitioner.runtime.kernels.updates import hand_over
 from partitioner.runtime.spec.regions import Made, Number, Region, RegionNode, RegionOperand
 from partitioner.runtime.spec.tensor_layout import TensorLayout, rounded
 
-MAX_OPS = 48
-MAX_WAIT = 8  # other steps that may go ahead of a region, in the hope that it grows
-MIN_BYTES = 64 << 10  # a region whose values are all smaller is not worth compiling
-ROOM_SHARE = 2  # a region's operands and results take at most this fraction of the room
 ALIGNMENT = 16  # elements. Kernels depend on no more of an operand's offset than this.
 SMALL_SHARE, SMALL_SCRATCH_BYTES = 32, 16 << 10  # of the largest result, and more: for reductions' partial sums
 
 
 @dataclass(eq=False)
 class _FusedGroup:
+    """Steps that are being gathered into one region."""
+
     members: list[int]  # positions among the steps
     reads: set[int] = field(default_factory=set)
     makes: set[int] = field(default_factory=set)
@@ -43,6 +42,8 @@ def fuse(program: Program, room: int) -> Program:
 
 
 class _Fuser:
+    """Walks a program, and gathers neighbouring steps that can share a kernel."""
+
     def __init__(self, program: Program, room: int) -> None:
         self.program, self.room, self.steps = program, room, program.steps
         self.builder = Builder(dict(program.values))
@@ -73,7 +74,7 @@ class _Fuser:
                 group.waited += 1
                 depends = not (group.makes.isdisjoint(op.reads) and changed.isdisjoint(group.reads | group.makes))
                 in_place = self.steps[group.members[-1]].op.writes  # alone it takes no memory; fused it takes a copy
-                if depends or framed or in_place or group.waited > MAX_WAIT:
+                if depends or framed or in_place or group.waited > MAX_FUSE_WAIT:
                     self._close(group)
             self.out.append(step._replace(op=_in_one_pass(op)) if op.facts.update and not step.host else step)
         for group in list(self.open):
@@ -94,7 +95,7 @@ class _Fuser:
         op = self.steps[i].op
         for group in [g for g in self.open if not (g.reads | g.makes).isdisjoint(op.makes)]:
             self._close(group)
-        large = {name for name in op.reads if self._size(name) >= MIN_BYTES or op.writes}
+        large = {name for name in op.reads if self._size(name) >= MIN_FUSED_BYTES or op.writes}
         related = [g for g in self.open if not (g.makes.isdisjoint(op.reads) and g.reads.isdisjoint(large))]
         joined = _FusedGroup(sorted([i, *(m for group in related for m in group.members)]))
         if related and not self._may_join(joined.members):
@@ -108,10 +109,10 @@ class _Fuser:
 
     def _may_join(self, members: list[int]) -> bool:
         ops = [self.steps[i].op for i in members]
-        if len(ops) > MAX_OPS or any(op.flags != ops[0].flags for op in ops):
+        if len(ops) > MAX_FUSED_OPS or any(op.flags != ops[0].flags for op in ops):
             return False
         given = {name for op in ops for name in op.reads}.difference(name for op in ops for name in op.makes)
-        return sum(map(self._size, [*given, *self._outputs(members)])) <= self.room // ROOM_SHARE
+        return sum(map(self._size, [*given, *self._outputs(members)])) <= self.room // FUSED_ROOM_SHARE
 
     def _size(self, name: int) -> int:
         return self.builder.values[name].size
@@ -124,7 +125,7 @@ class _Fuser:
     def _close(self, group: _FusedGroup) -> None:
         self.open.remove(group)
         steps = [self.steps[i] for i in group.members]
-        worthwhile = len(steps) > 1 and max(map(self._size, group.makes)) >= MIN_BYTES
+        worthwhile = len(steps) > 1 and max(map(self._size, group.makes)) >= MIN_FUSED_BYTES
         op = self._region(steps, self._outputs(group.members)) if worthwhile else None
         if op is None or not op.reads or len(op.fresh) < 2 or self.builder.working_set(op) > self.room:
             self.out += steps

@@ -29,6 +29,8 @@ class Action(enum.Enum):
 
 
 class Tier(enum.IntEnum):
+    """A kind of memory, from the fastest to the slowest."""
+
     DEVICE = 0
     HOST = 1
     DISK = 2
@@ -46,21 +48,29 @@ ROUTES = {
 
 
 class Move(NamedTuple):
+    """An instruction that allocates, transfers or frees one value."""
+
     action: Action
     value: int
 
 
 class RecordEvent(NamedTuple):
+    """An instruction that marks the point which a queue has reached."""
+
     queue: Queue
     event: int
 
 
 class Wait(NamedTuple):
+    """An instruction that holds a queue until another's event."""
+
     queue: Queue
     event: int
 
 
 class Finish(NamedTuple):
+    """The last instruction, which hands every buffer back to the compute queue."""
+
     kept: tuple[int, ...]  # what stays on the device, and a copy queue has touched
 
 

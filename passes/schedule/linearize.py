@@ -23,6 +23,8 @@ def sequence(graph: Graph, places: Places, policy: Policy, room: int) -> Program
 
 
 class _Sequencer:
+    """Walks a graph, and makes each operand exist just before the step that reads it."""
+
     def __init__(self, graph: Graph, places: Places, policy: Policy, room: int) -> None:
         self.graph, self.places, self.policy, self.room = graph, places, policy, room
         self.values = dict(graph.values)

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
+from partitioner.passes.constants import PREFETCH_MARGIN
 from partitioner.passes.cost.model import Costs
 from partitioner.passes.ir.program import Program
 from partitioner.passes.schedule.residency import Residency, Stay
-
-MARGIN = 1.25  # on modelled transfer times, since an early transfer costs nothing but memory
 
 
 def overlap(program: Program, residency: Residency, room: int, costs: Costs) -> None:
@@ -22,7 +21,7 @@ def overlap(program: Program, residency: Residency, room: int, costs: Costs) -> 
     end = len(program.steps)
 
     def duration(stay: Stay) -> float:
-        return MARGIN * costs.transfer(program.values[stay.value].nbytes)
+        return PREFETCH_MARGIN * costs.transfer(program.values[stay.value].nbytes)
 
     # Each direction carries one transfer at a time, so those before or after it move its ideal step.
     wishes: list[tuple[int, bool, int, Stay]] = []

@@ -12,12 +12,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from partitioner.passes.constants import NEAR_STEPS
 from partitioner.passes.ir.graph import Phase
 from partitioner.passes.ir.policy import Places
 from partitioner.passes.ir.program import Program
 
 NEVER = 1 << 60
-NEAR_STEPS = 16  # a value needed this soon is evicted only to keep the budget, not to make headroom
 
 
 @dataclass(eq=False)
@@ -38,6 +38,8 @@ class Stay:
 
 @dataclass(eq=False)
 class Residency:
+    """When each value is on the device, and when its copy on the host is freed."""
+
     stays: list[Stay] = field(default_factory=list)
     host_frees: list[tuple[int, int]] = field(default_factory=list)  # (after this step, value)
 
@@ -77,6 +79,8 @@ def _futures(program: Program) -> tuple[list[dict[int, tuple[int, bool]]], dict[
 
 
 class _Planner:
+    """Walks a program with a fixed room, and decides each value's stays on the device."""
+
     def __init__(self, program: Program, places: Places, room: int, headroom: int) -> None:
         self.program, self.places, self.room, self.headroom = program, places, room, headroom
         self.sizes = {name: value.size for name, value in program.values.items()}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from partitioner.passes.constants import BOOKKEEPING_SHARE
 from partitioner.passes.cost.model import Costs, network_seconds
 from partitioner.passes.ir.program import Step
 from partitioner.passes.schedule.build import Schedule
@@ -12,13 +13,14 @@ from partitioner.passes.tiling.apply import FRAMES
 from partitioner.runtime.kernels.collectives import arrive, receive
 from partitioner.runtime.spec.queues import Queue
 
-BOOKKEEPING_SHARE = 0.25  # an event or an allocation, against the time to issue an op
 NETWORK = "network"
 Cause = Queue | str | None
 _DISK = (Queue.DISK_IN, Queue.DISK_OUT)
 
 
 class TimeSpan(NamedTuple):
+    """When one instruction starts and ends, by the model."""
+
     instruction: int
     queue: Queue
     start: float
@@ -47,6 +49,8 @@ def timeline(schedule: Schedule, costs: Costs) -> list[TimeSpan]:
 
 
 class _Clock:
+    """The modelled time of Python and of each queue, as a schedule is played."""
+
     def __init__(self, schedule: Schedule, costs: Costs) -> None:
         self.schedule, self.costs = schedule, costs
         self.python = 0.0

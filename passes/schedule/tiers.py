@@ -9,14 +9,13 @@ import heapq
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterable
 
+from partitioner.passes.constants import TRANSIT_SHARE
 from partitioner.passes.ir.policy import Places
 from partitioner.passes.ir.program import Program, Step
 from partitioner.passes.schedule.instructions import Action, Move, Work
 from partitioner.passes.schedule.residency import NEVER
 from partitioner.passes.tiling.single_op import close_windows, open_windows
 from partitioner.runtime.spec.sizes import pooled_bytes
-
-TRANSIT_SHARE = 4  # this fraction of the host's room is for reading ahead of the CPU, and another for writing behind
 
 
 def assign_tiers(work: list[Work], program: Program, places: Places, host_room: int) -> list[Work]:
@@ -43,6 +42,8 @@ def _host_is_ample(work: list[Work], program: Program, places: Places, host_room
 
 
 class _Tiers:
+    """Walks the instructions with a fixed room on the host, and sends to the disk what does not fit."""
+
     def __init__(self, work: list[Work], program: Program, places: Places, room: int, promoted: Collection[int]):
         self.work, self.values, self.room, self.promoted = work, program.values, room, promoted
         self.out: list[list[Work]] = [[]]  # what each instruction became, after what comes before them all

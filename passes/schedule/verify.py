@@ -23,6 +23,8 @@ class ScheduleError(RuntimeError):
 
 
 class Footprint(NamedTuple):
+    """The most that a schedule holds in each tier."""
+
     peak_bytes: int
     host_peak_bytes: int
     disk_peak_bytes: int
@@ -31,6 +33,8 @@ class Footprint(NamedTuple):
 
 @dataclass
 class _Buffer:
+    """One copy of a value, with its latest write and the reads since."""
+
     filled: bool = True
     write: tuple[Queue, int] | None = None
     reads: dict[Queue, int] = field(default_factory=dict)
@@ -52,6 +56,8 @@ def verify(schedule: Schedule, room: int, host_room: float = math.inf) -> Footpr
 
 
 class _Checker:
+    """Plays a schedule's instructions against a model of the buffers and the queues' clocks."""
+
     def __init__(self, schedule: Schedule, room: int, host_room: float) -> None:
         self.program, self.rooms = schedule.program, (room, host_room, math.inf)
         self.copies = {name: place.copy for name, place in schedule.places.items()}

@@ -15,6 +15,7 @@ from functools import cached_property
 import numpy as np
 import torch
 
+from partitioner.passes.constants import FUSED_SHARE, MAX_ACTIVATION_CUTS, MIN_MOVED_BYTES, SHARED_BLOCKS
 from partitioner.passes.cost.model import Costs
 from partitioner.passes.ir.graph import Graph, Op, Phase
 from partitioner.passes.ir.op_info import CAST
@@ -25,14 +26,11 @@ from partitioner.passes.solver.mincut import SINK, SOURCE, FlowNetwork
 from partitioner.runtime.kernels.packing import decode, packed_bytes
 from partitioner.runtime.spec.tensor_layout import rounded
 
-MAX_CUTS = 16
-FUSED_SHARE = 1 / 8  # of an elementwise op's time, when it is repeated inside its reader's kernel
-SHARED_BLOCKS = 3  # a value that this many blocks read, such as a mask, is simply kept
-MIN_MOVED_BYTES = 2048  # swapping or quantizing less gains nothing
-
 
 @dataclass(frozen=True, eq=False)
 class Block:
+    """A stretch of the forward pass, such as a layer, and the stretch of backward that answers it."""
+
     forward: range  # positions in the graph's ops
     backward: range
     owned: tuple[int, ...]  # the values whose last forward use is here
@@ -40,6 +38,8 @@ class Block:
 
 @dataclass(frozen=True, eq=False)
 class Option:
+    """One way for a block to get its values to backward, with its costs in time and memory."""
+
     seconds: float  # beyond the block's own ops
     kept: int  # bytes on the device from this block's forward to its backward
     in_transit: int  # bytes on their way out during the next block's forward, and back during its backward
@@ -161,6 +161,8 @@ class Activations:
 
 
 class _Menu:
+    """Works out the options of one block."""
+
     def __init__(self, parent: Activations, number: int, owned: set[int], hosted: frozenset[int]) -> None:
         self.parent, self.graph, self.costs = parent, parent.graph, parent.costs
         self.number, self.block, self.owned, self.hosted = number, parent.blocks[number], owned, hosted
@@ -171,7 +173,9 @@ class _Menu:
         network = activation_network(self.graph, self.ops, self.owned, self.wanted, self._fixed, self.costs)
         key, nodes = tuple(network.edges), list(network.nodes)
         if key not in self.parent.sweeps:
-            self.parent.sweeps[key] = [[network.nodes[n] for n in cut.sink_side] for cut in network.sweep(MAX_CUTS)]
+            self.parent.sweeps[key] = [
+                [network.nodes[n] for n in cut.sink_side] for cut in network.sweep(MAX_ACTIVATION_CUTS)
+            ]
         sides = ({nodes[number] for number in side} for side in self.parent.sweeps[key])
         recomputations = [[op for op in self.ops if ("op", op.index) in side] for side in sides]
         for recomputed in [[], *filter(None, recomputations)]:

@@ -7,12 +7,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from partitioner.passes.constants import MAX_BLOCK_OPS, MIN_BLOCK_GAIN, NARROWEST_WITHIN_OPS
 from partitioner.passes.ir.graph import Graph, Op
 
-# A block's input is always saved, so a block must make several times that for a choice to matter.
-MIN_GAIN = 3
-MAX_BLOCK_OPS = 400
-NEARBY_OPS = 12
 _REPEATED = re.compile(r"(.*?(?:^|\.)\d+)(?:\.|$)")  # a path up to its first list index: "layers.3"
 
 
@@ -47,14 +44,14 @@ def _narrow_places(width: np.ndarray, start: int, end: int) -> list[int]:
     return [
         i
         for i in range(start + 1, end - 1)
-        if (i + NEARBY_OPS < end and width[i] <= width[i : i + NEARBY_OPS].min())
-        or (i - NEARBY_OPS > start and width[i] <= width[i - NEARBY_OPS : i].min())
+        if (i + NARROWEST_WITHIN_OPS < end and width[i] <= width[i : i + NARROWEST_WITHIN_OPS].min())
+        or (i - NARROWEST_WITHIN_OPS > start and width[i] <= width[i - NARROWEST_WITHIN_OPS : i].min())
     ]
 
 
 def _spaced(candidates: list[int], start: int, end: int, made: np.ndarray, width: np.ndarray) -> list[int]:
     starts = [start]
     for i in candidates:
-        if made[i] - made[starts[-1]] >= MIN_GAIN * width[i] and made[end] > made[i]:
+        if made[i] - made[starts[-1]] >= MIN_BLOCK_GAIN * width[i] and made[end] > made[i]:
             starts.append(i)
     return starts

@@ -10,13 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from ortools.linear_solver import pywraplp
 
+from partitioner.passes.constants import MAX_BOUND_CUTS
 from partitioner.passes.cost.model import Costs
 from partitioner.passes.ir.graph import Graph, Op, Phase
 from partitioner.passes.ir.op_info import CAST, LOOKUP
 from partitioner.passes.solver.mincut import SINK, SOURCE, FlowNetwork
 from partitioner.runtime.kernels.updates import GRAD, SCALE, hand_over
-
-MAX_CUTS = 12
 
 
 class _Item(NamedTuple):
@@ -124,7 +123,7 @@ def _tangents(
             network.tie(name, ("op", number))
     for name in made.intersection(name for op in backward for name in op.reads):
         network.tie(name, SINK)
-    for roomy, tight in itertools.pairwise(network.sweep(MAX_CUTS)):
+    for roomy, tight in itertools.pairwise(network.sweep(MAX_BOUND_CUTS)):
         price = max(0.0, tight.seconds - roomy.seconds) / (roomy.nbytes - tight.nbytes)
         yield price * link, network.cut(price).cost(price)
 

@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-# The search is exact until more choices than this are worth keeping, and is then thinned evenly.
-MAX_FRONT = 256
+from partitioner.passes.constants import MAX_FRONT
 
 
 class MenuEntry(NamedTuple):
+    """An option of a block, reduced to the figures that the choice needs."""
+
     seconds: float
     kept: int  # bytes that every later block has to live with
     in_transit: int  # bytes that only the next block has to live with

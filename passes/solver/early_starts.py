@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from partitioner.passes.constants import MAX_STARTS, MIN_START_GAIN, RECORD_SECONDS, START_SECONDS
 from partitioner.passes.cost.model import Costs
 from partitioner.passes.ir.graph import Graph, Phase
 from partitioner.passes.ir.policy import Policy
@@ -15,10 +16,6 @@ from partitioner.passes.solver.activations import Activations
 from partitioner.passes.solver.search import steady_places
 from partitioner.passes.solver.variants import PLAIN, Forms
 
-MAX_STARTS = 12
-RECORD_SECONDS = 60e-6  # for an op on the tape, with its share of views, unless the profile has a measure
-START_SECONDS = 2e-3  # each start costs a schedule, and stops prefetching for a moment
-MIN_GAIN = 0.005  # of the step's time, for one more start
 LOSS_BLOCKS = 2  # the last blocks stay with their backward, so that the loss can run in chunks
 
 
@@ -50,7 +47,7 @@ def choose_starts(graph: Graph, costs: Costs, among: Sequence[int]) -> tuple[lis
         options = np.maximum(ends[:, None] + stretch, alone + count * START_SECONDS)
         previous.append(options.argmin(axis=0))
         ends = options.min(axis=0)
-        if ends[-1] < best[1] * (1 - MIN_GAIN * (count - len(best[0]))):
+        if ends[-1] < best[1] * (1 - MIN_START_GAIN * (count - len(best[0]))):
             path = [len(at) - 1]
             for table in reversed(previous):
                 path.append(int(table[path[-1]]))

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from partitioner.passes.constants import LOSSY_TOLERANCE, MIN_LOSSY_GAIN
 from partitioner.passes.ir.graph import Graph, Op, Ref, Value, map_refs
 from partitioner.passes.ir.op_info import LOOKUP
-from partitioner.passes.ir.policy import MIN_GAIN
 from partitioner.runtime.kernels import books
 from partitioner.runtime.kernels.coded import MIN_CODED_NUMEL, STATE_BLOCK, Coding
 from partitioner.runtime.kernels.packing import decode
@@ -26,16 +26,19 @@ LASTING = (WEIGHTS8, STATE8, WEIGHTS4, DELAYED)  # in the order in which they ar
 WEIGHT_FORMATS = {WEIGHTS8: (8, 256), WEIGHTS4: (4, 64)}  # bits, and values per block
 CODED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
-TOLERANCE = 0.01  # fewer tensors are preferred if they are only this much slower
 _SHARES = (1, 3 / 4, 1 / 2, 1 / 4, 1 / 8)  # of an option's bytes, largest tensors first
 
 
 class Change(NamedTuple):
+    """A lossy option for one parameter."""
+
     option: str
     name: int  # the parameter's first version
 
 
 class Outcome(NamedTuple):
+    """What the solver makes of a graph with some changes."""
+
     seconds: float
     resident: bool  # nothing is moved or recomputed, or that costs no time
 
@@ -149,13 +152,13 @@ def choose_changes(
         shares = _SHARES[: 1 if option == DELAYED else None]
         tried: list[tuple[set[Change], Outcome]] = []
         # What touches only the update is gained once in a step, however many micro-batches that has.
-        enough = best.seconds * (1 - MIN_GAIN * (1 if option in WEIGHT_FORMATS else micro_batches))
+        enough = best.seconds * (1 - MIN_LOSSY_GAIN * (1 if option in WEIGHT_FORMATS else micro_batches))
         for count in dict.fromkeys(1 + sum(total < share * totals[-1] for total in totals) for share in shares):
             changes = chosen.union(candidates[:count])
             tried.append((changes, price(with_changes(graph, changes))))
             latest = [outcome.seconds for _, outcome in tried[-2:]]
-            if len(latest) > 1 and (latest[1] > latest[0] * (1 + TOLERANCE) or min(latest) > enough):
+            if len(latest) > 1 and (latest[1] > latest[0] * (1 + LOSSY_TOLERANCE) or min(latest) > enough):
                 break
-        limit = min(enough, (1 + TOLERANCE) * min(outcome.seconds for _, outcome in tried))
+        limit = min(enough, (1 + LOSSY_TOLERANCE) * min(outcome.seconds for _, outcome in tried))
         chosen, best = next((pair for pair in reversed(tried) if pair[1].seconds <= limit), (chosen, best))
     return chosen

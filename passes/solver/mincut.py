@@ -17,6 +17,8 @@ _UNCUTTABLE = 1 << 52
 
 @dataclass(frozen=True)
 class Cut:
+    """The nodes on the sink's side of a minimum cut, and the time and the memory that its edges add up to."""
+
     sink_side: frozenset[Hashable]
     seconds: float
     nbytes: int

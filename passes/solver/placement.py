@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 import networkx as nx
 import torch
 
+from partitioner.passes.constants import MAX_PLACEMENT_CUTS, NEGLIGIBLE_BYTES, STREAMED_SHARES
 from partitioner.passes.cost.model import Costs
 from partitioner.passes.ir.graph import Graph, Op, Phase
 from partitioner.passes.ir.op_info import LOOKUP
@@ -22,12 +23,6 @@ from partitioner.passes.ir.policy import Leave, Policy
 from partitioner.passes.ir.program import copy_dtype
 from partitioner.passes.solver.mincut import SINK, SOURCE, FlowNetwork
 from partitioner.runtime.kernels.updates import adam, sgd
-
-# Scalars such as the clip scale cost nothing to keep or to move, and would join every parameter's
-# part of the network to every other's.
-NEGLIGIBLE_BYTES = 1024
-MAX_CUTS = 24
-STREAMED_SHARES = (1 / 8, 1 / 4, 3 / 8, 1 / 2)  # of the CPU's time for its updates
 
 Side = frozenset[Hashable]  # the nodes on the CPU
 
@@ -42,6 +37,8 @@ class _Visit:
 
 
 class Placement:
+    """The flow network of one graph's placement, and the chain of placements that its cuts give."""
+
     def __init__(self, graph: Graph, costs: Costs) -> None:
         self.graph, self._costs = graph, costs
         self._visits = _visits(graph)
@@ -95,7 +92,7 @@ class Placement:
         links: nx.Graph[Hashable] = nx.Graph([(names[tail], names[head]) for tail, head, _, _ in self.network.edges])
         parts: list[Side] = []
         moved: Side = frozenset()
-        for cut in self.network.sweep(MAX_CUTS):
+        for cut in self.network.sweep(MAX_PLACEMENT_CUTS):
             found = map(frozenset, nx.connected_components(links.subgraph(cut.sink_side - moved)))
             parts += sorted(found, key=self._earliness)
             moved |= cut.sink_side

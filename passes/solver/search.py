@@ -10,14 +10,23 @@ from typing import NamedTuple
 
 import numpy as np
 
+from partitioner.passes.constants import (
+    FURTHER_PLACEMENTS,
+    HEADROOM_SHARE,
+    HOPELESS,
+    MIN_LOSSY_GAIN,
+    RUNGS_PER_DOUBLING,
+    RUNGS_TRIED,
+    SECOND_FORM_GAIN,
+    TRANSIT_SHARE,
+)
 from partitioner.passes.cost.model import Costs
 from partitioner.passes.ir.graph import Graph, Op
-from partitioner.passes.ir.policy import LINEAR, MIN_GAIN, Leave, Place, Places, Policy
-from partitioner.passes.schedule.build import HEADROOM_SHARE, schedule
+from partitioner.passes.ir.policy import LINEAR, Leave, Place, Places, Policy
+from partitioner.passes.schedule.build import schedule
 from partitioner.passes.schedule.linearize import sequence
 from partitioner.passes.schedule.residency import NEVER, plan_residency
 from partitioner.passes.schedule.simulate import simulate
-from partitioner.passes.schedule.tiers import TRANSIT_SHARE
 from partitioner.passes.solver.activations import Activations, Option
 from partitioner.passes.solver.choose import MenuEntry, choose
 from partitioner.passes.solver.occupancy import memory
@@ -27,11 +36,6 @@ from partitioner.passes.tiling.apply import Cuts, cuts, split
 from partitioner.runtime.spec.sizes import pooled_bytes
 
 RESIDENT = Policy(solved=True, form=PLAIN)  # everything on the device
-# How far to look past the first placement that fits, as shares of the rest of the chain.
-_FURTHER = (0, 1 / 32, 1 / 16, 1 / 8, 1 / 4, 3 / 8, 1 / 2, 3 / 4, 1)
-HOPELESS = 1.3  # times the best so far: no later placement of a form makes up for that
-SECOND_FORM_GAIN = 0.0075  # of the time: a second form is tried for twice this, and walked while it gains this
-RUNGS_PER_DOUBLING, RUNGS_TRIED = 4, 5
 
 
 def steady_places(graph: Graph, policy: Policy, host_room: int = NEVER) -> Places:
@@ -50,6 +54,8 @@ def steady_places(graph: Graph, policy: Policy, host_room: int = NEVER) -> Place
 
 
 class Solution(NamedTuple):
+    """The fastest policy that was found, and its modelled time."""
+
     policy: Policy
     seconds: float
     unbeatable: bool = False  # it is as fast as with everything on the device
@@ -78,12 +84,12 @@ def solve(forms: Forms, room: int, costs: Costs, may_pack: Callable[[Op], bool])
     packed = (name for leaves in solution.policy.leaves.values() for name, how in leaves if how is Leave.PACK)
     if any(values[name].dtype.is_floating_point for name in packed):
         exact = _Trials(forms, room, costs).search(lambda op: False)
-        if solution.seconds > exact.seconds * (1 - MIN_GAIN):
+        if solution.seconds > exact.seconds * (1 - MIN_LOSSY_GAIN):
             return exact
     return solution
 
 
-def credited(seconds: float, forms: Forms, costs: Costs) -> float:
+def no_faster_than_resident(seconds: float, forms: Forms, costs: Costs) -> float:
     """A simulated time, but no less than that of the graph as recorded with everything on the device.
 
     A CPU that is otherwise idle can seem to speed a step up, if its work hides perfectly. We do not offload what
@@ -110,7 +116,7 @@ class _Trials:
         graph, host_room = self.forms.graphs[policy.form or PLAIN], self.forms.host_room
         scheduled = schedule(graph, steady_places(graph, policy, host_room), policy, self.room, self.costs, host_room)
         simulated = simulate(scheduled, self.costs)
-        seconds = credited(simulated, self.forms, self.costs)
+        seconds = no_faster_than_resident(simulated, self.forms, self.costs)
         if seconds < self.best.seconds:
             self.best = Solution(policy, seconds, seconds > simulated)
         return seconds
@@ -203,6 +209,8 @@ def linear_policy(graph: Graph, room: int, host_room: int) -> Policy:
 
 
 class _Priced(NamedTuple):
+    """A placement, with the menu that each block has under it."""
+
     placed: Policy
     menus: list[list[Option]]  # by block
     entries: list[list[MenuEntry]]
@@ -210,6 +218,8 @@ class _Priced(NamedTuple):
 
 
 class _Search:
+    """Makes a policy for each placement of one form, by choosing from the blocks' menus."""
+
     def __init__(self, graph: Graph, room: int, costs: Costs, may_pack: Callable[[Op], bool], host_room: int) -> None:
         self.graph, self.room = graph, room
         given = sum(size for name, size in graph.sizes.items() if name not in graph.producer)
@@ -222,7 +232,7 @@ class _Search:
         self._known: dict[int, _Priced] = {}
         last = len(self.chain) - 1
         first = bisect.bisect_left(range(last), True, key=self._fits)
-        self.steps = list(dict.fromkeys(first + round(share * (last - first)) for share in _FURTHER))
+        self.steps = list(dict.fromkeys(first + round(share * (last - first)) for share in FURTHER_PLACEMENTS))
 
     def candidate(self, step: int) -> tuple[Policy, bool]:
         """The policy for one placement of the chain, and whether it recomputes or swaps anything."""

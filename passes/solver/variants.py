@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from partitioner.passes.constants import HOST_OP_SHARE
 from partitioner.passes.cost.hardware import Hardware
 from partitioner.passes.ir.graph import Graph, Op
 from partitioner.passes.ir.policy import LINEAR, Places
@@ -16,10 +17,11 @@ from partitioner.passes.tiling.apply import floor
 from partitioner.runtime.spec.sizes import pooled_bytes
 
 PLAIN, LEAN_GRADIENTS, CHUNKED_LOSS = range(3)
-HOST_OP_SHARE = 4  # an op runs on the CPU only if it needs at most this fraction of the host's room
 
 
 class Forms:
+    """A graph as it was recorded and each of its rewritten forms, by level."""
+
     def __init__(self, graph: Graph, host_room: int = NEVER) -> None:
         self.host_room = host_room
         lean, chunked = _lean(graph), chunk_losses(graph)

@@ -6,16 +6,16 @@ from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+from partitioner.passes.constants import MIN_TILE_BYTES, TILE_SHARE
 from partitioner.passes.ir.graph import Graph, Op, Value
 from partitioner.passes.ir.program import Program, Step
 from partitioner.passes.tiling.builder import COUNTS, Builder
 from partitioner.passes.tiling.rules import axes
 from partitioner.passes.tiling.samples import by_samples
-from partitioner.passes.tiling.single_op import MIN_TILE_BYTES, Tiling, close_windows, open_windows
+from partitioner.passes.tiling.single_op import Tiling, close_windows, open_windows
 from partitioner.passes.tiling.stretches import CHUNK_COUNTS
 
 FRAMES = (open_windows, close_windows)
-TILE_SHARE = 4  # a tile takes this fraction of the spare room, and leaves the rest to its neighbours' transfers
 
 
 def floor(graph: Graph) -> tuple[int, str]:
@@ -23,7 +23,7 @@ def floor(graph: Graph) -> tuple[int, str]:
     needs = [(sum(graph.sizes[name] for name in graph.deliver), "what the step returns or asks for")]
     needs += [(graph.sizes[name] + graph.sizes[~name], "dequantizing") for name in graph.values if name < 0]
     best = max(needs, key=lambda need: need[0])
-    splitter = _Splitter(graph.values)
+    splitter = Splitter(graph.values)
     for op in sorted((op for op in graph.ops if not op.movable and not op.folded), key=graph.working_set, reverse=True):
         if op.inner or graph.working_set(op) > best[0]:
             least = splitter.least(op, splitter.builder)
@@ -33,13 +33,15 @@ def floor(graph: Graph) -> tuple[int, str]:
 
 
 class Cuts(NamedTuple):
+    """How a program's ops were cut into pieces."""
+
     pieces: tuple[int, ...]  # of each op that is cut
     tiled: bool
 
 
 def cuts(graph: Graph, room: int, wish: int) -> Cuts:
     """What `split` would do."""
-    splitter = _Splitter(graph.values, room)
+    splitter = Splitter(graph.values, room)
     large = (op for op in graph.ops if not op.done and (op.inner or 2 * graph.working_set(op) > wish))
     pieces = [ops for op in large if not op.movable and len(ops := splitter.expand(op, wish)) > 1]
     return Cuts(tuple(map(len, pieces)), any(op.target is open_windows for ops in pieces for op in ops))
@@ -47,7 +49,7 @@ def cuts(graph: Graph, room: int, wish: int) -> Cuts:
 
 def split(program: Program, room: int, wish: int) -> Program:
     """Pieces are sized for `wish` where they can be, and always fit `room`."""
-    splitter = _Splitter(program.values, room)
+    splitter = Splitter(program.values, room)
     steps: list[Step] = []
     for step in program.steps:
         ops = [step.op] if step.host else splitter.expand(step.op, wish)
@@ -61,7 +63,9 @@ def split(program: Program, room: int, wish: int) -> Program:
     return replace(program, values=splitter.builder.values, steps=tuple(steps))
 
 
-class _Splitter:
+class Splitter:
+    """Finds the fewest pieces in which an op fits a room, and writes them out."""
+
     def __init__(self, values: Mapping[int, Value], most: int = 0) -> None:
         self.builder, self.most = Builder(dict(values)), most
         self._needs: dict[Hashable, int] = {}
@@ -69,7 +73,7 @@ class _Splitter:
     def least(self, op: Op, builder: Builder) -> int:
         if op.inner:
             return min(self._chunks_need(op, count, builder, tiled=True) for count in CHUNK_COUNTS[::3])
-        needs = [self._tiles_need(tiling, tiling.most, builder) for tiling in self._tilings(op, builder)]
+        needs = [self._tiles_need(tiling, tiling.most, builder) for tiling in self.tilings(op, builder)]
         return min([builder.working_set(op), *needs])
 
     def expand(self, op: Op, room: int) -> list[Op]:
@@ -81,7 +85,7 @@ class _Splitter:
         limit = room // 2 if op.facts.update else room
         if builder.working_set(op) <= limit:
             return [op]
-        needs = {tiling: self._tiles_need(tiling, tiling.most, builder) for tiling in self._tilings(op, builder)}
+        needs = {tiling: self._tiles_need(tiling, tiling.most, builder) for tiling in self.tilings(op, builder)}
         tiling = min(needs, key=needs.__getitem__, default=None)
         if tiling is None or needs[tiling] >= builder.working_set(op):
             return [op]
@@ -109,7 +113,7 @@ class _Splitter:
         return need
 
     @staticmethod
-    def _tilings(op: Op, builder: Builder) -> list[Tiling]:
+    def tilings(op: Op, builder: Builder) -> list[Tiling]:
         if builder.working_set(op) < 2 * MIN_TILE_BYTES:
             return []
         return [tiling for axis in (*axes(op), *by_samples(op)) if (tiling := Tiling(axis, builder.values)).most > 1]

@@ -43,6 +43,8 @@ class PieceArgument(enum.Enum):
 
 @dataclass(frozen=True, eq=False)
 class Axis:
+    """One way to cut an op: the op that each piece runs, and how the pieces' results make up the whole."""
+
     op: Op
     size: int
     target: Any

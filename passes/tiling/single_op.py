@@ -13,16 +13,16 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+from partitioner.passes.constants import MIN_TILE_BYTES, WHOLE_OPERAND_SHARE
 from partitioner.passes.ir.graph import Op, Ref, Value
 from partitioner.passes.tiling.builder import MAX_PIECES, Builder, Collector, spans
 from partitioner.passes.tiling.rules import Along, Axis
 from partitioner.runtime.spec.tensor_layout import TensorLayout
 
-MIN_TILE_BYTES = 128 << 10  # over all of a tile's windows: a smaller transfer is mostly latency
-STREAMED_SHARE = 8  # an operand that is less than this fraction of the largest stays whole
-
 
 class Window(NamedTuple):
+    """A value that is some of another's bytes."""
+
     piece: int
     whole: int
     start: int  # in bytes
@@ -66,7 +66,7 @@ class Tiling:
         self.written = dict(self.op.writes)
         largest = max(sizes.values(), default=0)
         self.streamed = {
-            name for name, size in sizes.items() if name in self.written or size * STREAMED_SHARE >= largest
+            name for name, size in sizes.items() if name in self.written or size * WHOLE_OPERAND_SHARE >= largest
         }
         possible = self.streamed.issuperset(self.written)
         self.most = possible * min(MAX_PIECES, axis.size, sum(sizes[name] for name in self.streamed) // MIN_TILE_BYTES)

@@ -36,6 +36,8 @@ class Pick:
 
 @dataclass(frozen=True, eq=False)
 class Chunks:
+    """The ops around a loss, which can be written out for any number of chunks of rows."""
+
     members: tuple[Axis | Pick, ...]
     wide: dict[int, TensorLayout]  # each as a matrix
     origins: dict[int, np.ndarray]  # for each number of rows, where they are among the rows of the tallest
@@ -74,6 +76,8 @@ class Chunks:
 
 
 class _Chunk:
+    """Writes the ops of one chunk."""
+
     def __init__(self, builder: Builder, wide: dict[int, TensorLayout], bounds: dict[int, list[int]]) -> None:
         self.builder, self.wide, self.bounds = builder, wide, bounds
         self.parts: dict[int, Ref] = {}

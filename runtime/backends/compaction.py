@@ -14,14 +14,14 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 import torch
 
 from partitioner.runtime import private
-from partitioner.runtime.backends.torch_allocator import PAGE_BYTES, SMALL_POOL_BYTES, AllocatorSegment, TorchAllocator
+from partitioner.runtime.backends.torch_allocator import PAGE_BYTES, AllocatorSegment, TorchAllocator
+from partitioner.runtime.constants import MAX_SLIDES, SMALL_POOL_BYTES
 from partitioner.runtime.memory.buffers import Buffer, DeviceBuffer
 from partitioner.runtime.memory.slabs import Ranges
 from partitioner.runtime.spec.sizes import SMALL_BYTES
 from partitioner.runtime.spec.tensor_layout import rounded
 
 PAGE = PAGE_BYTES["large"]
-MAX_SLIDES = 256  # for one allocation
 MAX_PARTS = 64  # that a block is copied in, when it slides by less than its length
 MOVED_AT_ONCE = 256 << 20  # out of the segments that cannot shrink
 

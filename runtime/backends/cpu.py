@@ -13,9 +13,17 @@ from typing import Any
 import torch
 
 from partitioner.runtime import private, system
-from partitioner.runtime.backends.device import CACHE_SHARE, MIN_CACHE_BYTES
 from partitioner.runtime.backends.ledger import LedgerDevice
 from partitioner.runtime.backends.streams import Streams
+from partitioner.runtime.constants import (
+    CACHE_SHARE,
+    COMPILER_BYTES,
+    HEAP_SLACK_BYTES,
+    MIN_CACHE_BYTES,
+    MIN_MAPPED_BYTES,
+    RESERVE_BYTES,
+    RESERVE_SHARE,
+)
 from partitioner.runtime.kernels import convolutions
 from partitioner.runtime.kernels.fusion import fused, in_use
 from partitioner.runtime.kernels.updates import adam, sgd, together
@@ -23,11 +31,6 @@ from partitioner.runtime.memory.arena import Arena
 from partitioner.runtime.memory.buffers import Buffer, DeviceBuffer, Operand
 from partitioner.runtime.spec.tensor_layout import TensorLayout
 
-MIN_MAPPED_BYTES = 256 << 10
-# Left out of every plan, for the tape and the plans themselves, and for kernels' code and scratch.
-RESERVE_BYTES, RESERVE_SHARE = 128 << 20, 1 / 2
-COMPILER_BYTES = 104 << 20  # more of that, for what Inductor keeps
-HEAP_SLACK_BYTES = 16 << 20  # freed memory that `malloc` may keep
 MAX_REGION_BYTES, REGION_SHARE = 1 << 30, 2  # of the budget, that the arena maps at a time
 _COPY_BYTES = 4 << 20
 _WRITE_IN_PLACE = (
@@ -79,6 +82,8 @@ def _call_with_out(overload: Any, name: str, out: torch.Tensor, /, *args: Any, *
 
 
 class CpuDevice(LedgerDevice):
+    """The CPU as a device, whose budget is the process's growth in RAM."""
+
     name = "cpu"
     runs_ahead = updates_in_one_pass = False
     shares_host = True

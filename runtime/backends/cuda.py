@@ -10,15 +10,10 @@ from partitioner.runtime import system
 from partitioner.runtime.backends.cuda_allocator import CudaAllocator
 from partitioner.runtime.backends.cuda_streams import CudaStreams
 from partitioner.runtime.backends.device import Device
+from partitioner.runtime.constants import DEFAULT_RESERVE_BYTES, DEFAULT_RESERVE_SHARE, FRAGMENT_SHARE
 from partitioner.runtime.errors import UnsupportedError
 from partitioner.runtime.kernels.compilers import triton_compiles
 from partitioner.runtime.memory.buffers import DeviceBuffer, HostBuffer
-
-FRAGMENT_SHARE = 1 / 32  # of what a budget leaves for plans, left for the holes between tensors
-# Left free by the default budget, for libraries and kernels that are loaded later.
-DEFAULT_RESERVE_BYTES = 512 << 20
-DEFAULT_RESERVE_SHARE = 0.05
-CONTEXT_BYTES = 512 << 20  # assumed, for a card that is not here
 
 
 def default_budget(free: int, total: int) -> int:

@@ -12,14 +12,12 @@ from partitioner.runtime.backends.allocator import Allocator
 from partitioner.runtime.backends.compaction import PAGE, Compactor
 from partitioner.runtime.backends.cuda_streams import CudaStreams
 from partitioner.runtime.backends.device import Device
+from partitioner.runtime.constants import BETWEEN_BYTES, CREEP_BYTES, MAX_MARGIN_BYTES, SMALL_POOL_BYTES
 from partitioner.runtime.disk.lanes import MAX_BOUNCE_BYTES
 from partitioner.runtime.memory.buffers import DeviceBuffer, Slot
 from partitioner.runtime.spec.sizes import SMALL_BYTES
 
-BETWEEN_BYTES = 4 << 20  # kept from schedules, for the scalars that the step's Python makes between them
-SLACK_BYTES = BETWEEN_BYTES + torch_allocator.SMALL_POOL_BYTES + PAGE  # what no plan may use
-MAX_MARGIN_BYTES = 128 << 20  # for the holes in the smallest budget, whose few tensors each end inside a page
-CREEP_BYTES = 1 << 20  # for results that the user keeps from one call to the next, such as the loss
+SLACK_BYTES = BETWEEN_BYTES + SMALL_POOL_BYTES + PAGE  # what no plan may use
 
 
 class CudaAllocator(Allocator):

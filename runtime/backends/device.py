@@ -13,14 +13,12 @@ import torch
 from partitioner.runtime import private
 from partitioner.runtime.backends.allocator import Allocator
 from partitioner.runtime.backends.streams import Streams
+from partitioner.runtime.constants import CACHE_SHARE, MIN_CACHE_BYTES
 from partitioner.runtime.disk.lanes import Disk
 from partitioner.runtime.distributed.network import Network
 from partitioner.runtime.memory.buffers import DeviceBuffer, HostBuffer, Memory, Operand, Slot, Tally
 from partitioner.runtime.memory.pool import HostPool
 from partitioner.runtime.spec.queues import Queue
-
-# What plans, tapes and shapes may take of RAM: this share of the budget for it, where that is more than the minimum.
-CACHE_SHARE, MIN_CACHE_BYTES = 32, 32 << 20
 
 
 class Limits(NamedTuple):

@@ -11,13 +11,12 @@ from typing import Any, NamedTuple
 import torch
 
 from partitioner.runtime import private
+from partitioner.runtime.constants import SMALL_POOL_BYTES, USEFUL_BYTES
 from partitioner.runtime.spec.tensor_layout import BLOCK_BYTES
 
 # An expandable segment is mapped in pages: kSmallBuffer and the large segment's size in c10/core/AllocatorConfig.h.
 PAGE_BYTES = {"small": 2 << 20, "large": 20 << 20}
 
-SMALL_POOL_BYTES = 8 << 20  # of any limit, left for that pool's partly empty pages
-USEFUL_BYTES = 64 << 20  # a hole of this size serves most tensors as well as new memory would
 _ASKED = re.compile(r"Tried to allocate ([\d.]+) (bytes|KiB|MiB|GiB)")
 
 

@@ -38,6 +38,8 @@ _SIDES: dict[Queue, tuple[type, type]] = {
 
 @dataclass(slots=True)
 class _Accesses:
+    """A buffer's latest write and the reads since, each with its queue's time."""
+
     write: tuple[Queue, int] | None = None
     reads: dict[Queue, int] = field(default_factory=dict)
 

@@ -10,6 +10,7 @@ from typing import Protocol
 
 import torch
 
+from partitioner.runtime.constants import BOUNCE_SHARE
 from partitioner.runtime.disk.spill import Extent, SpillFile, default_directory
 from partitioner.runtime.spec.queues import Queue
 from partitioner.runtime.spec.sizes import PAGE, whole_pages
@@ -17,7 +18,6 @@ from partitioner.runtime.system import map_pages
 from partitioner.runtime.workers import Workers
 
 MIN_BOUNCE_BYTES, MAX_BOUNCE_BYTES = 2 * PAGE, 4 << 20
-BOUNCE_SHARE = 16  # each queue's buffer takes at most this fraction of the budget
 
 
 class Link(Protocol):
@@ -88,6 +88,8 @@ class _Lane:
 
 
 class Disk:
+    """A device's spill files, and the two queues that read and write them."""
+
     def __init__(self, link: Link) -> None:
         self.lanes = {queue: _Lane(queue, link) for queue in (Queue.DISK_IN, Queue.DISK_OUT)}
         self.directory: Path | None = None

@@ -6,7 +6,6 @@ import bisect
 import contextlib
 import errno
 import os
-import re
 import shutil
 import tempfile
 import warnings
@@ -15,9 +14,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
+import psutil
+
 from partitioner.runtime.errors import UnsupportedError, format_bytes
 from partitioner.runtime.spec.sizes import PAGE, whole_pages
-from partitioner.runtime.system import map_pages
+from partitioner.runtime.system import USER_FOLDERS, map_pages
 
 _RAM_FILE_SYSTEMS = ("tmpfs", "ramfs", "devtmpfs")
 # A cluster's home folders are on these. They are slow, shared with other people, and under quotas.
@@ -25,16 +26,11 @@ _NETWORK_FILE_SYSTEMS = (
     "nfs", "nfs4", "cifs", "smb3", "smbfs", "lustre", "gpfs", "beegfs", "ceph", "glusterfs", "afs", "panfs", "wekafs",
     "pvfs2", "9p", "fuse",
 )  # fmt: skip
-MOUNTS = Path("/proc/self/mounts")
 Run = tuple[int, int]  # an offset in a file, and bytes
 
 
 def _file_system(directory: Path) -> str:
-    try:
-        mounts = [line.split() for line in MOUNTS.read_text(errors="surrogateescape").splitlines()]
-    except OSError:
-        return ""
-    kinds = {Path(re.sub(r"\\([0-7]{3})", lambda m: chr(int(m[1], 8)), row[1])): row[2] for row in mounts}
+    kinds = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
     real = directory.resolve()
     return next((kinds[path] for path in (real, *real.parents) if path in kinds), "")
 
@@ -51,7 +47,7 @@ def is_remote(directory: Path) -> bool:
 
 def default_directory() -> Path:
     """The user's cache folder, or failing that a temporary one: the first that is on a disk of this machine."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "partitioner"
+    cache = USER_FOLDERS.user_cache_path
     scratch = [Path(os.environ["SLURM_TMPDIR"])] if os.environ.get("SLURM_TMPDIR") else []
     named = [Path(tempfile.gettempdir()), Path("/var/tmp")]  # TMPDIR is how a cluster names its nodes' own disks
     local = [
@@ -139,6 +135,8 @@ class Extent:
 
 
 class SpillFile:
+    """A file without a name, whose space is handed out as extents."""
+
     def __init__(self, directory: Path) -> None:
         if not hasattr(os, "preadv"):
             raise UnsupportedError("spilling to disk needs a POSIX system. Raise the budgets, or use WSL.")
@@ -156,6 +154,9 @@ class SpillFile:
                 stacklevel=2,
             )
 
+    def fileno(self) -> int:
+        return self._file.fileno()
+
     def __del__(self) -> None:
         if hasattr(self, "_file"):
             self._file.close()
@@ -164,7 +165,7 @@ class SpillFile:
         """Direct I/O keeps the file out of the page cache, and takes a tenth of the CPU time."""
         import fcntl
 
-        descriptor = self._file.fileno()
+        descriptor = self.fileno()
         flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
         try:
             fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | os.O_DIRECT)
@@ -209,9 +210,9 @@ class SpillFile:
             with explained(f"spill {format_bytes(nbytes)} more", self.directory):
                 raise OSError(errno.ENOSPC, f"only {format_bytes(unused + free)} is free")
         try:
-            claim(self._file.fileno(), self._size, more, self.directory)
+            claim(self.fileno(), self._size, more, self.directory)
         except OSError:
-            os.ftruncate(self._file.fileno(), self._size)  # it may have been given a part
+            os.ftruncate(self.fileno(), self._size)  # it may have been given a part
             raise
         self.returned.append((self._size, more))
         self._size += more
@@ -222,14 +223,14 @@ class SpillFile:
         if os.getpid() == self._process:
             end = self._free.pop()[0] if self._free and sum(self._free[-1]) == self._size else self._size
             self._size = end
-            os.ftruncate(self._file.fileno(), end)
+            os.ftruncate(self.fileno(), end)
 
     def read(self, offset: int, pages: memoryview) -> None:
         """The offset, the length and the memory's address are whole pages, here and in `write`."""
         with explained("read its spill file", self.directory):
             done = 0
             while done < len(pages):
-                count = os.preadv(self._file.fileno(), [pages[done:]], offset + done)
+                count = os.preadv(self.fileno(), [pages[done:]], offset + done)
                 if not count:
                     raise OSError(errno.EIO, "it ends early")
                 done += count
@@ -239,14 +240,14 @@ class SpillFile:
         with explained("write its spill file", self.directory):
             done = 0
             while done < len(pages):
-                done += os.pwrite(self._file.fileno(), pages[done:], offset + done)
+                done += os.pwrite(self.fileno(), pages[done:], offset + done)
             if not self.direct:
-                os.fsync(self._file.fileno())  # only clean pages can be dropped, and this reports a failed write
+                os.fsync(self.fileno())  # only clean pages can be dropped, and this reports a failed write
             self._uncache(offset, done)
 
     def _uncache(self, offset: int, nbytes: int) -> None:
         if not self.direct and hasattr(os, "posix_fadvise"):
-            os.posix_fadvise(self._file.fileno(), offset, nbytes, os.POSIX_FADV_DONTNEED)
+            os.posix_fadvise(self.fileno(), offset, nbytes, os.POSIX_FADV_DONTNEED)
 
     def _collect(self) -> None:
         while self.returned:

@@ -111,6 +111,8 @@ def _attempt(store: Any, rank: int, world: int) -> int:
 
 
 class Network:
+    """The collectives and messages of one process under one layout, with a count of the bytes that it sends."""
+
     def __init__(self, mesh: Mesh, device: torch.device, tally: Tally) -> None:
         """`tally` is charged for each message until it has left."""
         self.mesh, self.device, self._tally = mesh, device, tally

@@ -25,6 +25,8 @@ TINY, HUGE = 2.0**-126, 2.0**123
 
 @dataclass(frozen=True)
 class Coding:
+    """How a tensor is stored as codes, and what it is when decoded."""
+
     book: Book
     block: int
     numel: int

@@ -17,6 +17,8 @@ ALMOST_TWO = 2 - 2.0**-22
 
 
 class Lines(NamedTuple):
+    """A dynamic book as one straight line for each decade."""
+
     ends: tuple[float, ...]  # magnitudes above this are nearer to the next decade
     gains: tuple[float, ...]
     slopes: tuple[float, ...]  # a value is `k * slope + offset`

@@ -30,7 +30,7 @@ Kernel = Callable[..., Sequence[torch.Tensor]]
 Empty = Callable[[TensorLayout], torch.Tensor]
 COUNTS: Counter[str] = Counter()  # regions that were "compiled" or "declined"
 _RUNNING = threading.local()
-_KNOWN: dict[Hashable, _Variants] = {}
+KERNELS: dict[Hashable, _Variants] = {}
 
 
 def compiling() -> bool:
@@ -56,9 +56,9 @@ def fused(region: Region, operands: list[torch.Tensor], numbers: list[Any], empt
     """The region's outputs and then its scratch, so that ledgers count it. `empty` gives memory on the CPU."""
     device, layouts = operands[0].device, [region.results[result] for result in region.outputs]
     key = region, device, torch.get_num_threads(), torch.get_default_dtype()
-    variants = _KNOWN.get(key)
-    if variants is None and len(_KNOWN) < MAX_REGIONS:
-        variants = _KNOWN[key] = _Variants(region, device)
+    variants = KERNELS.get(key)
+    if variants is None and len(KERNELS) < MAX_REGIONS:
+        variants = KERNELS[key] = _Variants(region, device)
     elif variants is None:
         warnings.warn(
             f"fuse=True has compiled {MAX_REGIONS} regions, so new ones run op by op. Each new shape has its own: "

@@ -10,6 +10,8 @@ import torch
 
 @dataclass(frozen=True)
 class Launch:
+    """A kernel's launch that is only waiting for its tensors."""
+
     run: Callable[[list[torch.Tensor]], object]
 
 

@@ -26,6 +26,8 @@ Maybe = torch.Tensor | None
 
 
 class AdamStep(NamedTuple):
+    """The hyperparameters of one step of Adam, which are run-time inputs of a schedule."""
+
     lr: float
     beta1: float
     beta2: float
@@ -54,6 +56,8 @@ class AdamStep(NamedTuple):
 
 
 class SgdStep(NamedTuple):
+    """The hyperparameters of one step of SGD, which are run-time inputs of a schedule."""
+
     lr: float
     momentum: float
     dampening: float
@@ -72,6 +76,8 @@ Hyper = AdamStep | SgdStep
 
 
 class Update(NamedTuple):
+    """The operands of one parameter's update."""
+
     param: torch.Tensor
     grad: torch.Tensor  # it is multiplied by `scale`, and is left unchanged
     first: Maybe  # the moments

@@ -124,7 +124,7 @@ def _stretch(
 
 
 @_kernel(_nrt=False)
-def _tile(
+def update_tile(
     param: Any, grad: Any, first: Any, second: Any, shown: Any, third: Any, copy: Any, staged: Any, like: Any, k: Any
 ) -> None:
     """In stretches of a fixed length, because the CPU's own prefetcher falls behind on this many streams."""
@@ -194,7 +194,7 @@ _decode_second, _encode_second = _block_codec(False)
 
 
 @_kernel(_nrt=False)
-def _coded_tile(
+def coded_tile(
     param: Any, grad: Any, rows1: Any, rows2: Any, shown: Any, third: Any, copy: Any, first: Any, second: Any,
     spare: Any, block: Any, k: Any,
 ) -> None:  # fmt: skip
@@ -271,10 +271,10 @@ def tiles(
         if not block:
             staged = None if copy is None else np.empty(STRETCH, arrays[-1].dtype)
             like = np.empty(0, np.float32) if h.fused else parts[0 if first is None else 2]
-            return _tile(*parts, staged, like, k)  # type: ignore[no-any-return]
+            return update_tile(*parts, staged, like, k)  # type: ignore[no-any-return]
         parts[2:4] = (None if rows is None else rows[start // block * (block + SCALE_BYTES) :] for rows in arrays[2:4])
         scratch = [None if rows is None else np.zeros(max(block, LANES), np.float32) for rows in arrays[2:4]]
-        _coded_tile(*parts, *scratch, np.zeros(LANES, np.uint8), _index(block), k)
+        coded_tile(*parts, *scratch, np.zeros(LANES, np.uint8), _index(block), k)
 
     count = param.numel()
     size = -(-min(max(count // threads, MIN_TILE), MAX_TILE) // MAX_BLOCK) * MAX_BLOCK

@@ -10,6 +10,8 @@ from partitioner.runtime.memory.buffers import Operand, Slot
 
 
 class JoinedCall(NamedTuple):
+    """A launch that is waiting to go in one kernel with the next ones."""
+
     op: int
     target: Any
     args: tuple[Any, ...]

@@ -7,14 +7,13 @@ from collections.abc import Iterable, Iterator
 import torch
 
 from partitioner.runtime.backends.device import Device
+from partitioner.runtime.constants import PART_BYTES
 from partitioner.runtime.disk import mapped
 from partitioner.runtime.memory.buffers import Buffer, Slot
 from partitioner.runtime.spec.queues import Queue
 from partitioner.runtime.spec.sizes import pooled_bytes
 from partitioner.runtime.spec.tensor_layout import TensorLayout
 from partitioner.runtime.system import map_pages
-
-PART_BYTES = 8 << 20  # a large value passes through RAM this much at a time
 
 
 def parts_of(data: torch.Tensor) -> Iterator[torch.Tensor]:

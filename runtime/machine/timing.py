@@ -21,6 +21,8 @@ def _timed(method: Callable[..., None], queue: Queue) -> Callable[..., None]:
 
 
 class TimedMachine(Machine):
+    """A `Machine` that takes a time stamp before and after each op and transfer."""
+
     def __init__(self, device: Device, origin: Callable[[int], str] = str) -> None:
         super().__init__(device, origin)
         self.stamps: list[tuple[Stamp, Stamp]] = []  # in the order of the instructions

@@ -26,6 +26,8 @@ CPU = torch.device("cpu")
 
 
 class Transfers:
+    """The part of a `Machine` that moves values between the tiers, and orders the queues."""
+
     def __init__(self, device: Device) -> None:
         self.device = device
         device.runs += 1

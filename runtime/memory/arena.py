@@ -31,11 +31,17 @@ class _Span(NamedTuple):
 
 
 class Arena:
+    """Maps regions of pages, and hands out storages in them. Freed pages are the first to be used again."""
+
     def __init__(self) -> None:
         self._regions: dict[int, mmap.mmap] = {}  # by address
         self._free: list[_Span] = []  # in order
         self._returned: deque[_Span] = deque()  # storages die on any thread, so they only append here
         self._storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+    @property
+    def mapped_bytes(self) -> int:
+        return sum(map(len, self._regions.values()))
 
     def __contains__(self, storage: torch.UntypedStorage) -> bool:
         return storage in self._storages

@@ -87,6 +87,8 @@ class DeviceBuffer(Buffer):
 
 
 class QueuedWork(NamedTuple):
+    """Work on a host buffer that may still be running."""
+
     event: Event
     run: int  # which run of a schedule queued it
 
@@ -141,5 +143,7 @@ class Slot:
 
 
 class Operand(NamedTuple):
+    """A tensor in generated code: a value's slot, and how its bytes are viewed."""
+
     slot: Slot
     layout: TensorLayout

@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from partitioner.runtime.constants import GROWTH_SHARE, MAX_GROWTH_BYTES, PATIENCE_SHARE
 from partitioner.runtime.memory.buffers import HostBuffer, QueuedWork
 from partitioner.runtime.memory.slabs import Pinner, Ranges, Slabs
 from partitioner.runtime.spec.queues import Event, Queue
@@ -19,8 +20,6 @@ from partitioner.runtime.spec.sizes import PAGE, pooled_bytes, whole_pages
 from partitioner.runtime.workers import ended
 
 EARLIER_OWNER = -1  # a `QueuedWork.run` that no run has
-GROWTH_SHARE, MAX_GROWTH_BYTES = 32, 64 << 20  # the pool grows by at least this fraction of itself, up to a limit
-PATIENCE_SHARE = 32  # it waits for the CPU rather than outgrow its busiest moment by more than this fraction
 
 
 class PoolStreams(Pinner, Protocol):
@@ -41,6 +40,8 @@ class _Used(NamedTuple):
 
 
 class HostPool:
+    """Hands out host buffers from pinned slabs, and remembers what work may still be using those that come back."""
+
     def __init__(self, streams: PoolStreams) -> None:
         self._streams = streams
         self.slabs = Slabs(streams)

@@ -11,14 +11,16 @@ from typing import NamedTuple, Protocol
 import torch
 
 from partitioner.runtime import system
+from partitioner.runtime.constants import MAX_SLAB_BYTES
 from partitioner.runtime.errors import format_bytes
 from partitioner.runtime.spec.sizes import PAGE, whole_pages
 
-MAX_SLAB_BYTES = 256 << 20  # giving back a part of one means pinning the rest again
 REGION_BYTES = 4 << 30  # of addresses, mapped at a time
 
 
 class Pinner(Protocol):
+    """Something that can lock host memory for a device's copies."""
+
     def pin(self, address: int, nbytes: int) -> bool: ...
     def unpin(self, address: int) -> None: ...
 
@@ -51,12 +53,16 @@ class Ranges:
 
 
 class _Slab(NamedTuple):
+    """A range of addresses that was pinned in one call, or could not be."""
+
     start: int
     stop: int
     pinned: bool
 
 
 class Slabs:
+    """The pool's addresses: which are mapped, and which of those are pinned."""
+
     def __init__(self, pinner: Pinner) -> None:
         self._pinner = pinner
         self._regions: list[tuple[int, mmap.mmap]] = []  # by address

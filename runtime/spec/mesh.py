@@ -27,6 +27,8 @@ class Channel(NamedTuple):
 
 
 class Mesh(NamedTuple):
+    """The size of each axis of a layout, and this process's rank in it."""
+
     pipeline: int = 1
     data: int = 1
     shard: int = 1

@@ -33,6 +33,8 @@ class Made(NamedTuple):
 
 
 class RegionNode(NamedTuple):
+    """One op of a region, whose operands are named by their positions."""
+
     target: Any
     args: tuple[Any, ...]
     kwargs: tuple[tuple[str, Any], ...]
@@ -45,6 +47,8 @@ class RegionNode(NamedTuple):
 
 
 class Region(NamedTuple):
+    """Ops that are compiled into one kernel, with the layouts of their operands and results."""
+
     operands: tuple[TensorLayout, ...]
     nodes: tuple[RegionNode, ...]
     outputs: tuple[int, ...]  # of the results
@@ -71,7 +75,7 @@ def evaluate(region: Region, operands: Sequence[torch.Tensor], numbers: Sequence
 
     def bind_one(arg: Any) -> Any:
         if type(arg) is Made:
-            return _viewed(made[arg.result], layouts[arg.result], arg.layout)
+            return view_by_reshaping(made[arg.result], layouts[arg.result], arg.layout)
         return (
             (operands if type(arg) is RegionOperand else numbers)[arg.position]
             if type(arg) in (RegionOperand, Number)
@@ -105,7 +109,7 @@ def in_memory_order(tensor: torch.Tensor, layout: TensorLayout) -> torch.Tensor:
     return tensor.permute(sorted(range(len(layout.shape)), key=lambda dim: -layout.stride[dim]))
 
 
-def _viewed(tensor: torch.Tensor, made: TensorLayout, wanted: TensorLayout) -> torch.Tensor:
+def view_by_reshaping(tensor: torch.Tensor, made: TensorLayout, wanted: TensorLayout) -> torch.Tensor:
     """By reshaping and slicing where that can say it, since a compiler must store what `as_strided` views."""
     if wanted == made:
         return tensor

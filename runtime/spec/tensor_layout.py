@@ -16,6 +16,8 @@ def rounded(nbytes: int) -> int:
 
 
 class TensorLayout(NamedTuple):
+    """All that makes a tensor of a storage: a dtype, a shape, strides and an offset."""
+
     dtype: torch.dtype
     shape: tuple[int, ...]
     stride: tuple[int, ...]

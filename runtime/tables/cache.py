@@ -12,6 +12,8 @@ RECENT = 2  # lookups. A row that one of these used goes last, since its update 
 
 
 class Cache:
+    """A set-associative cache of a table's rows."""
+
     def __init__(self, columns: int, nbytes: int) -> None:
         places = max(1, nbytes // (4 * columns + 32))
         ways = min(WAYS, places)

@@ -21,7 +21,7 @@ IDLE_SECONDS = 7 * 24 * 3600  # after which another machine's folder is taken to
 def claim(directory: Path) -> tuple[str, int]:
     """A new folder, and the descriptor that locks it."""
     directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-    turn, own = _locked(directory, wait=True), f"{PREFIX}{_kernel()}-"
+    turn, own = _locked(directory, wait=True), f"{PREFIX}{kernel_id()}-"
     try:
         shared = is_remote(directory)
         for other in directory.glob(f"{PREFIX}*"):
@@ -36,7 +36,7 @@ def claim(directory: Path) -> tuple[str, int]:
         os.close(turn)
 
 
-def _kernel() -> str:
+def kernel_id() -> str:
     """Containers on one machine have names of their own, and share its locks."""
     return f"{zlib.crc32(BOOT_ID.read_bytes() if BOOT_ID.exists() else os.fsencode(os.uname().nodename)):08x}"
 

@@ -19,6 +19,8 @@ OPEN, END = "open", "end"
 
 
 class TableRequest(NamedTuple):
+    """What one process asks of another that holds some of a table's rows."""
+
     action: str  # one of those above, or a method of `Shard`
     table: int
     content: Any

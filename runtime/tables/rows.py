@@ -15,6 +15,8 @@ kernel = jit(error_model="numpy")
 
 
 class Spec(NamedTuple):
+    """The width, the optimizer and the initial values of a table's rows."""
+
     width: int
     optimizer: str
     seed: int
@@ -27,6 +29,8 @@ class Spec(NamedTuple):
 
 
 class Rates(NamedTuple):
+    """The hyperparameters of one update of a table."""
+
     lr: float
     beta1: float
     beta2: float

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from partitioner.runtime.constants import SLACK_SHARE, STORE_SHARE
 from partitioner.runtime.disk import mapped
 from partitioner.runtime.disk.spill import default_directory, nameless_file
 from partitioner.runtime.tables import rows, saved
@@ -18,17 +19,18 @@ from partitioner.runtime.tables.cache import WAYS, Cache
 from partitioner.runtime.tables.rows import Array, Rates, Spec
 from partitioner.runtime.tables.store import AT_A_TIME, Store
 
-STORE_SHARE = 4  # this fraction of the RAM is the store's, for buffers and indices
-SLACK_SHARE = 8  # and this is for the rows in passing, and what the allocator keeps
-
 
 class Setup(NamedTuple):
+    """What a process needs to know to hold its rows of a table."""
+
     spec: Spec
     ram_bytes: int
     directory: Path | None
 
 
 class Gradients(NamedTuple):
+    """The gradients that one process sends for the rows that another holds."""
+
     keys: Array
     values: Array
     finite: bool  # all of the process's, of which these are a part

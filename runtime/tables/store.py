@@ -47,9 +47,9 @@ class Store:
         self._rescued: tuple[Array, Array] | None = None
         self._failed = False
         with self._errors("make a table's folder"):
-            self._database()
+            self.database()
 
-    def _database(self) -> Any:
+    def database(self) -> Any:
         if self._failed:
             if self._rescued is None:
                 keys = np.unique(np.concatenate([np.empty(0, np.int64), *self._recent]))
@@ -77,7 +77,7 @@ class Store:
     def get(self, keys: Array) -> tuple[Array, Array]:
         """The positions of those that are here, and their rows."""
         with self._errors("read a table's rows"):
-            return self._get(self._database(), keys)
+            return self._get(self.database(), keys)
 
     def _get(self, db: Any, keys: Array) -> tuple[Array, Array]:
         found: list[Any] = []
@@ -89,7 +89,7 @@ class Store:
     def put(self, keys: Array, rows: Array) -> None:
         """Of a key that comes twice, the later row stays."""
         with self._errors("write a table's rows"):
-            self._put(self._database(), keys, rows)
+            self._put(self.database(), keys, rows)
 
     def _put(self, db: Any, keys: Array, rows: Array) -> None:
         order = in_order(keys)
@@ -107,7 +107,7 @@ class Store:
 
     def everything(self) -> Iterator[tuple[Array, Array]]:
         with self._errors("read a table's rows"):
-            items = _items(self._database())
+            items = _items(self.database())
             while pairs := list(itertools.islice(items, AT_A_TIME)):
                 names, values = zip(*pairs, strict=True)
                 yield np.frombuffer(b"".join(names), ">i8").astype(np.int64), self._rows(values)

@@ -28,6 +28,8 @@ MAX_WAITING = 8  # updates and prefetches
 
 
 class Line(NamedTuple):
+    """The thread and the rounds through which tables' requests pass in order."""
+
     rounds: Rounds
     thread: ThreadPoolExecutor
     numbers: itertools.count[int]
@@ -53,6 +55,8 @@ def jobs_line(servers: int) -> Line:
 
 
 class Table:
+    """Queues a table's lookups, prefetches and updates, and divides their keys among the processes."""
+
     def __init__(self, setup: Setup, line: Line) -> None:
         self.setup, self.spec, self._line, self._number = setup, setup.spec, line, next(line.numbers)
         self.holders, self._pid = len(line.rounds.holders), os.getpid()

@@ -18,7 +18,7 @@ import partitioner
 from partitioner import checkpoint
 from partitioner.checkpoint import tensors
 from stored import make
-from support import TESTS
+from support import TESTS, slow
 
 STORED = TESTS / "stored"
 
@@ -79,7 +79,7 @@ def test_a_checkpoint_that_has_lost_its_index_is_still_found(tmp_path, version):
 
 def test_savers_take_turns_and_readers_wait(tmp_path, monkeypatch):
     save(tmp_path, 1)
-    resolve, seen = tensors._SavePlanner.resolve_data, []
+    resolve, seen = tensors.SavePlanner.resolve_data, []
     others = [
         threading.Thread(target=save, args=(tmp_path, 3)),
         threading.Thread(target=lambda: seen.append(loaded(tmp_path))),
@@ -92,7 +92,7 @@ def test_savers_take_turns_and_readers_wait(tmp_path, monkeypatch):
             assert other.is_alive()
         return resolve(*args)
 
-    monkeypatch.setattr(tensors._SavePlanner, "resolve_data", meanwhile)
+    monkeypatch.setattr(tensors.SavePlanner, "resolve_data", meanwhile)
     save(tmp_path, 2)
     for other in others:
         other.join()
@@ -100,10 +100,8 @@ def test_savers_take_turns_and_readers_wait(tmp_path, monkeypatch):
 
 
 def test_a_handler_may_save_in_the_middle_of_a_save(tmp_path, monkeypatch):
-    resolve, inner = tensors._SavePlanner.resolve_data, [lambda: (save(tmp_path, 2), loaded(tmp_path))]
-    monkeypatch.setattr(
-        tensors._SavePlanner, "resolve_data", lambda *args: (inner and inner.pop()(), resolve(*args))[1]
-    )
+    resolve, inner = tensors.SavePlanner.resolve_data, [lambda: (save(tmp_path, 2), loaded(tmp_path))]
+    monkeypatch.setattr(tensors.SavePlanner, "resolve_data", lambda *args: (inner and inner.pop()(), resolve(*args))[1])
     save(tmp_path, 1)
     assert loaded(tmp_path) == 1 and len(os.listdir(tmp_path)) == 3
 
@@ -152,7 +150,9 @@ class Faults:
 
 
 @pytest.mark.parametrize(
-    "error", [OSError(errno.ENOSPC, "full"), KeyboardInterrupt(), "flips a bit", "loses half"], ids=repr
+    "error",
+    [OSError(errno.ENOSPC, "full"), slow(KeyboardInterrupt()), slow("flips a bit"), slow("loses half")],
+    ids=repr,
 )
 def test_each_write_of_a_save_fails_in_turn(tmp_path, monkeypatch, error):
     tables = {done: make.table(done) for done in range(3)}

@@ -12,13 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-import jobs
 import partitioner
-import resumable
 from partitioner import Layout, PeerError, checkpoint
 from partitioner.checkpoint import boxes, tensors
 from stored import make
-from support import TESTS
+from support import TESTS, jobs, resumable
 
 STORED = TESTS / "stored" / "checkpoint-1"
 
@@ -71,6 +69,7 @@ def assert_same_ending(folder, tmp_path, layout):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_when_a_process_is_killed_the_others_end_and_the_run_resumes(fate, layout, tmp_path):
     ends = jobs.outcomes(jobs.world_of(layout), resumable.train, layout, tmp_path / "run", fate)
     assert ends.pop(1) is None and all(isinstance(end, PeerError) for end in ends)
@@ -104,7 +103,7 @@ def test_boxes_hold_a_stretch_exactly(shape, data):
     low, high = sorted(data.draw(st.integers(0, numbers.numel())) for _ in range(2))
     found = [
         numbers[tuple(slice(start, start + size) for start, size in zip(*box, strict=True))].flatten().tolist()
-        for box in boxes._stretch(tuple(shape), low, high)
+        for box in boxes.boxes_of_stretch(tuple(shape), low, high)
     ]
     assert [number for box in found for number in box] == list(range(low, high))
 

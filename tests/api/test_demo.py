@@ -81,8 +81,8 @@ def test_a_long_text_is_cut_between_characters(tmp_path, monkeypatch):
 
 
 def test_short_and_binary_files_are_refused(tmp_path):
-    with pytest.raises(text.TextError, match="has 3 bytes"):
+    with pytest.raises(ValueError, match="has 3 bytes"):
         text.tokenize("abc", at_least=10)
     torch.save(torch.zeros(9), tmp_path / "weights.pt")
-    with pytest.raises(text.TextError, match="not plain text"):
+    with pytest.raises(ValueError, match="not plain text"):
         text.read_text(tmp_path / "weights.pt")

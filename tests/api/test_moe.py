@@ -9,11 +9,10 @@ import transformers as hf
 from torch import nn
 from transformers.models.switch_transformers import modeling_switch_transformers as theirs
 
-import jobs
 from partitioner.demo.training import eager_peak
 from partitioner.nn import MoE
-from sparse_models import Sparse, step_of
-from support import SCALED, check_like_eager
+from support import SCALED, check_like_eager, jobs
+from support.sparse_models import Sparse, step_of
 
 ROUTERS = ["switch", "gshard", "noisy"]
 
@@ -194,7 +193,7 @@ def test_with_a_capacity_a_step_is_one_graph_whatever_the_routing(cpu, name):
     for x in torch.randn(6, 2, 24, 32):
         step(x)
         built.append(step.stats.plans_built)
-    assert len(step.plan._parts) == 1 and built[2] == built[-1]
+    assert len(step.plan.parts) == 1 and built[2] == built[-1]
 
 
 def test_experts_of_eight_times_the_budget_train_and_each_has_its_own_place(cpu):
@@ -230,6 +229,7 @@ HUGGING_FACE = {
 @pytest.mark.parametrize(
     ("name", "options"), [("mixtral", {}), ("mixtral", {"experts_implementation": "eager"}), ("switch", {})], ids=str
 )
+@pytest.mark.slow
 def test_hugging_faces_sparse_models_train_in_a_third_of_eagers_peak(cpu, name, options):
     def training():
         torch.manual_seed(0)

@@ -48,7 +48,7 @@ def test_the_listing_has_every_profile_and_its_source():
         )
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"])
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
 def test_a_file_as_editors_save_it(tmp_path, encoding, ending):
     want = dataclasses.replace(PROFILES["t4"], name="café", link_bytes_per_second=6.5e9, source="a profile file")
@@ -70,7 +70,7 @@ def test_a_file_as_editors_save_it(tmp_path, encoding, ending):
         (SMALL + "version = 2", "version is 2"),
         (SMALL + "[ops]\nmm = [[1, 0]]", "ops.'mm' must be pairs"),
         ('base = "rtx409"', "Did you mean 'rtx4090'"),
-        (SMALL.encode("cp1252"), "line 1.*Save the file as UTF-8"),
+        (bytes(range(256)), "not plain text.*Save it as UTF-8"),
         ("a = " + "[" * 5000, "nested too deeply|not valid TOML"),
         ("#" * (1 << 21), "over 1 MiB"),
     ],
@@ -93,6 +93,7 @@ def test_a_card_that_is_here_has_its_own_memory(monkeypatch, card, name):
     assert profiles.describes(profile, "cuda") and not profiles.describes(PROFILES["a100-80"], "cuda")
 
 
+@pytest.mark.slow
 def test_calibration_prices_later_plans(monkeypatch):
     for name, value in (("SECONDS", 0.002), ("STREAM_BYTES", 1 << 20), ("MAX_SIDE", 256)):
         monkeypatch.setattr(rates, name, value)
@@ -107,8 +108,8 @@ def test_calibration_prices_later_plans(monkeypatch):
     profile = profiles.find(profiles.calibrated_path("cpu"))
     assert {"mm float32", "convolution float32", "adam float32", "other"} <= set(profile.ops)
     after = partitioner.compile(step, device="cpu").dry_run(*batch)
-    assert after._setting.hardware == profile == profiles.find("cpu")
-    assert before._parts[0].recording_seconds == 0 < after._parts[0].recording_seconds < after.seconds
+    assert after.setting.hardware == profile == profiles.find("cpu")
+    assert before.parts[0].recording_seconds == 0 < after.parts[0].recording_seconds < after.seconds
 
     profiles.calibrated_path("cpu").write_text("damaged")
     with pytest.warns(UserWarning, match="Nominal figures"):

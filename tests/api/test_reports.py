@@ -44,7 +44,7 @@ def trained(target, budget, sync=False, **options):
 @pytest.mark.parametrize("sync", [False, True])
 def test_the_views_agree_with_the_plan_and_with_what_ran(target, budget, sync):
     step = trained(target, budget, sync)
-    report, graph = step.plan._report, step.plan.to_networkx()
+    report, graph = step.plan.report, step.plan.to_networkx()
     assert max(sum(level.nbytes) for level in report.memory) == step.plan.peak_bytes
     cut = sum(
         nbytes
@@ -53,7 +53,7 @@ def test_the_views_agree_with_the_plan_and_with_what_ran(target, budget, sync):
     assert cut == step.stats.bytes_to_device + step.stats.bytes_to_host
     assert all(graph.nodes[a]["device"] != graph.nodes[b]["device"] for a, b, cut in graph.edges(data="cut") if cut)
     assert nx.is_directed_acyclic_graph(graph)
-    counts, lanes = summary.tally(step.plan._parts), [lane for _, lane in graph.nodes(data="lane")]
+    counts, lanes = summary.tally(step.plan.parts), [lane for _, lane in graph.nodes(data="lane")]
     assert lanes.count("recomputed") == counts["recomputed"]
     lines = report.source.split("\n")
     for span in (span for span in report.spans if span.row == 0):
@@ -61,7 +61,7 @@ def test_the_views_agree_with_the_plan_and_with_what_ran(target, budget, sync):
 
 
 def test_memory_by_kind_and_stalls(cpu):
-    ample, tight = (trained(cpu, budget).plan._report for budget in (AMPLE, 700_000))
+    ample, tight = (trained(cpu, budget).plan.report for budget in (AMPLE, 700_000))
     most = {kind: max(level.nbytes[i] for level in ample.memory) for i, kind in enumerate(KINDS)}
     weights = 4 * sum(param.numel() for param in mlp(6, 128).parameters())
     assert [most[kind] / weights for kind in KINDS[:3]] == pytest.approx([1, 1, 2], rel=0.02)
@@ -75,7 +75,7 @@ def test_syncs_name_their_line(cpu):
     step = trained(cpu, AMPLE, sync=True)
     line = f"{HERE}:{step.__wrapped__.__code__.co_firstlineno + 3}"
     for plan in (step.plan, step.dry_run(*cpu.batch(256, 128))):
-        (sync,) = plan._report.syncs
+        (sync,) = plan.report.syncs
         assert sync.line == line and line in str(plan)
         assert 0 < sync.time < plan.seconds / 2
 
@@ -89,7 +89,7 @@ def test_explain(cpu):
     assert "lives in host RAM" in tight.explain("Sequential.0.0.weight") and "Keep it on the device" in tight.explain(
         "0.0"
     )
-    dropped = next(tensor for tensor in middling._report.tensors if "recomputed" in tensor.decision)
+    dropped = next(tensor for tensor in middling.report.tensors if "recomputed" in tensor.decision)
     assert "Its op runs again in" in middling.explain(dropped.name)
     assert ample.explain("*.1.bias").endswith("more")
     with pytest.raises(ValueError, match=r"no parameter, module or value named '0.0.wieght'.*0.0.weight"):
@@ -106,7 +106,7 @@ def test_a_module_without_state_or_owner_belongs_to_its_caller():
     plan = partitioner.compile(nn.Sequential(Layer(2, 2), Layer(2, 2)).__call__, device="virtual").dry_run(
         torch.ones(1, 2)
     )
-    assert [node.module for node in plan._report.nodes if node.name == "tanh"] == [
+    assert [node.module for node in plan.report.nodes if node.name == "tanh"] == [
         "Sequential.0.Tanh",
         "Sequential.1.Tanh",
     ]
@@ -120,7 +120,7 @@ def test_a_compiled_models_plan_spans_its_calls():
     graph = model.plan.to_networkx()
     first = next(node for node, name in graph.nodes(data="name") if name == "addmm")
     assert "adam" in {graph.nodes[node]["name"] for node in nx.descendants(graph, first)}
-    assert max(sum(level.nbytes) for level in model.plan._report.memory) == model.plan.peak_bytes
+    assert max(sum(level.nbytes) for level in model.plan.report.memory) == model.plan.peak_bytes
 
 
 def test_repeated_micro_batches_are_shown_once(cpu):
@@ -132,8 +132,8 @@ def test_repeated_micro_batches_are_shown_once(cpu):
             model(x).sum().backward()
 
     step(torch.ones(2, 64))
-    assert "runs 8 times" in step.plan._report.remarks[0]  # those between the first and the last
-    assert sum(node.name == "addmm" for node in step.plan._report.nodes) == 3 * 2
+    assert "runs 8 times" in step.plan.report.remarks[0]  # those between the first and the last
+    assert sum(node.name == "addmm" for node in step.plan.report.nodes) == 3 * 2
 
 
 def test_a_measured_step_stands_beside_the_predicted_one(tiered, tmp_path):

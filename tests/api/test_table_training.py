@@ -9,9 +9,9 @@ from torch import nn
 from torch.nn import functional
 from torch.nn.utils import clip_grad_value_
 
-import jobs
 import partitioner
 from partitioner.nn import TieredEmbeddingBag
+from support import jobs
 
 ROWS, WIDTH, RATE = 40, 8, 0.1
 KEYS = torch.randint(ROWS, (64, 3), generator=torch.Generator().manual_seed(0))

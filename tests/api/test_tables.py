@@ -13,16 +13,14 @@ import safetensors.torch
 import torch
 from torch import nn
 
-import jobs
 import partitioner
-import tables
 from partitioner import Layout, PeerError, UnsupportedError, checkpoint, saved_tables
 from partitioner.nn import TieredEmbeddingBag
 from partitioner.runtime.disk import mapped
 from partitioner.runtime.tables import folders, store
 from stored import make
-from support import TESTS, run_python, slow
-from tables import STEPS, batches, expected, outcome, tiered, training
+from support import TESTS, jobs, run_python, slow, tables
+from support.tables import STEPS, batches, expected, outcome, tiered, training
 
 STORED = TESTS / "stored" / "table-1"
 
@@ -58,7 +56,7 @@ def test_under_compile_steps_share_plans_and_trials_change_nothing(cpu):
     losses = [compiled(batch, batch).item() for batch in data]
     assert_close((losses, outcome(items["model"])), expected())
     cpu.check_peak(compiled, 60_000)
-    assert "at tables.py:" in dict(compiled.plan._summary.rows)["syncs"]
+    assert "at tables.py:" in dict(compiled.plan.summary.rows)["syncs"]
     built = compiled.stats.plans_built
     for batch in data:
         compiled(batch + 1, batch)
@@ -133,7 +131,7 @@ def test_a_failing_disk_loses_no_update(monkeypatch, method):
     for table in tables_:
         table(batches()[0]).sum().backward()
     with monkeypatch.context() as patch:
-        patch.setattr(tables_[0]._table._line.rounds.shards[0]._store, method, fail)
+        patch.setattr(store.Store, method, fail)
         tables_[0].step()
         with pytest.raises(OSError, match="No space"):
             tables_[0](batches()[1])
@@ -144,7 +142,7 @@ def test_a_failing_disk_loses_no_update(monkeypatch, method):
 def test_a_block_that_cannot_be_read_stops_a_save(tmp_path):
     held = store.Store(64, tmp_path, 1 << 20)
     held.put(np.arange(2000), np.ones((2000, 64), np.float32))
-    held._database().flush()
+    held.database().flush()
     [path] = tmp_path.rglob("*.sst")
     with path.open("r+b") as file:
         file.seek(path.stat().st_size // 2)
@@ -153,6 +151,7 @@ def test_a_block_that_cannot_be_read_stops_a_save(tmp_path):
         list(held.everything())
 
 
+@pytest.mark.slow
 def test_after_a_failed_write_it_goes_on_with_every_row(tmp_path):
     """A limit on files' sizes is the process's, so this has one of its own."""
     run_python(f"""
@@ -194,7 +193,7 @@ def test_its_folder_goes_with_it_and_a_dead_processs_is_removed(tmp_path):
 
 def test_on_a_network_another_machines_folder_stays_until_it_has_long_been_idle(tmp_path, monkeypatch):
     monkeypatch.setattr(folders, "is_remote", lambda _: True)
-    ours, recent, old = (tmp_path / f"{folders.PREFIX}{name}-x" for name in (folders._kernel(), "recent", "old"))
+    ours, recent, old = (tmp_path / f"{folders.PREFIX}{name}-x" for name in (folders.kernel_id(), "recent", "old"))
     for folder in (ours, recent, old):
         folder.mkdir()
     os.utime(old, (0, 0))

@@ -161,9 +161,9 @@ def test_measured_times_replace_the_models(tmp_path):
     step = partitioner.compile(plain_step(model, torch.optim.AdamW(model.parameters())), device="cpu", measure=True)
     for _ in range(3):
         step(*batch(8))
-    (part,), count = step.plan._parts, len(steps_of(step.plan))
+    (part,), count = step.plan.parts, len(steps_of(step.plan))
     stamps = [(lambda i=i: 2.0 + i, lambda i=i: 3.0 + i) for i in range(count)]  # a second each, after two of recording
-    faked = partitioner.Plan([part._replace(stamps=stamps)], step.plan._setting._replace(began=0.0))
+    faked = partitioner.Plan([part._replace(stamps=stamps)], step.plan.setting._replace(began=0.0))
     profiles.save(feedback.learn(profiles.nominal("cpu"), [faked]), tmp_path / "slow.toml")
     predicted = partitioner.compile(step.__wrapped__, hardware=tmp_path / "slow.toml").dry_run(*batch(8))
     assert predicted.seconds == pytest.approx(2 + count, rel=0.05)

@@ -64,7 +64,7 @@ def test_a_click_gives_the_decision_and_leads_to_the_code(show):
     )
     page.locator("#details button").first.click()
     assert all(
-        part in details(page) for part in ("lives in host RAM", "Reason", "Keep it on the device", "support.py:")
+        part in details(page) for part in ("lives in host RAM", "Reason", "Keep it on the device", "__init__.py:")
     )
     page.fill("#search", "layers.1.0 addmm")
     page.press("#search", "Enter")
@@ -104,7 +104,7 @@ def test_it_works_by_keyboard(show):
     page.press("#next-stall", "Enter")
     assert "The device waits for" in details(page)
     page.click("#tab-syncs")
-    assert "support.py:" in page.inner_text("#sync-rows")
+    assert "__init__.py:" in page.inner_text("#sync-rows")
 
 
 @pytest.mark.parametrize(("scheme", "page_colour", "device"), [("light", 255, "0,114,178"), ("dark", 20, "86,180,233")])

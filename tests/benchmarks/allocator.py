@@ -54,10 +54,10 @@ class Allocator:
 def reserved_bytes(plan):
     """For a plan that keeps everything on the device, and whose every schedule starts with the same tensors there."""
     allocator = Allocator()
-    given = max((part.compiled.schedule for part in plan._parts), key=lambda schedule: len(schedule.places))
+    given = max((part.compiled.schedule for part in plan.parts), key=lambda schedule: len(schedule.places))
     for name in given.places:
         allocator.allocate(given.program.values[name].size or 512)
-    for part in STEPS * [each for each in plan._parts for _ in range(each.repeats)]:
+    for part in STEPS * [each for each in plan.parts for _ in range(each.repeats)]:
         values, held = part.compiled.schedule.program.values, defaultdict(lambda: None)
         for item in part.compiled.schedule.instructions:
             if isinstance(item, Step):

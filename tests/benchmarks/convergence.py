@@ -77,7 +77,7 @@ def loss_of(model, batch):
 
 
 def train(path, steps, seed, lossy=(), ablation="", base=None):
-    """Returns the validation loss, how many names each option was used for, and the weights."""
+    """Returns the validation loss and the weights."""
     torch.set_num_threads(1)
     OWNERS.clear()
     tokens, vocabulary = text.tokenize(text.read_text(path), at_least=10_000)
@@ -117,24 +117,18 @@ def train(path, steps, seed, lossy=(), ablation="", base=None):
     with torch.no_grad():
         rows = held_out[: len(held_out) // size * size].view(-1, size)
         partitioner.release(model).eval()
-        return (
-            sum(loss_of(model, part).item() * len(part) for part in rows.split(64)) / len(rows),
-            used,
-            model.state_dict(),
-        )
+        return sum(loss_of(model, part).item() * len(part) for part in rows.split(64)) / len(rows), model.state_dict()
 
 
 def report(title, results):
     exact = [future.result()[0] for future in next(iter(results.values()))]
-    print(f"{title}: mean loss, its change, the largest change on one seed, the spread between seeds")
+    print(f"\n| {title} | mean validation loss | change | largest change on one seed | spread between seeds |")
+    print("|---" * 5 + "|")
     for name, futures in results.items():
         losses = [future.result()[0] for future in futures]
         mean, worst = statistics.mean(losses), max((a / b - 1 for a, b in zip(losses, exact, strict=True)), key=abs)
         change, spread = mean / statistics.mean(exact) - 1, (max(losses) - min(losses)) / mean
-        print(
-            f"  {name:28.28} {mean:.4f} {change:+7.2%} {worst:+7.2%} {spread:6.2%} {futures[0].result()[1] or ''}",
-            flush=True,
-        )
+        print(f"| {name} | {mean:.4f} | {change:+.2%} | {worst:+.2%} | {spread:.2%} |", flush=True)
 
 
 def main():
@@ -151,11 +145,11 @@ def main():
             return [pool.submit(train, args.text, steps, seed, base=bases and bases[seed], **options) for seed in seeds]
 
         scratch = {" + ".join(lossy) or "exact": runs(lossy=lossy) for lossy in ((), *SCRATCH)}
-        bases = [future.result()[2] for future in scratch["exact"]]
+        bases = [future.result()[1] for future in scratch["exact"]]
         lora = {" + ".join(lossy) or "exact": runs(args.steps // 5, bases, lossy=lossy) for lossy in ((), *LORA)}
         ablations = {name: runs(args.steps // 5, ablation=name) for name in ABLATIONS}
         ablations["32-bit, plain embedding"] = runs(args.steps // 5)
-        for title, results in (("From scratch", scratch), ("LoRA", lora), ("Ablation", ablations)):
+        for title, results in (("from scratch", scratch), ("LoRA", lora), ("optimizer state", ablations)):
             report(title, results)
 
 

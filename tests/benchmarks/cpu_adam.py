@@ -60,6 +60,7 @@ def main():
     parser.add_argument("--parameters", type=int, default=1 << 25)
     parser.add_argument("--rounds", type=int, default=30)
     args = parser.parse_args()
+    print("| threads | update | ms | GB/s | speed against PyTorch's |\n|---|---|---|---|---|")
     for threads in sorted({1, torch.get_num_threads()}):
         torch.set_num_threads(threads)
         steps = contenders(args.parameters, threads)
@@ -70,12 +71,11 @@ def main():
                 start = time.perf_counter()
                 step()
                 times[name].append(time.perf_counter() - start)
-        print(f"{args.parameters:,} parameters, {threads} thread(s), median of {args.rounds} interleaved rounds")
         medians = {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
         for name, seconds in medians.items():
             rate = steps[name][1] * args.parameters / seconds / 1e9
             speed = medians["torch fused, fp32"] / seconds
-            print(f"  {name:40} {seconds * 1e3:7.1f} ms {rate:6.1f} GB/s {speed:5.2f}x torch")
+            print(f"| {threads} | {name} | {seconds * 1e3:.1f} | {rate:.1f} | {speed:.2f} |")
 
 
 if __name__ == "__main__":

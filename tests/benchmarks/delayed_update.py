@@ -56,13 +56,13 @@ def main():
     parser.add_argument("--rounds", type=int, default=9)
     args = parser.parse_args()
     torch.set_num_threads(1)
+    print("| rows in a batch | lossy options | ms a step | of which waiting |\n|---|---|---|---|")
     for rows in (16, 64):
         contenders = {"exact": build(rows), "delayed": build(rows, allow={"delayed_update"})}
         runs = [{name: measure() for name, (_, measure) in contenders.items()} for _ in range(args.rounds)]
-        print(f"{WEIGHT_BYTES // 4:,} parameters, {rows} rows, median of {args.rounds} interleaved rounds")
         for name, (step, _) in contenders.items():
             seconds, waiting = (statistics.median(run[name][i] for run in runs) * 1e3 for i in range(2))
-            print(f"  {name:8} {seconds:6.1f} ms/step, {waiting:5.1f} of them waiting; lossy: {list(step.plan.lossy)}")
+            print(f"| {rows} | {', '.join(step.plan.lossy) or 'none'} | {seconds:.1f} | {waiting:.1f} |")
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 Float32, AdamW, clipping, batch 4 x 512, attention dropout off. Each setting runs in a fresh process. Memory is
 VmHWM from the second call on, less the process's size before the model was built. Time is the median call
-from the third on. Eager runs first and last, and ratios use the mean of the two.
+from the third on. Ratios are to eager.
 """
 
 import argparse
@@ -21,7 +21,7 @@ import partitioner
 from partitioner.demo.text import read_text
 
 NAME, BATCH, LENGTH, MIB = "openai-community/gpt2", 4, 512, 1 << 20
-BUDGETS = [8000, 4000, 2000, 1000, 500, 300, 200, 49]  # the last is the floor
+BUDGETS = [4000, 1000, 500, 200]
 
 
 def train(setting, calls):
@@ -85,17 +85,17 @@ def plot(runs, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--budgets", type=int, nargs="*", default=BUDGETS, metavar="MIB")
-    parser.add_argument("--calls", type=int, default=5)
+    parser.add_argument("--calls", type=int, default=4)
     parser.add_argument("--plot", type=Path, nargs="*", default=[], help="needs matplotlib")
     parser.add_argument("--child", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.child:
         print(json.dumps(train(args.child, args.calls)))
         return
-    settings = ["eager", "checkpointing", *args.budgets, "eager"]
+    settings = ["eager", "checkpointing", *args.budgets]
     runs = [outside.in_child(__file__, setting, "--calls", args.calls) for setting in settings]
-    mib, seconds = ((runs[0][key] + runs[-1][key]) / 2 for key in ("mib", "seconds"))
-    print("| setting | peak MiB | less than eager | s/step | of eager's time | largest loss gap | page cache MiB |")
+    mib, seconds = runs[0]["mib"], runs[0]["seconds"]
+    print("| setting | peak, MiB | less than eager | s/step | of eager's time | gap in loss | page cache, MiB |")
     print("|---|---|---|---|---|---|---|")
     for run in runs:
         name = f"budget {run['setting']} MiB" if run["setting"].isdigit() else run["setting"]

@@ -5,6 +5,7 @@ Float32, AdamW and clipping, on `cpu`. The default has 2.07B parameters, and nee
 
 import argparse
 import gc
+import sys
 import tempfile
 import time
 
@@ -21,7 +22,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=24)
     parser.add_argument("--budget", default="2GiB")
-    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=2)
     args = parser.parse_args()
     sizes = {"hidden_size": 2560, "intermediate_size": 6912, "num_attention_heads": 20, "vocab_size": 32000}
     config = LlamaConfig(num_hidden_layers=args.layers, use_cache=False, **sizes)
@@ -31,7 +32,7 @@ def main():
     def report(what):
         clock.append(time.perf_counter())
         peak = outside.status("VmHWM") / (1 << 30)
-        print(f"{what}: {clock[-1] - clock[-2]:.0f} s, VmHWM so far {peak:.2f} GiB", flush=True)
+        print(f"| {what} | {clock[-1] - clock[-2]:.0f} | {peak:.2f} |", flush=True)
 
     def placed(weights=None):
         with torch.device("meta"):
@@ -52,6 +53,7 @@ def main():
         optimizer.zero_grad()
         return loss.detach()
 
+    print("| phase | seconds | the process's peak so far, GiB |\n|---|---|---|")
     torch.manual_seed(0)
     model = placed()
     count = sum(p.numel() for p in model.parameters())
@@ -59,7 +61,7 @@ def main():
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
     for number in range(1, args.steps + 1):
         report(f"step {number}, loss {step(model, optimizer):.4f}")
-    print(step.plan)
+    print(step.plan, file=sys.stderr)
     del optimizer
     report(f"evaluated, loss {evaluate(model):.6f}")
     with tempfile.TemporaryDirectory(dir=default_directory()) as folder:

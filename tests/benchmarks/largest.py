@@ -22,12 +22,12 @@ def largest(machine):
     width = next(width for most, width in WIDTHS if billions <= most)
     layers = round((billions * 1e9 - 64_000 * width) / (13 * width**2))
     while True:
-        configs.SHAPES["trial"] = configs._decoder(
+        configs.SHAPES["trial"] = configs.decoder_config(
             "llama", layers, width, width // 128, 8, width * 7 // 2, 32000, False
         )
         found, count = trials(configs.find("trial"), card)
         plan = found.plan(BATCH, 1, {"hardware": card, "host_budget": host})
-        if not (excess := plan._summary.disk_peak_bytes):
+        if not (excess := plan.summary.disk_peak_bytes):
             return f"| {card} | {host / GIB:.0f} | {count / 1e9:.1f}B | {BATCH * LENGTH / plan.seconds:,.0f} |"
         layers -= max(1, min(layers // 20, round(excess / (28 * 13 * width**2))))
 

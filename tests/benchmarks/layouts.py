@@ -1,4 +1,4 @@
-"""Real processes on gloo: PYTHONPATH=tests python tests/benchmarks/layouts.py [sixteen | namespaces | zero | peers]."""
+"""Real processes on gloo: layouts.py sixteen | namespaces | zero cpu | zero virtual | peers."""
 
 import contextlib
 import os
@@ -14,10 +14,11 @@ import outside
 import torch
 import torch.distributed as dist
 
-import jobs
 import partitioner
 from partitioner import Layout
+from partitioner.driver.devices import owner_of
 from partitioner.passes.parallel import decide
+from support import jobs
 
 MIB = 2**20
 WARM_UP, PATIENCE = 3, 2400
@@ -26,13 +27,13 @@ WARM_UP, PATIENCE = 3, 2400
 def against_one_process(layout, make):
     """`train_both` raises if a loss, a norm or a weight differs."""
     step = jobs.train_both(layout, make(layers=4), jobs.language_step, torch.randint(128, (4, 16, 16)))
-    return dict(step.plan._summary.rows)["network"]
+    return dict(step.plan.summary.rows)["network"]
 
 
 def sixteen():
     for make in (jobs.gpt2, jobs.llama):
         sent = jobs.run(Layout(data=2, shard=2, tensor=2, pipeline=2), against_one_process, make, patience=PATIENCE)
-        print(f"{make.__name__} on {len(sent)} processes equals one process. Process 0: {sent[0]}")
+        print(f"- `{make.__name__}` on {len(sent)} processes equals one process. The first one's traffic is: {sent[0]}")
 
 
 def namespaces():
@@ -64,7 +65,7 @@ def in_a_node():
     against_one_process(Layout(shard=2, pipeline=2), jobs.llama)
     if not jobs.rank() % 2:
         cable = os.environ["GLOO_SOCKET_IFNAME"]
-        print(f"Node {jobs.rank() // 2} equals one process, and sent {sent_on(cable) / MIB:.2f} MiB over the cable.")
+        print(f"- Node {jobs.rank() // 2} equals one process, and sent {sent_on(cable) / MIB:.2f} MiB over the cable.")
     dist.destroy_process_group()
 
 
@@ -91,7 +92,7 @@ def measure(make_step, tokens, turns):
     outside.reset_peak()
     if hasattr(step, "stats"):
         step.stats.peak_bytes = 0
-        step._runner.owner.player.executor._measuring = None
+        owner_of(step.plan.summary.device).device.reset_peak()
     times, sent = [], []
     for own, barrier in turns:
         (barrier.wait if barrier else dist.barrier)()
@@ -103,7 +104,7 @@ def measure(make_step, tokens, turns):
             sent.append(sent_on("lo") - already)
     figures = {"times": times, "peak": outside.status("VmHWM") - before, "parameters": parameters, "sent": max(sent)}
     if hasattr(step, "plan"):
-        held = step.stats.peak_bytes + step._runner.owner.device.pool.in_use()
+        held = step.stats.peak_bytes + owner_of(step.plan.summary.device).device.pool.in_use()
         figures |= {"planned": step.plan.bytes_sent, "ledger": held}
     return figures
 
@@ -137,11 +138,11 @@ def training(layout, kind, shape, turns, device="cpu"):
         options = {"device": device, "layout": layout, "budget": "8GiB"}
         return step if isinstance(kind, str) else partitioner.compile(step, **options), parameters
 
-    def levels(values, placements, count, wishes, original=decide._with_levels):
+    def levels(values, placements, count, wishes, original=decide.with_levels):
         chosen = original(values, placements, count, wishes)
         return {name: placement._replace(level=placement.level and kind) for name, placement in chosen.items()}
 
-    with mock.patch.object(decide, "_with_levels", levels):
+    with mock.patch.object(decide, "with_levels", levels):
         return measure(make_step, torch.randint(2048, (rows, length)), turns)
 
 
@@ -149,23 +150,23 @@ def show(*cells):
     print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 
-def zero():
-    print("| device | stage | formula | measured | ratio | planned traffic | measured |\n" + "|---:" * 7 + "|")
-    for device, count, width, by in (("cpu", 2, 1280, "peak"), ("virtual", 4, 768, "ledger")):
-        for stage, (whole, shared) in enumerate([(16, 0), (8, 8), (4, 12), (0, 16)]):
-            layout, turns = Layout(shard=count) if stage else Layout(data=count), [(True, None)] * 2
-            results = jobs.run(layout, training, stage, (12, width, 2, 8), turns, device, patience=PATIENCE)
-            formula, held = results[0]["parameters"] * (whole + shared / count), max(r[by] for r in results)
-            planned, sent = sum(r["planned"] for r in results), max(r["sent"] for r in results)
-            sizes = [f"{nbytes / MIB:,.0f}" for nbytes in (formula, held, planned, sent)]
-            show(device, stage, *sizes[:2], f"{held / formula:.2f}", *sizes[2:])
+def zero(device):
+    count, width, by = {"cpu": (2, 1280, "peak"), "virtual": (4, 768, "ledger")}[device]
+    print("\n| stage | ZeRO's formula, MiB | measured | ratio | planned traffic | measured |\n" + "|---:" * 6 + "|")
+    for stage, (whole, shared) in enumerate([(16, 0), (8, 8), (4, 12), (0, 16)]):
+        layout, turns = Layout(shard=count) if stage else Layout(data=count), [(True, None)] * 2
+        results = jobs.run(layout, training, stage, (12, width, 2, 8), turns, device, patience=PATIENCE)
+        formula, held = results[0]["parameters"] * (whole + shared / count), max(r[by] for r in results)
+        planned, sent = sum(r["planned"] for r in results), max(r["sent"] for r in results)
+        sizes = [f"{nbytes / MIB:,.0f}" for nbytes in (formula, held, planned, sent)]
+        show(stage, *sizes[:2], f"{held / formula:.2f}", *sizes[2:])
 
 
 def peers():
     """The jobs are all alive at once, and take their steps in turn."""
     kinds = {"DDP": "data", 0: "data", "FSDP2": "shard", 1: "shard", 3: "shard"}
     print("| tokens | | s/step | peak, MiB | sent, MiB | of the peer's time |\n|---:|---|---:|---:|---:|---:|")
-    for rows, length, rounds in ((4, 64, 11), (8, 256, 7)):
+    for rows, length, rounds in ((4, 64, 7), (4, 256, 3)):
         barrier, running = jobs.CONTEXT.Barrier(2 * len(kinds), timeout=PATIENCE), {}
         with ThreadPoolExecutor(len(kinds)) as pool:
             for kind, axis in kinds.items():
@@ -187,5 +188,4 @@ def peers():
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or ("sixteen", "zero", "peers", *["namespaces"] * (os.getuid() == 0)):
-        {function.__name__: function for function in (sixteen, namespaces, in_a_node, zero, peers)}[name]()
+    {job.__name__: job for job in (sixteen, namespaces, in_a_node, zero, peers)}[sys.argv[1]](*sys.argv[2:])

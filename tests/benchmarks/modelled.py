@@ -5,6 +5,7 @@ import itertools
 import multiprocessing
 import os
 import statistics
+import sys
 import warnings
 from pathlib import Path
 from typing import NamedTuple
@@ -55,13 +56,12 @@ def run_cases(group):
     with found.rehearsal(BATCH, accumulate, options) as rehearsal, collector_paused():
         for card in cards:
             parsed, costs = parse_options(**options | {"hardware": card}), Costs(PROFILES[card])
-            account = rehearsal._account = found.runner.owner.accounts.open(parsed, Stats(), None, absent=True)
+            account = rehearsal.account = found.runner.owner.accounts.open(parsed, Stats(), None, absent=True)
             account.impose(None)
             plan = rehearsal.plan()
-            room = account.budget - rehearsal.reserve_bytes(account.budget) - rehearsal._outside
             times = dict.fromkeys(RECIPES, 0.0)
-            for work, part in reversed(list(zip(rehearsal._work, plan._parts, strict=True))):
-                recipes = Recipes(work.entry.forms, room, costs)
+            for forms, part in reversed(list(zip(rehearsal.forms, plan.parts, strict=True))):
+                recipes = Recipes(forms, rehearsal.room, costs)
                 for name in (name for name in RECIPES if times[name] < INFINITE):
                     times[name] += part.repeats * RECIPES[name](recipes)
             cases.append(Case(shape, card, accumulate, plan.seconds, plan.lower_bound_seconds, times))
@@ -96,7 +96,7 @@ def summary(cases):
     gaps = [case.gap for case in cases]
     yield (
         f"- Above the lower bound by {statistics.median(gaps):.1%} in the median, {min(gaps):.1%} at least and "
-        f"{max(gaps):.1%} at worst. {sum(gap > 0.15 for gap in gaps)} cases are over 15%."
+        f"{max(gaps):.1%} at worst."
     )
 
 
@@ -110,7 +110,7 @@ def main():
     given = parser.parse_args()
     os.environ |= {"PARTITIONER_CACHE": "off", "OMP_NUM_THREADS": "1"}
     lines = [f"| model | card | accumulation | ours, s | over the bound | {' | '.join(RECIPES)} |", "|---" * 9 + "|"]
-    print(*lines, sep="\n")
+    print(*lines, sep="\n", file=sys.stderr)
     cases = []
     with multiprocessing.get_context("spawn").Pool(given.processes, maxtasksperchild=4) as pool:
         generations = [
@@ -119,11 +119,11 @@ def main():
         groups = itertools.product(given.shapes, filter(None, generations), given.accumulate)
         for case in itertools.chain.from_iterable(pool.imap(run_cases, groups)):
             cases.append(case)
-            print(row(case), flush=True)
+            print(row(case), file=sys.stderr)
     print("", *summary(cases), sep="\n")
     if given.out:
         top = ["# Beside the recipes, modelled", "", "Written by `modelled.py`. Nothing here ran on a GPU."]
-        top += ["[Method](../performance.md#beside-the-recipes-modelled).", "", *summary(cases), ""]
+        top += ["[Method](../performance.md#beside-the-recipes-modelled).", ""]
         given.out.write_text("\n".join([*top, *lines, *map(row, cases), ""]))
 
 

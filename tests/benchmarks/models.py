@@ -14,7 +14,7 @@ import transformers
 
 import partitioner
 from partitioner.demo.training import eager_peak
-from real_models import MODELS, logged, trainer, training
+from support.real_models import MODELS, logged, trainer, training
 
 STEPS = 6
 MAX_LOSS_GAP = 1e-3  # relative

@@ -7,6 +7,7 @@ import argparse
 import functools
 import gc
 import random
+import statistics
 import tempfile
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import torch
 import transformers
 
 import partitioner
+from partitioner.driver.devices import owner_of
 from partitioner.workloads.configs import SHAPES
 
 MIB = 2**20
@@ -53,17 +55,20 @@ def full_card(given):
     """Llama-3.2-3B at the default budget, with a new length in each batch."""
     step = partitioner.compile(step_of(model_of("llama-3.2-3b", getattr(torch, given.dtype))), host_budget="256GiB")
     total, counts = torch.cuda.mem_get_info()[1], {"num_ooms": 0, "num_alloc_retries": 0}
-    print("| length | allocated, of the card | reserved | out-of-memory errors | retries | pinned, MiB | planned |")
-    print("|---|---|---|---|---|---|---|")
+    rows = []
     for length in (2048, *random.Random(0).sample(range(1024, 2048), 18), 2048):
         torch.cuda.reset_peak_memory_stats()
         step(2, length)
         stats = torch.cuda.memory_stats()
-        shares = (f"{stats[f'{kind}_bytes.all.peak'] / total:.1%}" for kind in ("allocated", "reserved"))
+        shares = (100 * stats[f"{kind}_bytes.all.peak"] / total for kind in ("allocated", "reserved"))
         new, counts = [stats[name] - count for name, count in counts.items()], {name: stats[name] for name in counts}
-        host = step._runner.owner.device.pool.held_bytes // MIB, step.plan.host_peak_bytes // MIB
-        print("|", " | ".join(map(str, (length, *shares, *new, *host))), "|", flush=True)
-    print(step.plan)
+        host = owner_of("cuda").device.pool.held_bytes / 2**30, step.plan.host_peak_bytes / 2**30
+        rows.append((length, *shares, *new, *host))
+    names = ["length", "allocated at the peak, % of the card", "reserved at the peak, % of the card"]
+    names += ["out-of-memory errors", "times that the allocator gave back its cache", "pinned, GiB", "planned, GiB"]
+    print("| in a step | least | median | most |\n|---|---|---|---|")
+    for name, column in zip(names, zip(*rows, strict=True), strict=True):
+        print(f"| {name} | {' | '.join(f'{round(of(column), 1):g}' for of in (min, statistics.median, max))} |")
 
 
 def launches(given):
@@ -119,8 +124,9 @@ def trainer(given):
 
     want, eager = train(None)
     got, ours = train(eager // 4)
-    print(f"reserved: eager {eager / MIB:.0f} MiB, ours {ours / MIB:.0f} MiB, a share of {ours / eager:.3f}")
-    print(f"losses: {want}\nlargest gap: {max(abs(a - b) for a, b in zip(want, got, strict=True)):.1e}")
+    gap = max(abs(a - b) for a, b in zip(want, got, strict=True))
+    print("| eager reserves, MiB | we reserve | largest gap in loss |\n|---|---|---|")
+    print(f"| {eager / MIB:.0f} | {ours / MIB:.0f} | {gap:.1e} |")
 
 
 if __name__ == "__main__":

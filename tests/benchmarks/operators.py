@@ -9,7 +9,7 @@ from collections import Counter
 
 import torch
 
-from samples import CRASHED, MATCH, WRONG, judge, module_cases, operator_cases
+from support.samples import CRASHED, MATCH, REFUSED, WRONG, judge, module_cases, operator_cases
 
 
 def main():
@@ -19,6 +19,7 @@ def main():
     args = parser.parse_args()
     torch.set_num_threads(1)
     bad = 0
+    print("| samples | entries | match eager | refused | wrong or crashed |\n|---|---|---|---|---|")
     for title, cases in (("OpInfo", operator_cases), ("ModuleInfo", module_cases)):
         counts = Counter()
         for name, samples in cases(args.samples):
@@ -26,8 +27,9 @@ def main():
             if verdict:
                 counts[verdict[0]] += 1
                 if verdict[0] != MATCH:
-                    print(f"{verdict[0]:8}{name}: {verdict[1][:230]}", flush=True)
-        print(f"{title}: {counts.total()} entries, {dict(counts)}", flush=True)
+                    print(f"{verdict[0]:8}{name}: {verdict[1][:230]}", file=sys.stderr)
+        cells = counts.total(), counts[MATCH], counts[REFUSED], counts[WRONG] + counts[CRASHED]
+        print(f"| `{title}` | {' | '.join(map(str, cells))} |", flush=True)
         bad += counts[WRONG] + counts[CRASHED]
     return bool(bad)
 

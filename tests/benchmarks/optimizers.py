@@ -114,7 +114,7 @@ def mixed(count, threads):
     return steps | {"limit": limit(count, threads, torch.int32, torch.int16, torch.int32, torch.int32, torch.int16)}
 
 
-def race(steps, rounds):
+def race(label, steps, rounds):
     times = {name: [] for name in steps}
     for _ in range(rounds + 2):  # the first two compile
         for name, step in steps.items():
@@ -123,8 +123,10 @@ def race(steps, rounds):
             step()
             times[name].append(time.perf_counter() - start)
     medians = {name: statistics.median(seconds[2:]) for name, seconds in times.items()}
+    for slower in sorted((name for name in medians if name.startswith("DeepSpeed")), key=medians.get)[1:]:
+        del medians[slower]
     for name, seconds in medians.items():
-        print(f"  {name:36} {seconds * 1e3:8.1f} ms {seconds / medians['ours']:6.2f}x ours", flush=True)
+        print(f"| {label} | {name} | {seconds * 1e3:.1f} | {seconds / medians['ours']:.2f} |", flush=True)
 
 
 def bytes_per_parameter(kind, count):
@@ -145,12 +147,16 @@ def main():
     parser.add_argument("--rounds", type=int, default=9)
     args = parser.parse_args()
     for kind in (torch.optim.AdamW, partitioner.optim.AdamW8bit):
-        print(f"{kind.__name__}: {bytes_per_parameter(kind, args.parameters):.2f} bytes of RAM per parameter")
-    for threads in sorted({1, torch.get_num_threads()}):
+        print(f"- `{kind.__name__}` takes {bytes_per_parameter(kind, args.parameters):.2f} bytes of RAM a parameter.")
+    rounds = {"8-bit": (eight_bit, args.rounds), "mixed precision": (mixed, 4 * args.rounds)}
+    counts = sorted({1, torch.get_num_threads()})
+    for threads in counts:
         torch.set_num_threads(threads)
-        for contenders, rounds in ((eight_bit, args.rounds), (mixed, 4 * args.rounds)):
-            print(f"{contenders.__name__}: {args.parameters:,} parameters, {threads} thread(s), median of {rounds}")
-            race(contenders(args.parameters, threads), rounds)
+        for kind, (contenders, count) in rounds.items():
+            steps = contenders(args.parameters, threads)  # the peers print as they start
+            print(f"\n| {kind}, threads | update | ms | of our time |\n|---|---|---|---|")
+            race(threads, steps, count)
+            del steps
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ in a step, less the time that the device's thread spends not running: by the clo
 
 import argparse
 import dataclasses
+import functools
 import os
 import statistics
 import threading
@@ -38,14 +39,17 @@ class Linked(VirtualStreams):
         super().__init__()
         self.rate, self.serial = bytes_per_second, False
         self.work = []  # seconds of each copy, at the link's rate, and of each CPU job on its core
-        run = self.workers._run
+        submit, submit_tiles = self.workers.submit, self.workers.submit_tiles
 
-        def counted(*job):
+        def counted(job):
             start = time.thread_time()
-            run(*job)
+            job()
             self.work.append(time.thread_time() - start)
 
-        self.workers._run = counted
+        self.workers.submit = lambda job, note="": submit(functools.partial(counted, job), note)
+        self.workers.submit_tiles = lambda jobs, note="": submit_tiles(
+            [functools.partial(counted, j) for j in jobs], note
+        )
         self.threads |= {queue: Workers(1) for queue in LINKS}
         for workers in self.threads.values():  # a thread's affinity passes to those that it starts
             workers.submit(lambda: os.sched_setaffinity(threading.get_native_id(), {host_core})).result()
@@ -103,7 +107,7 @@ def calibrated(plain, link, options):
     for _ in range(4):
         step()
     nbytes = seconds = 0
-    for part in step.plan._parts:
+    for part in step.plan.parts:
         spans = simulate.timeline(part.compiled.schedule, Costs(part.compiled.hardware))
         for span, (start, end) in zip(spans, part.stamps, strict=True):
             if type(item := part.compiled.schedule.instructions[span.instruction]) is Step and item.host:
@@ -116,7 +120,7 @@ def calibrated(plain, link, options):
 def modelled(plan):
     """The same work, and the same waiting."""
     work = waiting = 0.0
-    for compiled in (part.compiled for part in plan._parts):
+    for compiled in (part.compiled for part in plan.parts):
         costs = Costs(compiled.hardware)
         spans = simulate.timeline(compiled.schedule, costs)
         work += sum(span.end - span.start for span in spans if span.queue is not Queue.COMPUTE)

@@ -201,6 +201,10 @@ def row(result):
 
 
 def summary(results, floors):
+    at_peaks = [r.speed_up for r in results if not r.ample]
+    if len(at_peaks) > 1:
+        mean, losses = statistics.geometric_mean(at_peaks), sum(speed < 1 for speed in at_peaks)
+        yield f"- At the peers' {len(at_peaks)} peaks: {mean:.2f} times their speed, and slower at {losses} of them."
     for peer in (FULL, *AMPLE):
         if found := [r.speed_up for r in results if r.peer == peer and r.ample == (peer != FULL)]:
             where = "at its peak" if peer == FULL else "with no budget"
@@ -255,7 +259,7 @@ def arguments(*argv):
     )
     parser.add_argument("--floor", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--profile", help="a hardware profile for our plans")
-    parser.add_argument("--out", type=Path, help="write the table here, and the plot beside it")
+    parser.add_argument("--plot", type=Path)
     return parser.parse_args(argv)
 
 
@@ -268,16 +272,8 @@ def main(given):
         print(result if isinstance(result, Exception) else row(result), flush=True)
     floors = {model: floor(given, model) for model in given.models if given.floor}
     print("", *summary(results, floors), sep="\n")
-    if given.out:
-        plot(results, floors, picture := given.out.with_suffix(".svg"))
-        top = [
-            f"# Beside the peers on `{given.device}`",
-            "",
-            "Written by `peers.py`. [Method](../performance.md#beside-the-peers).",
-            "",
-        ]
-        top += [f"![Seconds per step against peak memory]({picture.name})", "", *summary(results, floors), ""]
-        given.out.write_text("\n".join([*top, HEADING, *map(row, results), ""]))
+    if given.plot:
+        plot(results, floors, given.plot)
     return failed
 
 

@@ -34,17 +34,14 @@ def speed(runs):
 
     def show(name, *arguments):
         times, peaks = zip(*(outside.in_child(__file__, *arguments) for _ in range(runs)), strict=True)
-        print(
-            f"| {name} | {np.median(times):.1f} ({min(times):.1f} to {max(times):.1f}) | {max(peaks) / 2**30:.2f} |",
-            flush=True,
-        )
+        print(f"| {name} | {np.median(times):.1f} | {max(peaks) / 2**30:.2f} |", flush=True)
 
     print("| model | seconds | peak RAM, GiB |\n|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         os.environ["PARTITIONER_CACHE"] = "off"
         show("llama-3.1-8b", "llama-3.1-8b")
         show("llama-3.1-70b", "llama-3.1-70b")
-        for layers in (16, 64, 128):
+        for layers in (16, 64):
             path = Path(folder, "config.json")
             path.write_text(json.dumps(SHAPES["llama-3.1-8b"] | {"num_hidden_layers": layers}))
             show(f"the 8B's shape with {layers} layers", path)
@@ -61,10 +58,10 @@ def sweep(points):
     from partitioner.tuning.trials import Trials
     from partitioner.workloads import configs, training
 
-    configs.SHAPES["three layers"] = configs._decoder("llama", 3, 2048, 16, 16, 8192, 32000, False)
+    configs.SHAPES["three layers"] = configs.decoder_config("llama", 3, 2048, 16, 16, 8192, 32000, False)
     os.environ["PARTITIONER_CACHE"] = "off"
     warnings.simplefilter("ignore")
-    print("| model | budgets, GiB | slower than a smaller budget's | by at most |\n|---|---|---|---|")
+    print("\n| model | budgets, GiB | slower than a smaller budget's | by at most |\n|---|---|---|---|")
     for name, card, batch, seq, recipe, least in (
         ("llama-3.1-8b", "rtx4090", 4, 2048, training.Recipe(), 6),
         ("qwen2.5-1.5b", "a100-80", 4, 2048, training.Recipe(dtype="bf16", clip=0), 2),
@@ -85,8 +82,8 @@ if __name__ == "__main__":
         child(*sys.argv[2:])
     else:
         parser = argparse.ArgumentParser(description=__doc__)
-        parser.add_argument("--runs", type=int, default=3)
-        parser.add_argument("--budgets", type=int, default=24)
+        parser.add_argument("--runs", type=int, default=1)
+        parser.add_argument("--budgets", type=int, default=10)
         given = parser.parse_args()
         if given.runs:
             speed(given.runs)

@@ -15,7 +15,7 @@ import torch
 import transformers as hf
 
 import partitioner
-import real_models
+from support import real_models
 
 MODELS = ("gpt2", "bert", "llama_with_lora", "vit", "resnet", "t5", "unet")
 
@@ -54,7 +54,7 @@ def tuning(profile, budget, rounds, total=32):
     options = {"budget": budget, "device": "cpu", "hardware": profile}
     start = time.perf_counter()
     result = partitioner.tune(step, lambda size: tokens[:size], total_batch=total, **options)
-    print(f"\ntune took {time.perf_counter() - start:.0f} s.\n{result}\n")
+    took = time.perf_counter() - start
     steps = {size: partitioner.compile(step, **options) for size in (1, 2, 4, 8, 16, 32)}
     times = defaultdict(list)
     for _ in range(rounds):
@@ -63,25 +63,31 @@ def tuning(profile, budget, rounds, total=32):
                 steady = [timed(compiled, *tokens.split(size)) for _ in range(4)][2:]
                 times[size] += steady
     medians = {size: statistics.median(found) for size, found in times.items()}
-    print(f"{budget}, every setting: " + ", ".join(f"{size}: {seconds:.2f} s" for size, seconds in medians.items()))
+    each = ", ".join(f"{size}: {seconds:.2f} s" for size, seconds in medians.items())
     excess = medians[result.micro_batch] / min(medians.values()) - 1
-    print(f"The pick, {result.micro_batch}, is {excess:.1%} over the best.")
+    print(
+        f"\n- In {budget}, `tune` took {took:.0f} s and picked {result.micro_batch}, which is {excess:.1%} over the best."
+    )
+    print(f"  - Each micro-batch size took: {each}.")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--profile", help="instead of calibrating first")
     parser.add_argument("--calls", type=int, default=5)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--budgets", nargs="*", default=["320MiB"], help="for tune")
     given = parser.parse_args()
     os.environ["PARTITIONER_CACHE"] = "off"
     with tempfile.TemporaryDirectory() as folder:
         path = given.profile or str(Path(folder, "cpu.toml"))
         if not given.profile:
             subprocess.run(
-                [sys.executable, "-m", "partitioner", "calibrate", "--device", "cpu", "--out", path], check=True
+                [sys.executable, "-m", "partitioner", "calibrate", "--device", "cpu", "--out", path],
+                check=True,
+                stdout=sys.stderr,
             )
         if given.calls:
             predictions(path, given.calls)
-        for budget in ("40MiB", "320MiB") if given.rounds else ():
+        for budget in given.budgets if given.rounds else ():
             tuning(path, budget, given.rounds)

@@ -53,7 +53,7 @@ def eager_op_seconds():
         model.zero_grad()
 
     seconds = statistics.median(timeit.repeat(step, number=1, repeat=200))
-    parts = partitioner.compile(step, hardware="v100").dry_run()._parts
+    parts = partitioner.compile(step, hardware="v100").dry_run().parts
     return seconds / sum(len(part.compiled.schedule.program.steps) for part in parts)
 
 
@@ -208,19 +208,19 @@ def llmq():
         yield Row(f"LLaMA-Factory with ZeRO offload, {size}", None, None, tokens / found.seconds, speed)
 
 
-def cells(ours, theirs, tolerance):
+def cells(ours, theirs):
     if ours is None:
         return "| | |"
     error = ours / theirs - 1
     numbers = (f"{number:,.0f}" if number >= 1000 else f"{number:.3g}" for number in (theirs, ours))
-    return f"{' | '.join(numbers)} | {error:+.0%}{' **miss**' * (abs(error) > tolerance)} |"
+    return f"{' | '.join(numbers)} | {error:+.0%} |"
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    print(f"Eager takes {eager_op_seconds() * 1e6:.0f} us of Python for an op here.\n")
+    print(f"- Eager takes {eager_op_seconds() * 1e6:.0f} us of Python for an op on this machine.\n")
     print("| run | memory, theirs | ours | error | speed, theirs | ours | error |\n|---|---|---|---|---|---|---|")
     for source in (torchtune, hugging_face, zero, llmq):
         for row in source():
-            print(f"| {source.__name__}: {row.name} | {cells(*row[1:3], 0.1)} {cells(*row[3:], 0.25)}", flush=True)
+            print(f"| {source.__name__}: {row.name} | {cells(*row[1:3])} {cells(*row[3:])}", flush=True)

@@ -18,7 +18,7 @@ def plan(title, *flags):
     command = [sys.executable, "-m", "partitioner", "plan", *map(str, flags), "--hardware", "v100-32", "--json"]
     found = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
     peaks = ", ".join(f"{tier} {found[key] / 2**30:.1f} GiB" for tier, key in PEAKS.items())
-    print(f"\n{title}. The best's peaks: {peaks}. Planning took {time.perf_counter() - start:.0f} s.\n")
+    print(f"\n- {title}. The best layout's peaks are: {peaks}. Planning took {time.perf_counter() - start:.0f} s.\n")
     print("| data | shard | tensor | pipeline | estimated tokens/s | simulated tokens/s |\n" + "|---:" * 6 + "|")
     for row in (row for row in found["layouts"] if row["simulated"]):
         estimate = row["tokens_per_second"] * row["seconds"] / row["estimated_seconds"]

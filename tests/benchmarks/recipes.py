@@ -18,7 +18,7 @@ from partitioner.passes.schedule.linearize import sequence
 from partitioner.passes.schedule.residency import NEVER, plan_residency
 from partitioner.passes.solver.activations import Activations
 from partitioner.passes.solver.placement import Placement
-from partitioner.passes.solver.search import credited, linear_policy, steady_places
+from partitioner.passes.solver.search import linear_policy, no_faster_than_resident, steady_places
 from partitioner.passes.solver.variants import PLAIN
 
 INFINITE = float("inf")
@@ -82,7 +82,7 @@ class Recipes:
         graph = forms.graphs[forms.fitting(room)[-1]]
         policy = linear_policy(graph, room, forms.host_room)
         scheduled = schedule(graph, steady_places(graph, policy, forms.host_room), policy, room, costs, forms.host_room)
-        return credited(simulate.simulate(scheduled, costs), forms, costs)
+        return no_faster_than_resident(simulate.simulate(scheduled, costs), forms, costs)
 
 
 RECIPES = {

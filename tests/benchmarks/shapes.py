@@ -6,7 +6,7 @@ At scale 1 a step takes seconds on two CPU cores.
 import torch
 import transformers as hf
 
-import real_models
+from support import real_models
 
 RATE = 1e-4
 

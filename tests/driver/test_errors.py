@@ -43,7 +43,9 @@ def test_a_budget_error_changes_nothing_and_names_a_budget_that_works(target, st
     if steps_before:  # gradients left by an accumulation step must survive too
         target.compile(lambda: model(x).sum().backward())()
     before = state()
-    with pytest.raises(partitioner.BudgetError, match=r"\w+ \(Sequential\.1\.\d\.\d, support.py:\d+\) needs") as caught:
+    with pytest.raises(
+        partitioner.BudgetError, match=r"\w+ \(Sequential\.1\.\d\.\d, __init__.py:\d+\) needs"
+    ) as caught:
         target.compile(step, budget=1000)(x, y)
     assert_same(state(), before)
     minimum = caught.value.minimum_bytes
@@ -245,12 +247,12 @@ def test_a_workers_error_reaches_the_caller_and_says_what_it_interrupted(monkeyp
     )
     batch = torch.randn(16, 128), torch.randint(10, (16,))
     with monkeypatch.context() as patch:
-        patch.setattr(updates_cpu, "_tile", lambda *_: 1 / 0)
+        patch.setattr(updates_cpu, "update_tile", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError) as caught:
             for _ in range(2):
                 step(*batch)
     assert any("interrupted an optimizer's update" in note for note in caught.value.__notes__)
-    assert "raised by adam, recorded at support.py:" in caught.value.__notes__[0]
+    assert "raised by adam, recorded at __init__.py:" in caught.value.__notes__[0]
     assert step(*batch).isfinite()
 
 

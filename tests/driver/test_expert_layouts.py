@@ -7,13 +7,13 @@ import pytest
 import torch
 from torch import nn
 
-import jobs
 import partitioner
-from jobs import own_part, train_both
 from partitioner import Layout, UnsupportedError, checkpoint
 from partitioner.runtime.spec.mesh import Mesh
-from sparse_models import Sparse, step_of
-from support import slow
+from partitioner.trace.tensors.tensor import version_of
+from support import jobs, slow
+from support.jobs import own_part, train_both
+from support.sparse_models import Sparse, step_of
 
 PAIR = Layout(data=2, expert=2)
 
@@ -25,8 +25,8 @@ def batches():
 def as_one_process(layout, options, budget):
     model = Sparse(**options)
     step = train_both(layout, model, step_of, batches(), budget=budget)
-    held = [expert[0].weight._cell.version for expert in model.layers[0].experts]
-    return [version.spread is None or version.piece is not None for version in held], dict(step.plan._summary.rows)
+    held = [version_of(expert[0].weight) for expert in model.layers[0].experts]
+    return [version.spread is None or version.piece is not None for version in held], dict(step.plan.summary.rows)
 
 
 @pytest.mark.parametrize(

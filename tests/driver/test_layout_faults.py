@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-import jobs
 import partitioner
 from partitioner import BudgetError, Layout, PeerError, UnsupportedError
+from support import jobs
 
 
 def trainer(layout, model=None, extra=lambda loss: loss, **options):

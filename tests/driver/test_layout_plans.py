@@ -9,7 +9,6 @@ import torch
 from torch import nn
 from typer.testing import CliRunner
 
-import jobs
 import partitioner
 from partitioner import Layout
 from partitioner.cli import app
@@ -17,6 +16,7 @@ from partitioner.cli import jobs as flags
 from partitioner.passes.cost.hardware import DEFAULT
 from partitioner.tuning.trials import Trials
 from partitioner.workloads import training
+from support import jobs
 
 CONFIG = {
     "model_type": "llama", "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 2,
@@ -33,7 +33,7 @@ def dry_run(model, layout, rank=0, micro_batches=3, autocast=None, **options):
 
 
 def row(plan, name):
-    return dict(plan._summary.rows)[name]
+    return dict(plan.summary.rows)[name]
 
 
 def once_a_step(layout, autocast):
@@ -44,6 +44,7 @@ def once_a_step(layout, autocast):
 
 
 @pytest.mark.parametrize("axis", ["shard", "tensor", "pipeline"])
+@pytest.mark.slow
 def test_a_loss_scaler_and_its_casts_make_no_gradient_cross(axis):
     plain, scaled = (once_a_step(Layout(**{axis: 2}), dtype) for dtype in (torch.bfloat16, torch.float16))
     assert 0 <= scaled - plain < 1024
@@ -65,15 +66,16 @@ def test_an_early_stage_saves_less_of_each_micro_batch_since_it_holds_more():
     assert crowded.peak_bytes <= 5_500_000 and "waiting for other stages" in row(crowded, "bubble")
 
 
+@pytest.mark.slow
 def test_state_that_the_host_cannot_hold_while_gradients_accumulate_is_on_the_disk():
     def plan(**options):
         return dry_run(jobs.llama(layers=8), Layout(data=2), budget=1_500_000, **options)
 
     ample = plan()
-    update = ample._parts[-1].compiled.footprint.host_peak_bytes
+    update = ample.parts[-1].compiled.footprint.host_peak_bytes
     tight = plan(host_budget=(update + ample.host_peak_bytes) // 2)
-    assert not tight._parts[-1].compiled.footprint.disk_peak_bytes
-    assert tight.host_peak_bytes + tight._summary.disk_peak_bytes == ample.host_peak_bytes > tight.host_peak_bytes
+    assert not tight.parts[-1].compiled.footprint.disk_peak_bytes
+    assert tight.host_peak_bytes + tight.summary.disk_peak_bytes == ample.host_peak_bytes > tight.host_peak_bytes
 
 
 def test_the_plan_says_what_was_not_split_and_can_be_saved(tmp_path):

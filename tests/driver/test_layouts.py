@@ -10,11 +10,10 @@ import pytest
 import torch
 from torch import nn
 
-import jobs
 import partitioner
-from jobs import assert_same_weights, language_step, own_part, train_both
 from partitioner import Layout
-from support import slow
+from support import jobs, slow
+from support.jobs import assert_same_weights, language_step, own_part, train_both
 
 AXES = ("data", "shard", "tensor", "pipeline")
 ALONE = [Layout(**{axis: 2}) for axis in AXES]
@@ -23,7 +22,7 @@ TIGHT = 900_000  # the small language models need over twice this to stay on the
 
 
 def name_of(item):
-    return str(item._mesh(rank=0)) if isinstance(item, Layout) else getattr(item, "__name__", None)
+    return repr(item) if isinstance(item, Layout) else getattr(item, "__name__", None)
 
 
 def cases(every, quick):
@@ -36,12 +35,12 @@ def tokens(steps=3, rows=24):
 
 
 def rows_of(step):
-    return dict(step.plan._summary.rows)
+    return dict(step.plan.summary.rows)
 
 
 def language_model(layout, make, options):
     step = train_both(layout, make(), language_step, tokens(), **options)
-    return rows_of(step), step.plan._summary.notes
+    return rows_of(step), step.plan.summary.notes
 
 
 @pytest.mark.parametrize(

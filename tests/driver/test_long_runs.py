@@ -35,7 +35,7 @@ def test_nothing_grows_over_2000_steps(virtual, whole_step):
 
     objects, threads, host_bytes, plans = measure(100)
     after = measure(1900)
-    assert summary.tally(compiled.plan._parts)["cpu updates"]
+    assert summary.tally(compiled.plan.parts)["cpu updates"]
     assert after[0] < objects + 200
     assert after[1] <= threads
     assert after[2] <= 2 * host_bytes
@@ -43,14 +43,14 @@ def test_nothing_grows_over_2000_steps(virtual, whole_step):
 
 
 def test_caches_are_bounded_when_every_call_is_new(virtual, monkeypatch):
-    monkeypatch.setattr(planner, "MAX_CACHED_OPS", 1000)
+    monkeypatch.setattr(planner, "MAX_KEPT_OPS", 1000)
     monkeypatch.setattr(shapes, "MAX_SIGNATURES", 20)
     step = partitioner.compile(lambda x, n: [x := x.t().sin() for _ in range(n)][-1], device="virtual")
     for n in range(2, 50):
         step(torch.ones(n, 2), n)
-    caches = step._runner.account.planner
-    assert len(caches._entries) <= 10
-    assert len(caches.expectations._known) <= history.MAX_EXPECTATIONS
+    caches = virtual.accounts.last.planner
+    assert 0 < caches.kept_ops - caches.expectations.kept_ops <= 1000
+    assert caches.expectations.kept_ops <= sum(range(50 - history.MAX_EXPECTATIONS, 50))
     assert len(virtual.recorder.shapes.known) <= 20
 
 
@@ -61,8 +61,8 @@ def test_plans_and_shapes_of_earlier_lengths_stay_inside_their_share(virtual, mo
     step = partitioner.compile(train, device="virtual", host_budget="64MiB")
     for rows in range(2, 40):
         step(torch.ones(rows, 64), torch.ones(rows, dtype=torch.long))
-    virtual.calls.caches.share_out(kept := step._runner.account.planner)
-    assert room / 2 < kept.kept_ops * planner.OP_BYTES + virtual.recorder.shapes.count * caches.SHAPE_BYTES <= room
+    virtual.calls.caches.share_out(kept := virtual.accounts.last.planner)
+    assert room / 2 < kept.kept_ops * caches.OP_BYTES + virtual.recorder.shapes.count * caches.SHAPE_BYTES <= room
     assert step.stats.resident_peak_bytes > step.stats.host_peak_bytes
 
 
@@ -76,5 +76,5 @@ def test_a_tape_that_grows_too_large_runs(monkeypatch, limit, value):
         sum((weight * torch.from_numpy(torch.tensor([float(i)] * 256).numpy())).sum() for i in range(20)).backward()
 
     step()
-    assert len(step.plan._parts) > 3
+    assert len(step.plan.parts) > 3
     assert weight.grad.tolist() == [190] * 256

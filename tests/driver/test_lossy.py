@@ -11,6 +11,7 @@ from torch import nn
 import partitioner
 from partitioner import optim
 from partitioner.runtime.kernels.packing import decode, quantize
+from partitioner.trace.tensors.tensor import version_of
 from support import AMPLE, SCALED, assert_same, distance, mlp, on_cpu, plain_step, steps_of, through_a_file
 
 EVERYTHING = {"state8", "activations8", "weights8", "weights4", "delayed_update"}
@@ -60,7 +61,7 @@ def test_state8_trains_as_the_8_bit_optimizer_does_in_every_tier(tiered, small_p
     assert near(tiered, model, want)
     assert step.plan.lossy == {"state8": weights(0, 1, 2, 3)}
     moment = next(t for t in optimizer.state[model[0][0].weight].values() if t.dim())
-    assert moment._cell.version.nbytes == WIDTH * WIDTH * 260 // 256 and moment.dtype == torch.float32
+    assert version_of(moment).nbytes == WIDTH * WIDTH * 260 // 256 and moment.dtype == torch.float32
     tiered.check_peak(step, budget)
 
 
@@ -85,7 +86,7 @@ def test_coded_state_is_ordinary_outside_the_step_and_resumes_either_way(target)
     assert moment[0, 1].item() == torch.tensor(1 / 3).item()  # a write is exact
     run(target, step, 1)
     run(target, target.compile(plain), 1)  # a step that does not allow it gets full precision back
-    assert moment._cell.version.value.coding is None
+    assert version_of(moment).value.coding is None
 
 
 def test_the_solver_takes_state8_where_it_pays_and_only_as_far_as_allowed(cpu):
@@ -123,7 +124,7 @@ def test_coded_weights_train_as_their_state_dict_would(tiered, small_pieces, opt
     for block in range(3):
         coded, exact = model.state_dict()[f"{block}.0.weight"], on_cpu(want[block][0].weight)
         assert 0 < (coded - exact).norm() < error * exact.norm()
-        assert model[block][0].weight._cell.version.nbytes == nbytes * WIDTH**2
+        assert version_of(model[block][0].weight).nbytes == nbytes * WIDTH**2
         want[block][0].weight.data.copy_(coded)
     assert losses == pytest.approx(run(tiered, eager, 3), abs=1e-4)
     tiered.check_peak(step, budget)
@@ -131,9 +132,10 @@ def test_coded_weights_train_as_their_state_dict_would(tiered, small_pieces, opt
 
 def test_the_solver_codes_no_more_weights_and_no_fewer_bits_than_pay(cpu):
     def attempt(budget):
-        step = cpu.compile(setup(cpu, frozen=4)[2], budget, hardware=SLOW_HOST, allow={"weights8", "weights4"})
+        model, _, plain = setup(cpu, frozen=4)
+        step = cpu.compile(plain, budget, hardware=SLOW_HOST, allow={"weights8", "weights4"})
         dry = step.dry_run(*cpu.batch(8, WIDTH))
-        assert not step._runner.account or not step._runner.account.precision.choices.options
+        assert not any(version.value.coding for version in map(version_of, model.parameters()) if version)
         run(cpu, step, 4)
         assert step.stats.bytes_to_device == 0 and dry.lossy == step.plan.lossy
         assert dry.peak_bytes == pytest.approx(step.plan.peak_bytes, rel=0.02)

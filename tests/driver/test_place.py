@@ -15,7 +15,8 @@ import partitioner
 from partitioner.driver.weights import constructing
 from partitioner.runtime.disk import mapped
 from partitioner.runtime.machine import staging
-from partitioner.trace.tensors.tensor import Managed
+from partitioner.trace.tensors import contents
+from partitioner.trace.tensors.tensor import Managed, version_of
 from support import assert_same, on_cpu, plain_step, slow
 
 
@@ -106,7 +107,7 @@ def test_a_constructor_gives_its_own_values(tiered, monkeypatch, dtype):
     model = partitioner.place(ByHand, tiered.name, dtype=dtype).eval()
     assert_same((all_tensors(model), model.mask, torch.rand(1)), (all_tensors(eager), eager.mask, after))
     assert model.head.weight is model.embedding.weight and model.position.device == tiered.device
-    assert all(isinstance(param, Managed) and param._cell.version.value.weight for param in model.parameters())
+    assert all(isinstance(param, Managed) and version_of(param).value.weight for param in model.parameters())
     if dtype is None:
         x = torch.randint(100, (2, 8))
         tiered.compile(lambda: model(x.to(tiered.device)).backward())()
@@ -419,7 +420,8 @@ MIXTRAL = transformers.MixtralConfig(  # its experts are saved one by one, and m
 @pytest.mark.parametrize("form", ["folder", "files"])
 def test_hugging_face_folders_load_and_save_as_from_pretrained_does(tmp_path, monkeypatch, config, form):
     monkeypatch.setattr(mapped, "MIN_BYTES", 1024)
-    monkeypatch.setattr(staging, "PART_BYTES", 5000)
+    for module in (staging, contents):
+        monkeypatch.setattr(module, "PART_BYTES", 5000)
     auto = transformers.AutoModelForCausalLM
     auto.from_config(config).save_pretrained(tmp_path / "in", max_shard_size="30KB")
     want = all_tensors(auto.from_pretrained(tmp_path / "in", dtype=torch.bfloat16))

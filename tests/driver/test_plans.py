@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import partitioner
+from partitioner.driver.devices import OWNERS
 from partitioner.driver.plans.disk_cache import Solver
 from partitioner.passes.cost import hardware
 from partitioner.passes.cost.model import Costs
@@ -31,7 +32,7 @@ def train(budget, rows=256, width=128, depth=6, calls=3, **options):
 
 
 def techniques(step):
-    tally = summary.tally(step.plan._parts)
+    tally = summary.tally(step.plan.parts)
     return {name for name in ("recomputed", "cpu updates", "streamed") if tally[name]}
 
 
@@ -116,11 +117,11 @@ def test_one_policy_serves_shorter_micro_batches():
 
     for _ in range(4):
         step([256] * 4)
-    planner = step._runner.account.planner
+    planner = OWNERS["virtual"].accounts.last.planner
     solves = planner.solves
     for lengths in ([200, 256, 230, 210], [230, 200, 200, 256], [210, 230, 256, 200]):
         step(lengths)
-        assert [part.compiled.solved for part in step.plan._parts if part.compiled.schedule.program.steps] == [True] * 4
+        assert [part.compiled.solved for part in step.plan.parts if part.compiled.schedule.program.steps] == [True] * 4
     assert planner.solves == solves
     built = step.stats.plans_built
     step([230, 200, 256, 200])  # a new tape, in which each micro-batch follows one that it has followed before
@@ -147,7 +148,7 @@ def test_recomputation_is_planned_across_a_sync():
 
     step, losses = run(partitioner.compile(budget=2_000_000, device="virtual", hardware=SCALED))
     assert losses == run(lambda step: step)[1]
-    forward, backward = (part.compiled.schedule.program for part in step.plan._parts)
+    forward, backward = (part.compiled.schedule.program for part in step.plan.parts)
     assert all(s.op.phase is Phase.FORWARD for s in forward.steps)
     assert forward.recipes
     assert any(s.again for s in backward.steps)
@@ -160,7 +161,7 @@ def test_a_sync_runs_only_what_it_needs():
         return y * 2 if mask.all() else y
 
     step(torch.randn(8, 8), torch.ones(8, dtype=torch.bool))
-    names = [[s.op.facts.name for s in part.compiled.schedule.program.steps] for part in step.plan._parts]
+    names = [[s.op.facts.name for s in part.compiled.schedule.program.steps] for part in step.plan.parts]
     assert names == [["all"], ["mm", "relu", "mul"]]
 
 
@@ -173,7 +174,7 @@ def test_activations_are_quantized_only_where_allowed(allow, expected):
     ample, _ = train(AMPLE, allow=allow)
     assert not any(s.op.target is quantize for s in steps_of(ample.plan))
     step, losses = train(int(ample.stats.peak_bytes * 0.55), hardware=slow_to_recompute, allow=allow)
-    graph = latest_graph(step)
+    graph = latest_graph(step.plan)
     blocks = {
         graph.producer[s.op.reads[0]].module.split(".")[1] for s in steps_of(step.plan) if s.op.target is quantize
     }
@@ -231,7 +232,7 @@ def test_accumulating_under_autocast_casts_each_weight_on_the_cpu_once(cpu, monk
 
     (_, want), (step, got) = train(lambda step: step), train(lambda step: cpu.compile(step, 300_000, hardware=SCALED))
     torch.testing.assert_close(on_cpu(got), on_cpu(want), rtol=1e-2, atol=1e-3)
-    middle = step.plan._parts[1].compiled.schedule.program.steps
+    middle = step.plan.parts[1].compiled.schedule.program.steps
     casts = [s for s in middle if s.host and s.op.phase is Phase.FORWARD]
     assert len(casts) >= 4 and all(s.reuse for s in casts)
     assert sum(s.op.target is pieces.add_narrow for s in middle) >= 8
@@ -249,9 +250,7 @@ def test_the_weights_that_forward_needs_first_are_the_last_to_be_offloaded():
         optimizer.step()
         optimizer.zero_grad()
 
-    runner = partitioner.compile(plain, device="virtual")._runner
-    with runner.rehearsal(plain, (torch.arange(64),), {}) as rehearsal:
-        graph = rehearsal._work[-1].entry.graph
+    graph = latest_graph(partitioner.compile(plain, device="virtual").dry_run(torch.arange(64)))
     chain = Placement(graph, Costs(SCALED)).chain()
     updates = [("op", op.index) for op in graph.ops if op.facts.update]
     leaving = [next(i for i, side in enumerate(chain) if update in side) for update in updates]
@@ -266,5 +265,5 @@ def test_on_a_cpu_cheap_ops_are_repeated_before_anything_goes_to_the_disk():
     plan = partitioner.compile(plain, budget=ample.peak_bytes * 4 // 5, device="virtual", hardware=profile).dry_run(
         *batch
     )
-    moves = (i.action for part in plan._parts for i in part.compiled.schedule.instructions if type(i) is Move)
+    moves = (i.action for part in plan.parts for i in part.compiled.schedule.instructions if type(i) is Move)
     assert any(step.again for step in steps_of(plan)) and Action.OFFLOAD not in set(moves)

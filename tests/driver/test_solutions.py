@@ -68,7 +68,7 @@ def test_what_a_plan_depends_on_is_in_its_key(searches, monkeypatch, change):
     train()
     searches.clear()
     if "version" in change:
-        monkeypatch.setattr(disk_cache, "_version", lambda: change["version"])
+        monkeypatch.setattr(disk_cache, "code_version", lambda: change["version"])
     train(**{name: value for name, value in change.items() if name != "version"})
     assert searches
 
@@ -76,7 +76,7 @@ def test_what_a_plan_depends_on_is_in_its_key(searches, monkeypatch, change):
 def signed(edit):
     def damage(data):
         body = json.dumps(edit(json.loads(data.partition(b"\n")[2]))).encode()
-        return disk_cache._hash(body).encode() + b"\n" + body
+        return disk_cache.digest_of(body).encode() + b"\n" + body
 
     return damage
 
@@ -123,7 +123,7 @@ def test_the_cache_is_bounded_and_optional(searches, monkeypatch, tmp_path):
 
 
 def test_occupancy_is_what_the_scheduler_would_hold():
-    graph = latest_graph(train(budget=1 << 30)[0])
+    graph = latest_graph(train(budget=1 << 30)[0].plan)
     placement = Placement(graph, Costs(SCALED))
     for side in placement.chain()[::3]:
         policy = placement.policy(side)
@@ -164,7 +164,7 @@ def test_the_device_shares_the_updates_of_a_slow_cpu(monkeypatch, autocast):
 
 
 def llama(monkeypatch, **recipe):
-    monkeypatch.setitem(configs.SHAPES, "small", configs._decoder("llama", 3, 2048, 16, 16, 8192, 32000, False))
+    monkeypatch.setitem(configs.SHAPES, "small", configs.decoder_config("llama", 3, 2048, 16, 16, 8192, 32000, False))
     workload = training.build("small", 4, 2048, training.Recipe(**recipe), PROFILES["rtx4090"])
     return Trials(workload.step, workload.make_args, absent=True).rehearsal(4, 1, {"hardware": "rtx4090"})
 

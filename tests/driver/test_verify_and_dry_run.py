@@ -7,8 +7,8 @@ from torch import nn
 
 import partitioner
 from partitioner.runtime.kernels import updates_cpu
-from random_models import script
 from support import AMPLE, assert_same, mlp, on_cpu, plain_step
+from support.random_models import script
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -21,8 +21,8 @@ def test_verify_passes_correct_schedules_and_changes_nothing(target, seed):
 def test_verify_catches_a_wrong_update(monkeypatch):
     model = mlp(2, 128)
     step = plain_step(model, torch.optim.AdamW(model.parameters(), lr=0.01))
-    monkeypatch.setattr(updates_cpu, "_tile", lambda *args: None)
-    with pytest.raises(partitioner.UnsupportedError, match=r"the result of adam \(support.py:\d+\) differs"):
+    monkeypatch.setattr(updates_cpu, "update_tile", lambda *args: None)
+    with pytest.raises(partitioner.UnsupportedError, match=r"the result of adam \(__init__.py:\d+\) differs"):
         partitioner.compile(step, budget=200_000, device="virtual", verify=True)(
             torch.randn(8, 128), torch.randint(10, (8,))
         )
@@ -125,7 +125,7 @@ def test_a_dry_run_leaves_an_optimizers_numbers_and_the_choice_of_device_alone(k
             if dry:
                 step.dry_run(*batch)
             step(*batch)
-        return on_cpu(model.state_dict()), step._runner.owner.device.name
+        return on_cpu(model.state_dict()), step.plan.summary.device
 
     (got, device), (want, usual) = run(dry=True), run(dry=False)
     assert device == usual

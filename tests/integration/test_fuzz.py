@@ -7,10 +7,9 @@ import pytest
 import torch
 
 import fuzz.jobs
-import jobs
 from fuzz import programs, trials
 from partitioner import Layout
-from support import slow
+from support import jobs, slow
 
 FOUND = (79, 84, 378, 1131, 1283, 1437)  # these have shown faults
 pytestmark = pytest.mark.filterwarnings("ignore")

@@ -4,9 +4,9 @@ import pytest
 import torch
 import transformers as hf
 
-import jobs
 import partitioner
 from partitioner import Layout
+from support import jobs
 
 BATCH, STEPS = 8, 4
 
@@ -56,6 +56,7 @@ def train(layout, folder):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_it_trains_evaluates_saves_and_resumes_as_one_process_does(layout, tmp_path):
     alone = trainer_for(tmp_path / "alone", 1)
     alone.train()

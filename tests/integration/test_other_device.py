@@ -6,13 +6,11 @@ import pytest
 
 from support import TESTS
 
-RANDOM = "tests/integration/test_random_models.py"
 
-
-@pytest.mark.parametrize("tests", [RANDOM, pytest.param(f"--ignore={RANDOM}", marks=pytest.mark.slow)])
-def test_everything_that_takes_a_target_also_passes_on_a_device_other_than_cpu(tests):
+@pytest.mark.slow
+def test_everything_that_takes_a_target_also_passes_on_a_device_other_than_cpu():
     done = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short", tests],
+        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short"],
         cwd=TESTS.parent,
         env={**os.environ, "TEST_OTHER_DEVICE": "1", "TEST_SEEDS": "100:102"},
         capture_output=True,

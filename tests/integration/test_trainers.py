@@ -11,8 +11,8 @@ from torch.nn import functional as F
 import partitioner
 from partitioner.demo.training import eager_peak
 from partitioner.driver.devices import OWNERS
-from real_models import BATCH, MODELS, gpt2, logged, trainer, windows
 from support import assert_same, mlp, run_script, steps_of
+from support.real_models import BATCH, MODELS, gpt2, logged, trainer, windows
 
 
 def fresh(name, folder, steps, **arguments):
@@ -92,7 +92,7 @@ def test_varying_lengths_reuse_the_solvers_plans(tmp_path):
         solves = account and account.planner.solves
         loss = training_step(*args)
         if run.state.global_step >= 10:
-            largest = max(run.plan._parts, key=lambda part: len(part.compiled.schedule.instructions))
+            largest = max(run.plan.parts, key=lambda part: len(part.compiled.schedule.instructions))
             reused.append(largest.compiled.solved and account.planner.solves == solves)
         return loss
 
@@ -107,7 +107,7 @@ def test_varying_lengths_reuse_the_solvers_plans(tmp_path):
 def test_dpo_with_its_triton_kernels():
     if torch.__version__ < "2.12":
         pytest.skip("Triton 3.6's interpreter cannot run the loops of TRL's kernels under numpy 2.4")
-    assert run_script("trl_dpo.py").endswith("ok\n")
+    assert run_script("support/trl_dpo.py").endswith("ok\n")
 
 
 class Classifier(lightning.LightningModule):

@@ -17,7 +17,7 @@ def outputs(script, monkeypatch):
     return {
         "tape": "\n".join(f"{facts(r.signature.target).name} {r.names} {r.origin[1]}" for r in recording.records),
         "fx": str(to_fx(recording)),
-        "graph": str(latest_graph(step)),
+        "graph": str(latest_graph(step.plan)),
         "decision": step.plan.explain("Sequential.1"),
         "plan": str(step.plan),
         "code": step.plan.source,

@@ -16,10 +16,9 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import partitioner
-import whole_life
-from forms import check, every_form, layers
 from partitioner.runtime.disk import mapped
-from support import assert_same, on_cpu
+from support import assert_same, on_cpu, whole_life
+from support.forms import check, every_form, layers
 
 PHASES = {"load", "resume", "train", "evaluate", "save", "rewind", "export"}
 

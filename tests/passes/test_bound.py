@@ -18,8 +18,8 @@ from partitioner.passes.schedule.residency import NEVER
 from partitioner.passes.schedule.simulate import simulate
 from partitioner.passes.solver.bound import lower_bound_seconds
 from partitioner.passes.solver.search import solve, steady_places
-from partitioner.passes.solver.variants import PLAIN
-from support import SCALED
+from partitioner.passes.solver.variants import PLAIN, Forms
+from support import SCALED, latest_graph
 
 
 def two_layers(rows, clip, autocast):
@@ -35,9 +35,7 @@ def two_layers(rows, clip, autocast):
         optimizer.step()
         optimizer.zero_grad()
 
-    runner = partitioner.compile(step, device="virtual")._runner
-    with runner.rehearsal(step, (torch.ones(rows, 128),), {}) as rehearsal:
-        return rehearsal._work[-1].entry.forms
+    return Forms(latest_graph(partitioner.compile(step, device="virtual").dry_run(torch.ones(rows, 128))))
 
 
 def every_policy(graph):

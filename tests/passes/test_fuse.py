@@ -13,21 +13,20 @@ from torch.nn import functional as F
 from torch.profiler import ProfilerActivity, profile
 
 import partitioner
-import real_models
 from partitioner.passes.schedule import fuse
 from partitioner.passes.tiling.single_op import open_windows
 from partitioner.runtime import private
 from partitioner.runtime.kernels import convolutions, fusion
 from partitioner.runtime.spec import regions
 from partitioner.runtime.spec.tensor_layout import TensorLayout
-from random_models import script
-from support import AMPLE, assert_same, on_cpu, plain_step, smallest_budget, steps_of
+from support import AMPLE, assert_same, on_cpu, plain_step, real_models, smallest_budget, steps_of
+from support.random_models import script
 
 
 @pytest.fixture(autouse=True)
 def fresh_regions(monkeypatch):
-    monkeypatch.setattr(fusion, "_KNOWN", {})
-    monkeypatch.setattr(fuse, "MIN_BYTES", 1024)
+    monkeypatch.setattr(fusion, "KERNELS", {})
+    monkeypatch.setattr(fuse, "MIN_FUSED_BYTES", 1024)
     fusion.COUNTS.clear()
     yield
     fusion.prepare.cache_clear()
@@ -35,7 +34,7 @@ def fresh_regions(monkeypatch):
 
 @pytest.fixture
 def uncompiled(monkeypatch):
-    monkeypatch.setattr(fusion._Variants, "_compile", lambda *_: None)
+    monkeypatch.setattr(private, "inductor", lambda *_: (None, ""))
     monkeypatch.setattr(private, "has_cpp_compiler", lambda: True)
 
 
@@ -75,6 +74,7 @@ def test_equal_layers_compile_once_and_a_changing_number_once_more(target):
     assert len(regions_of(step.plan)) == 4 and "declined" not in fusion.COUNTS
 
 
+@pytest.mark.slow
 def test_training_matches_eager_and_the_profiler_sees_the_budget_hold(cpu):
     def train(wrap):
         torch.manual_seed(0)
@@ -181,7 +181,7 @@ def test_convolutions_in_slices_and_with_channels_last(uncompiled, small_pieces,
     want, step = gradients(copy.deepcopy(model)), partitioner.compile(gradients, device="cpu", fuse=fused)
     for _ in range(3):
         torch.testing.assert_close(on_cpu(step(model)), want, rtol=1e-4, atol=1e-6)
-    assert bool(step.plan._parts[-1].compiled.schedule.program.reordered) == fused
+    assert bool(step.plan.parts[-1].compiled.schedule.program.reordered) == fused
 
 
 def test_tiles_beside_images_with_channels_last(uncompiled, small_pieces):
@@ -196,7 +196,7 @@ def test_tiles_beside_images_with_channels_last(uncompiled, small_pieces):
         step(model), backward(twin)
     got, want = ([param.grad for param in each.parameters()] for each in (model, twin))
     torch.testing.assert_close(on_cpu(got), want, rtol=1e-4, atol=1e-6)
-    program = step.plan._parts[-1].compiled.schedule.program
+    program = step.plan.parts[-1].compiled.schedule.program
     assert program.reordered and any(each.op.target is open_windows for each in program.steps)
 
 
@@ -225,7 +225,7 @@ def test_a_view_by_reshaping_is_the_view_by_strides(data):
     strides = [data.draw(st.integers(0, 16)) for _ in sizes]
     wanted = TensorLayout(whole.dtype, tuple(sizes), tuple(strides), data.draw(st.integers(0, 8)))
     if wanted.end_bytes <= whole.nbytes:
-        got = regions._viewed(whole, TensorLayout.of(whole), wanted)
+        got = regions.view_by_reshaping(whole, TensorLayout.of(whole), wanted)
         assert torch.equal(got, whole.as_strided(*wanted[1:4]))
 
 

@@ -18,7 +18,7 @@ def graph_of(step, *args, calls=1):
     compiled = partitioner.compile(step, device="virtual")
     for _ in range(calls):
         compiled(*args)
-    return latest_graph(compiled)
+    return latest_graph(compiled.plan)
 
 
 def test_the_ir_prints_itself():

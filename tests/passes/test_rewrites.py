@@ -190,7 +190,7 @@ def test_each_weight_is_updated_when_its_gradient_is_done_unless_clipping_stands
     gc.collect()
     step, got = run(lambda step: partitioner.compile(step, budget=budget, device="virtual"))
     assert_same(got, run(lambda step: step)[1], exact=clip is None)
-    weights = step.plan._parts[-1].compiled.schedule.program.values
+    weights = step.plan.parts[-1].compiled.schedule.program.values
     early = [
         s
         for s in steps_of(step.plan)

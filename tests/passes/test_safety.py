@@ -40,13 +40,14 @@ def recorded(monkeypatch):
     )
     for _ in range(4):
         step(torch.randn(64, 64))
-    return step.plan._parts[-1].compiled, units[-1].inputs
+    return step.plan.parts[-1].compiled, units[-1].inputs
 
 
 def run_unverified(compiled, schedule, inputs):
     """Run on a new device, over zeros. Blocks of host memory are never reused, which would add ordering."""
     device, values = VirtualDevice(), schedule.program.values
-    device.pool._collect = lambda: None
+    allocate, kept = device.pool.allocate, []
+    device.pool.allocate = lambda nbytes: kept.append(allocate(nbytes)) or kept[-1]
     slots = {name: Slot(value.nbytes) for name, value in values.items()}
     for name, place in schedule.places.items():
         zeros = torch.zeros(values[name].nbytes, dtype=torch.uint8)

@@ -5,9 +5,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-import real_models
 from partitioner.passes.tiling.single_op import open_windows
-from support import on_cpu, smallest_budget, steps_of
+from support import on_cpu, real_models, smallest_budget, steps_of
 
 SAMPLES, CHANNELS = 13, 4
 IMAGE = {1: (256,), 2: (16, 16), 3: (8, 4, 8)}
@@ -121,6 +120,7 @@ def test_an_op_that_mixes_samples_stays_whole(target, small_pieces, name):
 
 
 @pytest.mark.parametrize("share", [1, 1.5, 3])
+@pytest.mark.slow
 def test_a_u_net_trains_in_about_the_room_of_its_widest_activation(tiered, small_pieces, share):
     def train(wrap):
         torch.manual_seed(0)

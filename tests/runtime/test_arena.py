@@ -34,7 +34,7 @@ def test_live_values_keep_their_bytes_through_any_history(seed):
         assert all((values == key).all() for key, values in live.items())
     del storage, live
     arena.release(arena.idle_bytes())
-    assert not arena.idle_bytes() and not arena._regions
+    assert not arena.idle_bytes() and not arena.mapped_bytes
 
 
 def test_neighbours_that_were_freed_serve_a_larger_value():

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 import torch
 
-import coded_cases as cases
 from partitioner.runtime.kernels import books, coded, coded_cpu, updates_cpu
 from partitioner.runtime.kernels.updates import SgdStep, sgd
 from support import TESTS
+from support import coded_cases as cases
 
 STORED = TESTS / "stored"
 

@@ -12,7 +12,8 @@ from torch import nn
 
 import partitioner
 from partitioner.passes.ir import scratch
-from partitioner.runtime.backends.compaction import Compactor
+from partitioner.runtime.backends.cuda_streams import CudaStreams
+from partitioner.trace.tensors.tensor import version_of
 from support import AMPLE, assert_same, mlp, needs_the_stand_in, on_cpu, plain_step, run_python, steps_of
 
 pytestmark = pytest.mark.gpu
@@ -38,10 +39,10 @@ class Uneven(nn.Module):
 
 
 def test_a_step_that_fills_the_budget_moves_tensors_and_never_runs_short(cuda, monkeypatch):
-    moves = []
-    for name in ("_move", "_slide"):
-        method = getattr(Compactor, name)
-        monkeypatch.setattr(Compactor, name, lambda *args, method=method: moves.append(method(*args)))
+    moves, moving = [], CudaStreams.moving
+    monkeypatch.setattr(
+        CudaStreams, "moving", lambda self, buffers: moves.append(len(buffers)) or moving(self, buffers)
+    )
 
     def train(wrap):
         torch.manual_seed(0)
@@ -147,7 +148,7 @@ def test_the_users_allocator_settings_hold(settings, expandable):
         now = torch.cuda.memory._snapshot()["allocator_settings"]
         assert (now["expandable_segments"], now["max_split_size"]) == ({expandable}, 128 << 20), now
         assert torch.cuda.get_per_process_memory_fraction() == 0.25
-        assert step.plan._setting.budget <= torch.cuda.mem_get_info()[1] // 4
+        assert step.plan.setting.budget <= torch.cuda.mem_get_info()[1] // 4
         """,
         PYTORCH_CUDA_ALLOC_CONF=settings,
     )
@@ -163,7 +164,7 @@ def test_a_spike_outside_the_step_is_reported_and_forgotten(cuda):
         step(*batch)
     step(*batch)
     assert step.stats.reserved_peak_bytes > 400 * MIB
-    assert torch.cuda.max_memory_reserved() <= step.plan._setting.budget
+    assert torch.cuda.max_memory_reserved() <= step.plan.setting.budget
     assert step.stats.bytes_to_device == 0
 
 
@@ -271,7 +272,7 @@ def test_varying_lengths_pin_nothing_new(cuda, standin):
 
 def test_a_forked_process_gets_no_pinned_memory(cuda):
     model = partitioner.place(nn.Linear(1024, 1024), "cuda")
-    address = model.weight._cell.version.host.storage.data_ptr()
+    address = version_of(model.weight).host.storage.data_ptr()
 
     def is_mapped():
         with open("/proc/self/maps") as maps:
@@ -304,7 +305,7 @@ def test_a_gpu_that_shares_the_hosts_memory_has_one_budget():
             batch = torch.randn(8, 1024).cuda(), torch.randint(10, (8,)).cuda()
             return step, [step(*batch).item() for _ in range(3)]
         step, got = train(partitioner.compile(host_budget="128MiB"))
-        assert step.plan._setting.budget == 128 << 20 >= step.stats.reserved_peak_bytes + standin.pinned.value
+        assert step.plan.setting.budget == 128 << 20 >= step.stats.reserved_peak_bytes + standin.pinned.value
         assert step.stats.host_peak_bytes == 0 and "disk" in str(step.plan)
         torch.testing.assert_close(got, train(lambda step: step)[1], rtol=1e-4, atol=0)
         """,

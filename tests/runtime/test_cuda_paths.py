@@ -31,7 +31,7 @@ def test_recurrent_layers_are_one_schedule(cuda, kind):
         return [steps[0](*cuda.batch(8)) for _ in range(2)], list(model.parameters())
 
     check_like_eager(cuda, run)
-    assert len([part for part in steps[0].plan._parts if part.unit >= 0]) == 1
+    assert len([part for part in steps[0].plan.parts if part.unit >= 0]) == 1
     assert steps[0].dry_run(*cuda.batch(8)).seconds > 0
 
 
@@ -162,7 +162,7 @@ def test_dry_runs_choose_the_kernels_that_pytorch_does(capability):
             want = names.get(B(torch._fused_sdp_choice(*operands("cuda"), enable_gqa=c.groups < 4)))
             def step(*args):
                 torch.nn.functional.scaled_dot_product_attention(*args, enable_gqa=c.groups < 4).sum().backward()
-            runner = partitioner.compile(step, hardware=card)._runner
+            runner = partitioner.steps.Runner(partitioner.options.parse_options(hardware=card))
             with runner.rehearsal(step, operands("cpu"), {{}}, absent=True) as rehearsal:
                 ops = [s.op.facts.name for s in support.steps_of(rehearsal.plan())]
             got = [name.split("_")[4] for name in ops if name.startswith("_scaled_dot")]

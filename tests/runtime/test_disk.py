@@ -13,14 +13,15 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
-import limited_training
 import partitioner
 from partitioner.driver.plans.planner import Runnable
 from partitioner.passes.ir.program import Step
@@ -31,7 +32,7 @@ from partitioner.runtime.disk import spill
 from partitioner.runtime.disk.spill import SpillFile
 from partitioner.runtime.spec.queues import Queue
 from partitioner.runtime.spec.sizes import PAGE, whole_pages
-from support import assert_same, mlp, on_cpu, plain_step, run_script
+from support import assert_same, limited_training, mlp, on_cpu, plain_step, run_script, slow
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 BUDGET, HOST_BUDGET = 150_000, 256 << 10
@@ -52,7 +53,7 @@ def run(target, **options):
 
 
 def actions(step):
-    return [i for part in step.plan._parts for i in part.compiled.schedule.instructions if isinstance(i, Move | Step)]
+    return [i for part in step.plan.parts for i in part.compiled.schedule.instructions if isinstance(i, Move | Step)]
 
 
 def open_files(folder, process="self"):
@@ -147,19 +148,19 @@ def test_extents_never_overlap_and_all_space_comes_back(tmp_path_factory, reques
         assert file.in_use() == sum(end - start for start, end in ranges)
     live.clear()
     file.trim()
-    assert os.fstat(file._file.fileno()).st_size == 0
+    assert os.fstat(file.fileno()).st_size == 0
 
 
 def test_a_value_fills_the_holes_that_others_have_left(virtual, tmp_path):
     disk = virtual.device.disk
     disk.configure(tmp_path, 1 << 20)
     kept = [disk.file.allocate(pages * PAGE) for pages in (3, 1, 2, 1, 4, 1)][1::2]
-    data, size = torch.randint(256, (9 * PAGE - 5,), dtype=torch.uint8), os.fstat(disk.file._file.fileno())
+    data, size = torch.randint(256, (9 * PAGE - 5,), dtype=torch.uint8), os.fstat(disk.file.fileno())
     extent, back = disk.file.allocate(len(data)), torch.empty(5 * PAGE, dtype=torch.uint8)
     disk.transfer(Queue.DISK_OUT, extent, data)
     disk.transfer(Queue.DISK_IN, extent.window(10_001, len(back)), back)
     assert torch.equal(back, data[10_001:][: len(back)])
-    assert len(extent.runs) == len(kept) and os.fstat(disk.file._file.fileno()).st_size == size.st_size
+    assert len(extent.runs) == len(kept) and os.fstat(disk.file.fileno()).st_size == size.st_size
 
 
 @pytest.mark.parametrize("most_kib", range(150, 500, 50))
@@ -197,7 +198,7 @@ def test_too_little_free_space_is_found_before_any_op_runs(tiered, tmp_path, mon
 
 
 @pytest.mark.parametrize(("call", "code"), [("pwrite", errno.ENOSPC), ("preadv", errno.EIO)])
-@pytest.mark.parametrize("share", [0.3, 0.95])
+@pytest.mark.parametrize("share", [slow(0.3), 0.95])
 def test_a_failing_disk_loses_no_weight(tiered, monkeypatch, call, code, share):
     batch = tiered.batch(16)
     model, _, step = training(tiered, budget=None)
@@ -285,10 +286,9 @@ V1_STAT = "total_inactive_file 100\ntotal_active_file 700\ntotal_dirty 200\ntota
         ("4:memory:/elsewhere", "memory", ("memory.limit_in_bytes", "memory.usage_in_bytes"), V1_STAT),
     ],
 )
-def test_available_ram_is_a_containers_where_there_is_one(tmp_path, line, folder, files, stat):
+def test_available_ram_is_a_containers_where_there_is_one(tmp_path, monkeypatch, line, folder, files, stat):
     """Clean pages of files are free, whether or not they have been read twice."""
     contents = {
-        "proc/meminfo": "MemTotal: 1000 kB\nMemAvailable: 900 kB\n",
         "proc/self/cgroup": f"3:cpu:/\n{line}\n",
         "sys/fs/cgroup/job/task/memory.max": "max\n",
         f"sys/fs/cgroup/{folder}/{files[0]}": "5000\n",
@@ -298,6 +298,7 @@ def test_available_ram_is_a_containers_where_there_is_one(tmp_path, line, folder
     for name, text in contents.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=1000 << 10, available=900 << 10))
     assert system.system_bytes(tmp_path) == (5000, 2500)
     (tmp_path / "proc/self/cgroup").unlink()
     assert system.system_bytes(tmp_path) == (1000 << 10, 900 << 10)
@@ -313,7 +314,7 @@ def test_cpu_is_the_device_of_cpu_tensors_and_its_results_are_ordinary(small_pie
     step = partitioner.compile(lambda x: x.exp(), host_budget="1MiB")
     x = torch.randn(100, 100)
     result = step(x)
-    assert str(step.plan).startswith("Plan for cpu") and step.plan._setting.budget == 1 << 20
+    assert str(step.plan).startswith("Plan for cpu") and step.plan.setting.budget == 1 << 20
     assert "bounds the tensors only" in str(step.plan)
     assert torch.equal(result, x.exp())
     assert result.resize_(20_000).shape == (20_000,)
@@ -322,7 +323,7 @@ def test_cpu_is_the_device_of_cpu_tensors_and_its_results_are_ordinary(small_pie
 @linux
 @pytest.mark.slow
 def test_a_model_trains_and_saves_under_a_hard_limit_that_its_weights_exceed(tmp_path):
-    result = json.loads(run_script("limited_training.py", tmp_path / "model.safetensors"))
+    result = json.loads(run_script("support/limited_training.py", tmp_path / "model.safetensors"))
     eager = limited_training.build()
     assert result["losses"] == pytest.approx(limited_training.train(eager, lambda step: step), rel=1e-5)
     torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), eager.state_dict())
@@ -351,12 +352,13 @@ def test_ram_is_shared_among_the_processes_of_a_machine(monkeypatch, settings, c
 
 @pytest.mark.parametrize("kind", ["nfs4", "lustre", "fuse.gcsfuse"])
 def test_the_default_folder_is_never_on_a_network(monkeypatch, tmp_path, kind):
-    mounts = tmp_path / "mounts"
-    monkeypatch.setattr(spill, "MOUNTS", mounts)
+    mounts = {"/": "fuse.fuse-overlayfs", f"{tmp_path}/home": kind}
+    monkeypatch.setattr(
+        psutil, "disk_partitions", lambda all: [SimpleNamespace(mountpoint=at, fstype=of) for at, of in mounts.items()]
+    )
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("SLURM_TMPDIR", str(tmp_path / "node"))
-    mounts.write_text(f"disk / fuse.fuse-overlayfs rw\nserver {tmp_path}/home {kind} rw\n")
     assert spill.default_directory() == tmp_path / "node"
-    mounts.write_text(f"server / {kind} rw\n")
+    mounts["/"] = kind
     with pytest.raises(OSError, match="Give a spill_dir"):
         spill.default_directory()

@@ -4,12 +4,12 @@ import numba
 import pytest
 import torch
 
-from int8_cases import CASES, check_against_twins
 from partitioner.runtime.kernels import int8, int8_cpu, updates_cpu
 from partitioner.runtime.kernels.jit import jit
 from partitioner.runtime.kernels.updates import AdamStep, adam
 from partitioner.runtime.workers import Workers
 from support import ON_STAND_IN, run_script
+from support.int8_cases import CASES, check_against_twins
 
 
 def hyper(step, decoupled=True, foreach=False):
@@ -102,14 +102,14 @@ def test_cpu_quantization_equals_its_twin(case):
 
 @pytest.mark.gpu
 def test_the_triton_kernels_match_their_twins_on_a_gpu():
-    assert run_script("triton_checks.py", "cuda", interpret=ON_STAND_IN).endswith("38 checked\n")
+    assert run_script("support/triton_checks.py", "cuda", interpret=ON_STAND_IN).endswith("38 checked\n")
 
 
 @pytest.mark.versions
 @pytest.mark.parametrize(("check", "count"), [("interpret", 40), ("compile", 34)])
 def test_triton_kernels_without_a_gpu(check, count, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    assert run_script("triton_checks.py", check, interpret=check == "interpret").endswith(f"{count} checked\n")
+    assert run_script("support/triton_checks.py", check, interpret=check == "interpret").endswith(f"{count} checked\n")
 
 
 @pytest.mark.parametrize("offset", [0, 1, 32])

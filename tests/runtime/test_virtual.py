@@ -125,14 +125,14 @@ def test_a_call_returns_while_its_cpu_update_runs(monkeypatch):
         step(*batch)
     OWNERS["virtual"].device.streams.drain()
     before = model[0][0].weight.tolist()
-    go, kernel, threads = threading.Event(), updates_cpu._tile, []
+    go, kernel, threads = threading.Event(), updates_cpu.update_tile, []
 
     def held_back(*args):
         threads.append(threading.current_thread())
         assert go.wait(60)
         kernel(*args)
 
-    monkeypatch.setattr(updates_cpu, "_tile", held_back)
+    monkeypatch.setattr(updates_cpu, "update_tile", held_back)
     step(*batch)
     assert not OWNERS["virtual"].device.streams.workers.last.done()
     threading.Timer(0.05, go.set).start()
@@ -146,7 +146,7 @@ def test_a_fetch_sends_each_tile_as_soon_as_its_update_ends(monkeypatch):
     slots = [Slot(layout.end_bytes) for _ in range(7)]
     for slot in slots[:4]:
         stage(device, slot, torch.ones(layout.shape))
-    start, kernel, copy, sent = slots[0].host.storage.data_ptr(), updates_cpu._tile, device.streams.copy, []
+    start, kernel, copy, sent = slots[0].host.storage.data_ptr(), updates_cpu.update_tile, device.streams.copy, []
     released = [threading.Event() for _ in range(4)]
 
     def one_at_a_time(param, *args):
@@ -158,7 +158,7 @@ def test_a_fetch_sends_each_tile_as_soon_as_its_update_ends(monkeypatch):
         sent.append(len(source))
         released[len(sent)].set()  # the next tile is updated only once this one has gone
 
-    monkeypatch.setattr(updates_cpu, "_tile", one_at_a_time)
+    monkeypatch.setattr(updates_cpu, "update_tile", one_at_a_time)
     monkeypatch.setattr(device.streams, "copy", send)
     step = AdamStep(0.5, 0.0, 0.0, 0.0, 0.0, True, 1.0, False)
     writes = list(zip([slots[0], *slots[2:4]], slots[4:], strict=True))

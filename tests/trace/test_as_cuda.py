@@ -114,7 +114,7 @@ def test_dropout_is_fused_unless_the_plan_is_for_a_device_that_is_here():
 
 def test_the_budgets_are_the_cards():
     def budget(**options):
-        return partitioner.compile(torch.neg, hardware="rtx3060", **options).dry_run(torch.ones(2))._setting.budget
+        return partitioner.compile(torch.neg, hardware="rtx3060", **options).dry_run(torch.ones(2)).setting.budget
 
     assert budget(budget="50%") == 6 << 30
     assert 10.5 * 2**30 < budget() < 11.5 * 2**30

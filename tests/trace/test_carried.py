@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import partitioner
-from forms import check, every_form, layers
+from support.forms import check, every_form, layers
 
 
 class Tagged(nn.Parameter):

@@ -51,12 +51,12 @@ def test_custom_ops_are_opaque_and_keep_their_place_in_the_random_stream(cpu):
 
 
 def test_raw_triton_launches_are_opaque_ops():
-    assert "raw_kernel" in run_script("raw_triton.py", "virtual")
+    assert "raw_kernel" in run_script("support/raw_triton.py", "virtual")
 
 
 @pytest.mark.gpu
 def test_raw_triton_launches_on_a_gpu():
-    assert "raw_kernel" in run_script("raw_triton.py", "cuda", interpret=ON_STAND_IN)
+    assert "raw_kernel" in run_script("support/raw_triton.py", "cuda", interpret=ON_STAND_IN)
 
 
 def test_an_extension_that_takes_a_pointer_is_refused_by_name():

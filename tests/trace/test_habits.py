@@ -129,7 +129,7 @@ def test_autocast_with_accumulation_and_a_cpu_update(cpu, dtype):
         return step, torch.stack(losses)
 
     step, losses = run(lambda step: cpu.compile(step, 75_000))
-    assert summary.tally(step.plan._parts)["cpu updates"]
+    assert summary.tally(step.plan.parts)["cpu updates"]
     torch.testing.assert_close(losses, run(lambda step: step)[1], rtol=2e-2, atol=0)
 
 

@@ -53,7 +53,7 @@ def compiled(_):
 
 
 def triton_launch(_):
-    import raw_triton
+    from support import raw_triton
 
     assert callable(raw_triton.product_kernel[(1,)])
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import partitioner
-from forms import check, every_form, layers
+from support.forms import check, every_form, layers
 
 
 def swap_with_averages(model, averages):

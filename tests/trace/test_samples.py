@@ -7,7 +7,7 @@ import pytest
 
 from partitioner.passes.tiling import apply, single_op
 from partitioner.runtime.backends import cpu
-from samples import MATCH, REFUSED, judge, module_cases, operator_cases
+from support.samples import MATCH, REFUSED, judge, module_cases, operator_cases
 
 ONCE_WRONG = {"sgn", "sparse.mm.reduce", "tensor_split", "nn.CTCLoss.train"}
 BY_RULE = "addmm mm softmax log_softmax sum mean amax argmax logsumexp linalg.vector_norm masked_fill clone to".split()  # noqa: SIM905
@@ -30,11 +30,11 @@ def test_samples_match_eager_on_cpu_with_every_op_in_tiles_that_can_be(monkeypat
     rng, tiled = random.Random(0), set()
 
     def always(splitter, op, room):
-        tilings = splitter._tilings(op, splitter.builder)
+        tilings = splitter.tilings(op, splitter.builder)
         tiled.update(tiling.axis.target for tiling in tilings)
         return rng.choice(tilings).write(splitter.builder, 3) if tilings else [op]
 
-    monkeypatch.setattr(apply._Splitter, "expand", always)
+    monkeypatch.setattr(apply.Splitter, "expand", always)
     for module, name in ((apply, "MIN_TILE_BYTES"), (single_op, "MIN_TILE_BYTES"), (cpu, "MIN_MAPPED_BYTES")):
         monkeypatch.setattr(module, name, 1)
     everything = dict(operator_cases(per_entry=8))

@@ -17,11 +17,10 @@ from torch.nn.utils import rnn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
-import jobs
 import partitioner
-from forms import Use, check, every_form, layers
 from partitioner.trace.regions import CheckpointRegion
-from support import on_cpu
+from support import jobs, on_cpu
+from support.forms import Use, check, every_form, layers
 
 
 def gradients(use, model, forward, calls=2):

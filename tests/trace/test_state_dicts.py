@@ -9,10 +9,9 @@ import safetensors.torch
 import torch
 from torch import nn
 
-import jobs
 import partitioner
-from forms import Use, check, every_form, layers
-from support import slow
+from support import jobs, slow
+from support.forms import Use, check, every_form, layers
 
 
 @every_form

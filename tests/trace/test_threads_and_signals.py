@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import partitioner
-from forms import Use, check, every_form, layers
 from support import assert_same, run_python
+from support.forms import Use, check, every_form, layers
 
 
 def in_a_pool(work):

@@ -5,7 +5,7 @@ import torch
 from torch import func
 
 import partitioner
-from forms import check, every_form, layers
+from support.forms import check, every_form, layers
 
 
 def per_sample(model, x):

@@ -8,6 +8,7 @@ from torch import nn
 
 from partitioner.runtime.backends import cuda as cuda_back_end
 from partitioner.runtime.kernels import updates
+from partitioner.trace.tensors.tensor import version_of
 from support import assert_same, check_like_eager, mlp, needs_the_stand_in, on_cpu, plain_step, steps_of
 
 OPTIONS = [
@@ -99,7 +100,7 @@ def test_state8_is_kept_with_any_option(target, options):
     optimizer = make(target, "AdamW", options, model)
     step = target.compile(plain_step(model, optimizer), keep={"state8"})
     losses = [float(step(*batch)) for batch in [target.batch(16, 128)] * 4]
-    assert optimizer.state[model[0][0].weight]["exp_avg_sq"]._cell.version.value.coding is not None
+    assert version_of(optimizer.state[model[0][0].weight]["exp_avg_sq"]).value.coding is not None
     assert (losses[3] > losses[0]) == ("maximize" in options)
 
 

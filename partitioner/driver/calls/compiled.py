@@ -17,6 +17,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from partitioner.driver.calls.player import MAX_PARTS, TapePlayer
+from partitioner.driver.constants import LOSS_COPIES
 from partitioner.driver.execute import recovery, results
 from partitioner.driver.execute.pinned import PinnedWatch
 from partitioner.driver.plans.account import Account
@@ -32,8 +33,6 @@ from partitioner.trace.origins import users_file
 
 _LOG = logging.getLogger(__name__)
 
-# A loss computed outside the step holds about this many tensors the size of the model's output.
-LOSS_COPIES = 3
 ONE_AT_A_TIME = threading.RLock()  # the gates are process-wide, so one step records at a time
 
 

@@ -28,6 +28,8 @@ from partitioner.trace.tensors.storage import Cell
 
 
 class _Held(NamedTuple):
+    """The bytes that a value takes on each side between micro-batches."""
+
     device: int
     host: int
 
@@ -45,11 +47,25 @@ class Rehearsal:
         on_meta: bool,
         job: DryJob | None,
     ) -> None:
-        self.budget, self.hardware, self._job = account.budget, account.planner.hardware, job
+        self.account = account  # another may be put here, to plan the same recording for another card
+        self._job = job
         self.on_meta = on_meta  # some of its tensors have no values
         self.extra_micro_batches = 0  # to count beside those recorded: more of the second of three
-        self._recorder, self._account, self._work, self._syncs, self._notes = recorder, account, work, syncs, notes
+        self._recorder, self._work, self._syncs, self._notes = recorder, work, syncs, notes
         self._outside = recorder.device.outside_bytes()
+
+    @property
+    def budget(self) -> int:
+        return self.account.budget
+
+    @property
+    def hardware(self) -> Hardware:
+        return self.account.planner.hardware
+
+    @property
+    def forms(self) -> list[Forms]:
+        """Of each micro-batch, in the order of a plan's parts."""
+        return [entry.forms for _, entry, _ in self._work]
 
     @property
     def least_bytes(self) -> int:
@@ -66,10 +82,10 @@ class Rehearsal:
         return self._job.graph
 
     def reserve_bytes(self, budget: int) -> int:
-        return self._account.reserve_bytes(self._recorder.device, budget)
+        return self.account.reserve_bytes(self._recorder.device, budget)
 
     def plan(self, budget: int | None = None) -> Plan:
-        account = replace(self._account, budget=budget or self._account.budget)
+        account = replace(self.account, budget=budget or self.account.budget)
         check_floor(
             account, self._recorder.device, self._work, self._outside, 0, self._recorder.ownership.notes.values()
         )

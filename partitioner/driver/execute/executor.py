@@ -10,6 +10,7 @@ from collections.abc import Collection, Sequence
 
 import torch
 
+from partitioner.driver.constants import MAX_STUCK, MIN_HOST_SHARE, RETRY_SHARE
 from partitioner.driver.execute import recovery
 from partitioner.driver.execute.eviction import evict, evict_from_host, other_host_bytes
 from partitioner.driver.execute.meter import Meter
@@ -33,10 +34,6 @@ from partitioner.trace.tape import Record, Unit
 from partitioner.trace.tensors.storage import Version
 
 _LOG = logging.getLogger(__name__)
-
-RETRY_SHARE = 16  # of the budget, left free after an out-of-memory error. It doubles with each further one.
-MAX_STUCK = 3  # such errors in a row with no op done between them. The last try has the device to itself.
-MIN_HOST_SHARE = 2  # values that a schedule does not use may crowd it down to this fraction of the host
 
 
 class Executor:

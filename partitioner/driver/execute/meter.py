@@ -12,6 +12,8 @@ from partitioner.runtime.errors import format_bytes
 
 
 class Meter:
+    """Writes a device's measured peaks into a step's `stats`, and warns if one is over its budget."""
+
     def __init__(self, device: Device) -> None:
         self.device = device
         self._measuring: Stats | None = None

@@ -5,15 +5,14 @@ from __future__ import annotations
 from collections import Counter, deque
 from collections.abc import Sequence
 
+from partitioner.driver.constants import FIRST_EXCESS, REMEMBERED_STEPS, VARYING_EXCESS
 from partitioner.report.parts import Part
 from partitioner.runtime.memory.pool import HostPool
 
-REMEMBERED_STEPS = 64
-FIRST_EXCESS = 1 / 8  # over what steady steps need. It doubles whenever what was given back is needed again.
-VARYING_EXCESS = 1  # the same while new shapes keep coming, since a longer batch may be next
-
 
 class PinnedWatch:
+    """Trims the pinned pool when recent steps have needed much less than it holds."""
+
     def __init__(self, pool: HostPool) -> None:
         self._pool = pool
         self._steps: deque[tuple[int, int | None]] = deque(maxlen=REMEMBERED_STEPS)  # each one's kind, and its need

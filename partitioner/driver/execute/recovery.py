@@ -10,7 +10,7 @@ from partitioner.runtime import private
 from partitioner.trace.recorder import Recorder
 from partitioner.trace.tape import Record, Taped, Unit
 from partitioner.trace.tensors.storage import Version
-from partitioner.trace.tensors.tensor import Managed
+from partitioner.trace.tensors.tensor import version_of
 
 NO_VALUE = "has no value: an error stopped its step before it was computed"
 
@@ -39,7 +39,7 @@ def cancel_from(recorder: Recorder, time: int) -> None:
             _drop_impossible(unit, possible)
         for param in recorder.parameters.values():
             grad = param.grad if param.is_leaf else None
-            version = grad._cell.version if isinstance(grad, Managed) else None
+            version = None if grad is None else version_of(grad)
             own = version and (version.piece if version.spread else version)
             if own and not (own in possible or obtainable(own)):
                 param.grad = None

@@ -21,6 +21,8 @@ _WHAT = "the end of a step, where buffers are made alike"
 
 
 class Buffers:
+    """The buffers of a replica's modules, and their broadcast from the first replica."""
+
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._alike: weakref.WeakKeyDictionary[Cell, int] = weakref.WeakKeyDictionary()  # as of this many writes

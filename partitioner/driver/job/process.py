@@ -7,6 +7,7 @@ import weakref
 from collections import Counter, OrderedDict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 
+from partitioner.driver.constants import BUCKET_BYTES, BUCKET_SHARE, MAX_TEMPLATES
 from partitioner.driver.job import agreement
 from partitioner.driver.job.buffers import Buffers
 from partitioner.driver.job.retaping import WHOLE, Marks, Retaped, Template, Whole
@@ -30,8 +31,6 @@ from partitioner.trace.recorder import Recorder
 from partitioner.trace.tensors.storage import Cell, Version
 from partitioner.trace.tensors.tensor import Managed
 
-MAX_TEMPLATES = 32
-BUCKET_BYTES, BUCKET_SHARE = 25 << 20, 16  # DDP's, but no more than this fraction of the budget
 Decision = tuple[list[WeightPlacement], int]  # for each new weight, and then the size of a bucket of gradients
 _SHARDED = {SHARDS_STATE: "state", SHARDS_GRADIENT: "state and gradients", SHARDS_WEIGHT: "everything"}
 

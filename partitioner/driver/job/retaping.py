@@ -76,6 +76,8 @@ class Whole:
 
 
 class _Row(NamedTuple):
+    """One of this process's ops in a template, from which a record is made on each call."""
+
     source: int  # among the staged ops, or -1
     signature: Signature
     names: tuple[int, ...]
@@ -147,6 +149,8 @@ class Marks(NamedTuple):
 
 
 class Piece(NamedTuple):
+    """The records that a pipeline's stage runs in one turn, and the bytes that they send."""
+
     stage: int
     unit: Unit
     records: list[Record]

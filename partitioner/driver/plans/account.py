@@ -15,8 +15,8 @@ from partitioner.driver.plans.planner import PlanEntry, Planner
 from partitioner.driver.plans.segments import Segment, prune_recipes
 from partitioner.plan import Plan, Stats
 from partitioner.report.parts import Part
-from partitioner.runtime.backends.cuda import FRAGMENT_SHARE
 from partitioner.runtime.backends.device import Device, Limits
+from partitioner.runtime.constants import FRAGMENT_SHARE
 from partitioner.runtime.errors import BudgetError, format_bytes
 from partitioner.trace.tape import Record, Tape, Unit
 from partitioner.trace.tensors.storage import Version
@@ -24,6 +24,8 @@ from partitioner.trace.tensors.storage import Version
 
 @dataclass(eq=False)
 class Account:
+    """All that belongs to one compiled step on one device: its budgets, its planner and its measurements."""
+
     planner: Planner
     precision: Precision
     budget: int
@@ -55,6 +57,8 @@ class Account:
 
 
 class Request(NamedTuple):
+    """What the executor is asked to run of the tape."""
+
     needed: Sequence[Version] = ()
     deliver: bool = False  # they must end up on the device
     everything: bool = False  # run the whole tape
@@ -65,6 +69,8 @@ class Request(NamedTuple):
 
 
 class SegmentWork(NamedTuple):
+    """A segment that is about to run, with the planner's entry for it."""
+
     segment: Segment
     entry: PlanEntry
     later: Collection[Version]  # what ops after it will read

@@ -8,8 +8,9 @@ from partitioner.options import MIN_HOST_BYTES, Options
 from partitioner.passes.cost.hardware import Hardware
 from partitioner.passes.schedule.residency import NEVER
 from partitioner.runtime import system
-from partitioner.runtime.backends.cuda import CONTEXT_BYTES, default_budget
+from partitioner.runtime.backends.cuda import default_budget
 from partitioner.runtime.backends.device import Device
+from partitioner.runtime.constants import CONTEXT_BYTES, USABLE_SHARE
 
 
 def of_device(options: Options, device: Device) -> tuple[int, int]:
@@ -25,7 +26,7 @@ def of_card(options: Options, profile: Hardware) -> tuple[int, int]:
     total = profile.memory_bytes
     host_budget = options.host_budget.resolve(profile.host_bytes or system.system_bytes()[0])
     budget = options.budget.resolve(total) or default_budget(total - CONTEXT_BYTES, total)
-    return budget, max(MIN_HOST_BYTES, host_budget or int(profile.host_bytes * system.USABLE_SHARE) or NEVER)
+    return budget, max(MIN_HOST_BYTES, host_budget or int(profile.host_bytes * USABLE_SHARE) or NEVER)
 
 
 def share_of_host(options: Options, profile: Hardware) -> Hardware:

@@ -8,17 +8,15 @@ from __future__ import annotations
 
 import weakref
 
-from partitioner.driver.plans.planner import OP_BYTES, Planner
+from partitioner.driver.constants import GRAIN_BYTES, OP_BYTES, SHAPE_BYTES, SHAPES_SHARE, STEPS_KEPT
+from partitioner.driver.plans.planner import Planner
 from partitioner.runtime.backends.device import Device
 from partitioner.trace.shapes import Shapes
 
-SHAPE_BYTES = 2 << 10  # of a signature, or of a view's layout
-SHAPES_SHARE = 4  # of the room
-STEPS_KEPT = 3  # however large they are. With fewer, a loop that alternates between graphs would plan on every call.
-GRAIN_BYTES = 16 << 20  # what is counted moves in steps this large, since each move may cost a new plan
-
 
 class Caches:
+    """Shares the RAM for caches among a device's planners and its table of shapes."""
+
     def __init__(self, device: Device, shapes: Shapes) -> None:
         self._device, self._shapes = device, shapes
         self._planners: weakref.WeakSet[Planner] = weakref.WeakSet()

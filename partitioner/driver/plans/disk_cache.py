@@ -19,6 +19,7 @@ import msgspec
 import torch
 
 from partitioner import files, passes
+from partitioner.driver.constants import MIN_CACHED_OPS
 from partitioner.options import Options
 from partitioner.passes.cost.hardware import Hardware
 from partitioner.passes.cost.model import Costs, flops
@@ -27,9 +28,8 @@ from partitioner.passes.ir.policy import Leave, Policy
 from partitioner.passes.solver.lossy import ACTIVATIONS8, Outcome
 from partitioner.passes.solver.search import Solution, resident, solve
 from partitioner.passes.solver.variants import CHUNKED_LOSS, PLAIN, Forms
-from partitioner.runtime.system import collector_paused
+from partitioner.runtime.system import USER_FOLDERS, collector_paused
 
-MIN_CACHED_OPS = 200  # a smaller graph is solved in about the time it takes to look up
 MAX_ENTRIES = 512
 MAX_ENTRY_BYTES = 16 << 20
 AMPLE_HOST = 8  # times all of a graph's values: no larger host changes a plan
@@ -37,6 +37,8 @@ _COPIES = {str(dtype): dtype for dtype in (torch.bfloat16, torch.float16)}
 
 
 class _Entry(msgspec.Struct, forbid_unknown_fields=True):
+    """A solution as it is stored."""
+
     key: str
     seconds: float
     unbeatable: bool
@@ -52,6 +54,8 @@ class _Entry(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class Solver:
+    """Gives a graph's policy from the disk cache, or else solves it and stores it there."""
+
     def __init__(self, options: Options, hardware: Hardware) -> None:
         self.options, self.hardware = options, hardware
         self.searches = 0  # that no entry saved
@@ -78,7 +82,9 @@ class Solver:
             if forms not in self._digests:
                 self._digests[forms] = _digest(graph, self.may_pack)
             host_room = min(forms.host_room, AMPLE_HOST * sum(value.nbytes for value in graph.values.values()))
-            key = _hash((_version(), self._digests[forms], self.hardware, dict(self.hardware.ops), room, host_room))
+            key = digest_of(
+                (code_version(), self._digests[forms], self.hardware, dict(self.hardware.ops), room, host_room)
+            )
             solution = _read(folder / f"{key}.json", key)
             if solution is None or not self._suits(solution.policy, forms):
                 solution = self._search(forms, room)
@@ -104,17 +110,19 @@ def cache_folder() -> Path | None:
     setting = os.environ.get("PARTITIONER_CACHE", "").strip()
     if setting.lower() in ("0", "false", "no", "off"):
         return None
-    return (Path(setting).expanduser() if setting else files.user_folder("XDG_CACHE_HOME", "~/.cache")) / "plans"
+    return (Path(setting).expanduser() if setting else USER_FOLDERS.user_cache_path) / "plans"
 
 
-def _hash(item: object) -> str:
+def digest_of(item: object) -> str:
     return hashlib.sha256(item if isinstance(item, bytes) else ascii(item).encode()).hexdigest()
 
 
 @functools.cache
-def _version() -> str:
+def code_version() -> str:
     """The passes' own source, which changes with any release or edit that could change a plan."""
-    return _hash([torch.__version__, *(_hash(p.read_bytes()) for p in sorted(Path(passes.__path__[0]).rglob("*.py")))])
+    return digest_of(
+        [torch.__version__, *(digest_of(p.read_bytes()) for p in sorted(Path(passes.__path__[0]).rglob("*.py")))]
+    )
 
 
 def _digest(graph: Graph, may_pack: Callable[[Op], bool]) -> str:
@@ -134,14 +142,14 @@ def _digest(graph: Graph, may_pack: Callable[[Op], bool]) -> str:
         for op in graph.ops
     ]
     values = [(name, v.nbytes, v.dtype, v.lent, v.weight, v.coding is None) for name, v in graph.values.items()]
-    return _hash((ops, values, list(layouts), *map(sorted, (graph.live, graph.needed, graph.deliver))))
+    return digest_of((ops, values, list(layouts), *map(sorted, (graph.live, graph.needed, graph.deliver))))
 
 
 def _read(path: Path, key: str) -> Solution | None:
     try:
         with path.open("rb") as file:
             checksum, _, body = file.read(MAX_ENTRY_BYTES).partition(b"\n")
-        if checksum != _hash(body).encode():
+        if checksum != digest_of(body).encode():
             return None
         fields = msgspec.structs.asdict(msgspec.json.decode(body, type=_Entry))
         fields["copies"] = {index: _COPIES[name] for index, name in fields["copies"].items()}
@@ -158,7 +166,7 @@ def _write(path: Path, key: str, solution: Solution) -> None:
         "copies": {i: str(dtype) for i, dtype in solution.policy.copies.items()}
     }
     body = msgspec.json.encode(_Entry(key, solution.seconds, solution.unbeatable, **fields))
-    files.write(path, _hash(body).encode() + b"\n" + body)
+    files.write(path, digest_of(body).encode() + b"\n" + body)
     entries = sorted(path.parent.glob("[0-9a-f]" * len(key) + ".json"), key=lambda entry: entry.stat().st_mtime)
     for entry in entries[:-MAX_ENTRIES]:
         entry.unlink()

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-STEP_SHARE, MAX_SHARE = 32, 4  # of the budget: what is given up at a time, and at most
-FIRST_PATIENCE = 4  # calm steps before some is taken back. It doubles each time that proves too soon.
-STRAINED_STEPS = 3  # in a row. The first steps move the model in, and a longer batch needs new pages.
+from partitioner.driver.constants import FIRST_PATIENCE, HEADROOM_STEP_SHARE, MAX_HEADROOM_SHARE, STRAINED_STEPS
 
 
 class Headroom:
+    """The bytes of a budget that plans leave free because the allocator needed them."""
+
     def __init__(self) -> None:
         self.nbytes = 0
         self.for_now = 0  # more of it, while one run is planned again after an out-of-memory error
@@ -16,7 +16,7 @@ class Headroom:
         self._took_back = False
 
     def grow(self, budget: int) -> None:
-        self.nbytes = min(self.nbytes + budget // STEP_SHARE, budget // MAX_SHARE)
+        self.nbytes = min(self.nbytes + budget // HEADROOM_STEP_SHARE, budget // MAX_HEADROOM_SHARE)
         self._patience *= 2 if self._took_back else 1
         self._calm, self._strained, self._took_back = 0, 0, False
 
@@ -27,4 +27,4 @@ class Headroom:
         if self._strained >= STRAINED_STEPS:
             self.grow(budget)
         elif self._calm >= self._patience and self.nbytes:
-            self.nbytes, self._calm, self._took_back = max(0, self.nbytes - budget // STEP_SHARE), 0, True
+            self.nbytes, self._calm, self._took_back = max(0, self.nbytes - budget // HEADROOM_STEP_SHARE), 0, True

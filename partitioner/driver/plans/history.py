@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from partitioner.driver.constants import MAX_EXPECTATIONS, ROOM_TOLERANCE, SIZE_TOLERANCE
 from partitioner.driver.plans.disk_cache import Solver
 from partitioner.passes.cost.model import Costs
 from partitioner.passes.ir.from_fx import lower
@@ -22,10 +23,6 @@ from partitioner.passes.solver.search import RESIDENT
 from partitioner.passes.solver.variants import PLAIN, Forms
 from partitioner.trace.fx import Recording, to_fx
 from partitioner.trace.tape import Unit
-
-MAX_EXPECTATIONS = 32
-SIZE_TOLERANCE = 0.3, 1.15  # a policy serves batches whose bytes are within these multiples of its own
-ROOM_TOLERANCE = 0.97, 1.1  # and rooms within these multiples of its own
 
 
 class Conditions(NamedTuple):
@@ -45,6 +42,8 @@ def _sizes(unit: Unit) -> np.ndarray:
 
 
 class Expectation:
+    """An earlier micro-batch with its policy, which a later one that begins alike is expected to repeat."""
+
     def __init__(self, unit: Unit, recording: Recording, forms: tuple[Conditions, Forms] | None) -> None:
         self.trail, self.sizes = list(unit.trail), _sizes(unit)
         self.recording, self._forms = recording, forms
@@ -103,6 +102,8 @@ class Expectation:
 
 
 class Expectations:
+    """The micro-batches that one compiled step has seen most recently."""
+
     def __init__(self) -> None:
         self._known: list[Expectation] = []  # the latest first
         self._previous: Expectation | None = None

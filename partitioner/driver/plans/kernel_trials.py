@@ -22,6 +22,8 @@ MIN_TOLERANCE_BYTES, TOLERANCE_SHARE = 1 << 20, 256
 
 
 class KernelTrials:
+    """A device's model of scratch memory, with the corrections that its ops' first runs have made."""
+
     def __init__(self, device: Device | None) -> None:
         """Without a device it is for a card that is not here."""
         self._device = device

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from partitioner.driver.constants import REPRICE_GROWTH
 from partitioner.driver.plans.history import Expectation
 from partitioner.driver.plans.planner import Planner
 from partitioner.passes.ir.graph import Graph, Phase
@@ -34,10 +35,10 @@ from partitioner.trace.tensors.lossy import LossyChoices
 from partitioner.trace.tensors.storage import Cell
 from partitioner.trace.tensors.tensor import Managed, is_whole
 
-GROWTH = 1.15  # an option that did not pay is priced again for a micro-batch this much larger
-
 
 class _Finished(NamedTuple):
+    """A micro-batch that has run, and on which the lossy options are still to be priced."""
+
     expectation: Expectation
     cells: dict[int, Cell | None]  # of its weights, by name
     room: int
@@ -140,7 +141,7 @@ class Precision:
                 continue
             if option in taken.get(cell, ()):
                 settled.add(change)
-            elif size > GROWTH * priced.setdefault(cell, {}).get(option, 0):
+            elif size > REPRICE_GROWTH * priced.setdefault(cell, {}).get(option, 0):
                 priced[cell][option] = size
                 offered.append(change)
 

@@ -11,6 +11,14 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from partitioner.driver.constants import (
+    CREEP_SHARE,
+    MAX_KEPT_OPS,
+    MAX_SOLVED_OPS,
+    MAX_VARIANTS,
+    MIN_ROOM_SHARE,
+    SMALL_OPS,
+)
 from partitioner.driver.plans.disk_cache import Solver
 from partitioner.driver.plans.history import Conditions, Expectation, Expectations, build_forms
 from partitioner.driver.plans.segments import Segment
@@ -32,18 +40,12 @@ from partitioner.trace.tape import Unit
 
 _LOG = logging.getLogger(__name__)
 
-SMALL_OPS = 200  # a smaller graph is not worth solving until it comes again
-MAX_SOLVED_OPS = 50_000
-MAX_CACHED_OPS = 300_000  # over all graphs
-OP_BYTES = 3 << 10  # what keeping an op costs: its record, its place in a graph, and its line of a schedule
-MIN_SHARE = 4  # values that a graph does not use may crowd it down to this fraction of the room
-MAX_VARIANTS = 8  # schedules of one graph
-# Other memory that creeps, such as a list of losses, would otherwise cost a new schedule on every call.
-CREEP_SHARE = 128
 COMPILED_LINES = 500  # at a time: Python's compiler takes some 10 KiB of RAM for each line of a function
 
 
 class Runnable:
+    """A schedule's generated code, compiled by Python, with the rooms that it was made for."""
+
     def __init__(self, compiled: Compiled, room: int, host_room: int) -> None:
         self.compiled, self.room, self.host_room = compiled, room, host_room
         self.verified = False
@@ -80,6 +82,8 @@ class Runnable:
 
 @dataclass(eq=False)
 class PlanEntry:
+    """A segment's graph, the least memory in which it runs, and the schedules that have been made of it."""
+
     conditions: Conditions
     forms: Forms
     floor_bytes: int
@@ -93,7 +97,7 @@ class PlanEntry:
 
     def share(self, room: int, idle_bytes: int) -> int:
         """The room to plan for, beside values that the graph does not use."""
-        return max(room - idle_bytes, self.floor_bytes, room // MIN_SHARE)
+        return max(room - idle_bytes, self.floor_bytes, room // MIN_ROOM_SHARE)
 
 
 def kept_bytes(forms: Forms) -> int:
@@ -109,6 +113,8 @@ def among(count: int, room: int, kept: int) -> int:
 
 
 class Planner:
+    """Finds or builds the graph, the policy and the code for each segment of one compiled step."""
+
     def __init__(self, options: Options, hardware: Hardware, stats: Stats) -> None:
         self.options, self.hardware, self.stats = options, hardware, stats
         self.expectations = Expectations()
@@ -116,11 +122,11 @@ class Planner:
         self.solves = 0
         self.conditions = Conditions(NEVER, NO_SCRATCH)
         self._entries: OrderedDict[Hashable, PlanEntry] = OrderedDict()
-        self._room_ops, self._steps_kept = MAX_CACHED_OPS, 1
+        self._room_ops, self._steps_kept = MAX_KEPT_OPS, 1
         self._largest = 0  # the weight of the largest micro-batch so far
 
     def limit_to(self, ops: int, steps_kept: int) -> None:
-        self._room_ops, self._steps_kept = min(ops, MAX_CACHED_OPS), steps_kept
+        self._room_ops, self._steps_kept = min(ops, MAX_KEPT_OPS), steps_kept
         self._evict()
 
     @property

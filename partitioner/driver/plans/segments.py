@@ -49,6 +49,8 @@ def prune_recipes(unit: Unit, awaited: Collection[Version]) -> None:
 
 
 class Segment:
+    """Records that run as one schedule, and the versions that stand for their values."""
+
     def __init__(
         self,
         unit: Unit,

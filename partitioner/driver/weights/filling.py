@@ -10,7 +10,8 @@ import torch
 from partitioner.driver.owner import Owner
 from partitioner.passes.ir.graph import Value
 from partitioner.runtime import private, system
-from partitioner.runtime.machine.staging import PART_BYTES, stage_parts
+from partitioner.runtime.constants import PART_BYTES
+from partitioner.runtime.machine.staging import stage_parts
 from partitioner.runtime.spec.tensor_layout import TensorLayout
 from partitioner.trace.tensors.storage import Cell
 from partitioner.trace.tensors.tensor import Managed, wrap
@@ -25,6 +26,8 @@ def by_key(model: torch.nn.Module) -> dict[str, torch.Tensor]:
 
 
 class Filler:
+    """Gives tensors on `meta` their values, and puts them all back on `meta` if that fails."""
+
     def __init__(self, owner: Owner) -> None:
         self.owner = owner
         self._mapped_before = system.file_mappings()

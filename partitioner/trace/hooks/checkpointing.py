@@ -57,6 +57,8 @@ def _python_generators() -> tuple[Any, ...]:
 
 
 class _Saved:
+    """A tensor that a checkpointed function saved for backward, beside what PyTorch packed for it."""
+
     __slots__ = ("__weakref__", "packed", "tensor", "version")
 
     def __init__(self, packed: Any, tensor: torch.Tensor) -> None:
@@ -65,6 +67,8 @@ class _Saved:
 
 
 class _Frame:
+    """One call of a checkpointed function. Backward gets our saved tensors if running it again would give the same."""
+
     def __init__(self, gates: Gates, region: CheckpointRegion, states: list[tuple[torch.Tensor, Draw]]) -> None:
         self._keeper, self._region, self._states = gates.recorder.keeper, region, states
         self._pack, self._unpack = private.saved_tensors_hooks()

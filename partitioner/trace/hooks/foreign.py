@@ -68,6 +68,8 @@ def flex_attention(*_: Any, **__: Any) -> NoReturn:
 
 
 class _Hole:
+    """Stands for a tensor among a raw kernel's arguments, until the kernel is launched."""
+
     def __init__(self, position: int) -> None:
         self.position = position
 

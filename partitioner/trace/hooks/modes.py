@@ -45,6 +45,8 @@ if hasattr(os, "register_at_fork"):
 
 
 class _Ops(private.RecordingMode):
+    """Sees each aten op below autograd, and hands it to the recorder."""
+
     supports_higher_order_operators = True  # so that we can refuse them by name
 
     def __init__(self, gates: Gates) -> None:
@@ -108,6 +110,8 @@ def is_parameter(tensor: torch.Tensor) -> bool:
 
 
 class Gates:
+    """The modes, hooks and patches of one call, which are switched on while its Python runs."""
+
     table: ClassVar[PatchTable]
 
     def __init__(self, recorder: Recorder, lock: Guard) -> None:

@@ -21,6 +21,8 @@ from partitioner.trace.tensors.referrers import family
 
 
 class Kind(enum.Enum):
+    """When a patch is in place, and how calls reach it."""
+
     LASTING = enum.auto()  # replaced from the first use on
     IN_CALL = enum.auto()  # replaced during each compiled call
     FUNCTION = enum.auto()  # left in place, and seen by our function mode however it was imported
@@ -40,6 +42,8 @@ class Patch(NamedTuple):
 
 
 class PatchTable:
+    """Installs and removes the patches, and decides for each call whether its patch applies."""
+
     def __init__(self, rows: Sequence[Patch]) -> None:
         self.rows, self.gates = rows, None  # the `Gates` of the call in progress
         self._replacements: dict[tuple[Any, str], tuple[Any, Any]] = {}

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import torch
 
 from partitioner.runtime.backends.device import Device
+from partitioner.runtime.constants import PART_BYTES
 from partitioner.runtime.kernels import books
 from partitioner.runtime.kernels.coded import HUGE, Coding, encode_twin
 from partitioner.runtime.kernels.packing import decode
@@ -25,7 +26,7 @@ def parts(device: Device, version: Version) -> Iterator[torch.Tensor]:
     if coding is None:
         yield from staging.read_parts(device, version, 0, version.nbytes)
         return
-    step = staging.PART_BYTES // coding.dtype.itemsize
+    step = PART_BYTES // coding.dtype.itemsize
     for start in range(0, coding.numel, step):
         blocks = start // coding.block, min((start + step) // coding.block, coding.rows.shape[0])
         rows = staging.download(device, version, coding.rows.narrow(0, *blocks))

@@ -27,6 +27,8 @@ _PICKLED: weakref.WeakKeyDictionary[Version, weakref.ref[torch.UntypedStorage]] 
 
 
 class StateEntry(Wrapper):
+    """What a state dict holds for one of our tensors. It passes its ops on to that tensor."""
+
     WRAPPED_ATTRIBUTES = ("_source", "_memory", "_gathered")
     _source: Managed
     _memory: torch.Tensor  # the mirror, once its address is known outside

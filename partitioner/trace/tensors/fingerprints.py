@@ -30,6 +30,8 @@ ROW_WORDS = 509  # a prime, so that moving a tensor's own rows about changes the
 
 @dataclass
 class _Read:
+    """The bytes of a plain tensor that a recorded op will read, and their sums when it was recorded."""
+
     version: Version
     start: int  # in bytes, from the start of the storage
     end: int
@@ -41,6 +43,8 @@ _Pair = tuple[list[torch.Tensor], list[torch.Tensor], str]  # the sums then and 
 
 
 class Fingerprints:
+    """Sums over the plain tensors that the tape reads, which are compared again before it runs."""
+
     def __init__(self, device: Device) -> None:
         self._device = device
         self._reads: dict[Cell, list[_Read]] = {}

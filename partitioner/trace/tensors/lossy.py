@@ -38,6 +38,8 @@ class LossyChoices:
 
 
 class Lossy:
+    """Records the decoding of coded tensors and the handing over of delayed updates."""
+
     def __init__(self, record: Callable[..., Any], journal: Journal) -> None:
         self._record, self._journal = record, journal
         self.choices = LossyChoices()  # of the latest step

@@ -27,6 +27,8 @@ from partitioner.trace.tensors.tensor import Managed
 
 @dataclass
 class _Mirror:
+    """A plain copy of one storage, and the version that it shows."""
+
     data: torch.Tensor  # the whole storage, as bytes
     shows: weakref.ref[Version]
     exposed: bool = False  # its address is known outside, so it may be edited
@@ -35,6 +37,8 @@ class _Mirror:
 
 
 class Mirrors:
+    """The mirrors of one device's tensors. Edits to them are taken in, and writes to the tensors are copied out."""
+
     def __init__(self, keeper: Keeper) -> None:
         self._keeper, self._device = keeper, keeper.device
         self._mirrors: weakref.WeakKeyDictionary[Cell, _Mirror] = weakref.WeakKeyDictionary()

@@ -28,6 +28,8 @@ from partitioner.trace.tensors.watching import Watch, make_plain
 
 
 class Ownership:
+    """Adopts parameters, borrows plain tensors, and makes results plain again, for one device."""
+
     def __init__(self, keeper: Keeper) -> None:
         self._keeper, self._device = keeper, keeper.device
         self._lent: weakref.WeakValueDictionary[int, Cell] = weakref.WeakValueDictionary()  # by id(storage)

@@ -65,6 +65,8 @@ class _Census:
 
 
 class Referrers:
+    """Searches the process for whatever else shares a tensor's memory."""
+
     def __init__(self, device: Device) -> None:
         self._device, self._census = device, _Census(device)
         # So that a tensor that must stay costs no search on later steps: its storage's views then, and the reason.

@@ -15,7 +15,7 @@ from partitioner.runtime.errors import UnsupportedError
 from partitioner.runtime.machine.staging import stage
 from partitioner.runtime.spec.tensor_layout import TensorLayout
 from partitioner.trace.origins import user_line
-from partitioner.trace.tensors.storage import Cell, Keeper
+from partitioner.trace.tensors.storage import Cell, Keeper, Version
 
 _MAX_DEAD_WRAPPERS = 64
 
@@ -84,6 +84,8 @@ class Wrapper(torch.Tensor):
 
 
 class Managed(Wrapper):
+    """One of our tensors. It has a shape and a device like any other, and its bytes are wherever the plan puts them."""
+
     WRAPPED_ATTRIBUTES = ("_cell", "_layout")
     _cell: Cell
     _layout: TensorLayout
@@ -231,3 +233,8 @@ def dress(values: torch.Tensor, like: Wrapper, copy_attributes: Any) -> torch.Te
     ours = (*like.WRAPPED_ATTRIBUTES, private.PARAMETER_MARK)
     values.__dict__.update(copy_attributes({k: v for k, v in like.__dict__.items() if k not in ours}))
     return values
+
+
+def version_of(tensor: torch.Tensor) -> Version | None:
+    """Where one of our tensors has its bytes, and in what form. None for a plain tensor."""
+    return tensor._cell.version if isinstance(tensor, Managed) else None

@@ -44,6 +44,8 @@ def make_plain(tensor: Any) -> None:
 
 
 class Watch:
+    """Notices when a plain tensor is used out of turn, while ops on it still wait on the tape."""
+
     def __init__(self, keeper: Keeper) -> None:
         self._keeper = keeper
         self._read: dict[Cell, tuple[torch.Tensor, int, int, str]] = {}  # a watcher, its version, writes and the line

@@ -53,7 +53,7 @@ def install(torch):
 def skip_cpu_updates(module):
     """Without values there is nothing to update, and the state of a large model would fill the RAM."""
     if not HAS_VALUES:
-        module._tile = module._coded_tile = lambda *operands: None
+        module.update_tile = module.coded_tile = lambda *operands: None
 
 
 def _give_values(torch):

@@ -21,7 +21,7 @@ from partitioner.passes.ir.program import Step
 from partitioner.runtime.backends.allocator import Allocator
 from partitioner.runtime.backends.cuda_allocator import CudaAllocator
 
-TESTS = Path(__file__).parent
+TESTS = Path(__file__).parents[1]
 AMPLE = 1 << 30
 ON_STAND_IN = "STANDIN_LIBRARIES" in os.environ
 needs_the_stand_in = pytest.mark.skipif(not ON_STAND_IN, reason="reads the stand-in's counters, or sets its card")
@@ -116,7 +116,7 @@ def assert_same(got, want, exact=True):
 
 
 def steps_of(plan):
-    schedules = (part.compiled.schedule for part in plan._parts)
+    schedules = (part.compiled.schedule for part in plan.parts)
     return [i for schedule in schedules for i in schedule.instructions if isinstance(i, Step)]
 
 
@@ -152,7 +152,7 @@ def check_like_eager(target, run, exact=False):
         for step in compiled:
             target.check_peak(step, budget)
         if target.name == "cuda":  # most of its peak is the libraries' workspaces
-            return max(part.compiled.footprint.peak_bytes for step in compiled for part in step.plan._parts)
+            return max(part.compiled.footprint.peak_bytes for step in compiled for part in step.plan.parts)
         return max(step.stats.peak_bytes for step in compiled)
 
     torch.manual_seed(0)
@@ -163,10 +163,9 @@ def check_like_eager(target, run, exact=False):
     attempt(smallest + ample // 4 if target.name == "cuda" else max(smallest, (ample + smallest) // 2))
 
 
-def latest_graph(step):
-    """The IR of the last segment that a compiled step ran."""
-    last, entries = step.plan._parts[-1].compiled, step._runner.account.planner._entries.values()
-    return next(entry.graph for entry in entries if any(v.compiled is last for v in entry.variants.values()))
+def latest_graph(plan):
+    """The IR of a plan's last segment, as it was recorded."""
+    return plan.parts[-1].compiled.graphs[0]
 
 
 def _run_python(arguments, settings):

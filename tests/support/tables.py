@@ -5,10 +5,9 @@ import os
 import torch
 from torch import nn
 
-import jobs
 import partitioner
-import resumable
 from partitioner.nn import TieredEmbeddingBag
+from support import jobs, resumable
 
 WIDTH, STEPS, FATAL_STEP = 8, 6, 3
 TINY = 1500  # bytes of RAM: a dozen rows, fewer than a batch has

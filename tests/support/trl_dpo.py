@@ -14,8 +14,8 @@ import trl.kernels.chunked_logprob
 import trl.trainer.utils
 
 import partitioner
-from real_models import SMALL, TEXT, logged
 from support import SCALED, steps_of
+from support.real_models import SMALL, TEXT, logged
 
 for module in (trl.kernels.chunked_logprob, trl.trainer.utils):
     module._use_triton = lambda device: True
@@ -57,7 +57,7 @@ if __name__ == "__main__":
     steps = steps_of(ours.plan)
     assert logged(ours) == pytest.approx(logged(eager), rel=1e-3)
     assert ours.stats.peak_bytes <= budget
-    assert len(ours.plan._parts) > 10, "it has many syncs"
+    assert len(ours.plan.parts) > 10, "it has many syncs"
     assert any(step.op.facts.name == "raw_kernel" for step in steps)
     assert any(step.again for step in steps), "it still recomputes"
     print("ok")

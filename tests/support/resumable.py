@@ -45,10 +45,10 @@ def train(layout, folder, fate=None):
 
 def arrange_death(fate):
     """At the second call of something that a step, or a save, calls many times."""
-    from partitioner.checkpoint.tensors import _SavePlanner
+    from partitioner.checkpoint.tensors import SavePlanner
     from partitioner.runtime.machine.machine import Machine
 
-    owner, name = {"mid-step": (Machine, "arrive"), "mid-save": (_SavePlanner, "resolve_data")}[fate]
+    owner, name = {"mid-step": (Machine, "arrive"), "mid-save": (SavePlanner, "resolve_data")}[fate]
     original, calls = getattr(owner, name), []
 
     def doomed(*args, **kwargs):

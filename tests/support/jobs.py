@@ -20,7 +20,7 @@ import partitioner
 PATIENCE_SECONDS = 240
 CONTEXT = multiprocessing.get_context("forkserver")  # the libraries are imported once
 CONTEXT.set_forkserver_preload(
-    ["jobs", "transformers.models.gpt2.modeling_gpt2", "transformers.models.llama.modeling_llama", "torch._dynamo"]
+    [__name__, "transformers.models.gpt2.modeling_gpt2", "transformers.models.llama.modeling_llama", "torch._dynamo"]
 )
 
 

@@ -11,9 +11,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-import coded_cases
-from int8_cases import CASES, check_against_twins
 from partitioner.runtime.kernels import coded_triton, int8, int8_triton, updates_triton
+from support import coded_cases
+from support.int8_cases import CASES, check_against_twins
 
 
 def against_twins(device):
