@@ -10,7 +10,7 @@ from partitioner.api import attach, compile, place, release
 from partitioner.custom_ops import describe_op
 from partitioner.layouts import Layout
 from partitioner.plan import Plan
-from partitioner.runtime.errors import BudgetError, PeerError, UnsupportedError
+from partitioner.runtime.spec.errors import BudgetError, PeerError, UnsupportedError
 from partitioner.tuning.search import tune
 
 __all__ = [

@@ -16,7 +16,7 @@ from partitioner.driver.weights.loading import Weights
 from partitioner.integrations.attach import attach as attach_trainer
 from partitioner.layouts import Layout
 from partitioner.options import options_of, parse_device, parse_directory
-from partitioner.runtime.errors import UnsupportedError
+from partitioner.runtime.spec.errors import UnsupportedError
 from partitioner.steps import CompiledStep, compile_class, compile_model, disabled, open_device
 
 P = ParamSpec("P")

@@ -23,7 +23,7 @@ from partitioner.files import choices
 from partitioner.layouts import Layout
 from partitioner.passes.cost.hardware import USUAL_LINKS, Hardware, Links
 from partitioner.passes.solver.lossy import ACTIVATIONS8, DELAYED, STATE8, WEIGHTS4, WEIGHTS8
-from partitioner.runtime.errors import UnsupportedError
+from partitioner.runtime.spec.errors import UnsupportedError
 
 LOSSY = (STATE8, ACTIVATIONS8, WEIGHTS8, WEIGHTS4, DELAYED)
 DELAY_AFTER = 40  # updates, as in ZeRO-Offload

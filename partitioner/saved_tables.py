@@ -20,7 +20,7 @@ import torch
 
 from partitioner.runtime import private, system
 from partitioner.runtime.disk import mapped
-from partitioner.runtime.errors import UnsupportedError, format_bytes
+from partitioner.runtime.spec.errors import UnsupportedError, format_bytes
 from partitioner.runtime.tables import saved
 from partitioner.runtime.tables.rows import OPTIMIZERS, Array, Spec, record_type, records
 

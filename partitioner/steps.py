@@ -23,7 +23,7 @@ from partitioner.driver.weights import placing
 from partitioner.options import Options
 from partitioner.plan import Plan, Stats
 from partitioner.runtime import private
-from partitioner.runtime.errors import UnsupportedError
+from partitioner.runtime.spec.errors import UnsupportedError
 from partitioner.trace.hooks import foreign
 from partitioner.trace.tensors.tensor import Managed
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from partitioner.runtime.errors import unknown_version
+from partitioner.runtime.spec.errors import unknown_version
 
 _C: Any = torch._C
 _TENSOR_WORDS, _STORAGE_BYTES = 24, 72  # less than the size of a `TensorImpl`, and of a `StorageImpl`

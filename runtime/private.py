@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode as _TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes, _pop_mode, _push_mode
 
 from partitioner.runtime import internals
-from partitioner.runtime.errors import UnsupportedError, unknown_version
+from partitioner.runtime.spec.errors import UnsupportedError, unknown_version
 from partitioner.runtime.spec.tensor_layout import TensorLayout
 
 __all__ = ["OpOverload"]

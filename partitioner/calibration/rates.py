@@ -12,8 +12,8 @@ import torch
 from partitioner.runtime.backends.device import Device
 from partitioner.runtime.constants import PART_BYTES
 from partitioner.runtime.kernels import updates_cpu
-from partitioner.runtime.kernels.updates import AdamStep
 from partitioner.runtime.spec.queues import Queue
+from partitioner.runtime.spec.updates import AdamStep
 from partitioner.runtime.system import map_pages
 
 SECONDS = 0.5  # for each loop

@@ -11,7 +11,7 @@ import torch
 
 from partitioner.passes.parallel.sharding_rules import Sharding, cut_of, local_layout
 from partitioner.passes.parallel.states import Bounds
-from partitioner.runtime.errors import UnsupportedError
+from partitioner.runtime.spec.errors import UnsupportedError
 from partitioner.runtime.spec.mesh import Mesh
 from partitioner.runtime.spec.tensor_layout import TensorLayout
 from partitioner.trace.tensors import contents

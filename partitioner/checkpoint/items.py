@@ -20,7 +20,7 @@ from partitioner.checkpoint import folder as folders
 from partitioner.driver.devices import OWNERS, any_in_call
 from partitioner.runtime import private
 from partitioner.runtime.distributed.network import join_job, place_in_job, talking
-from partitioner.runtime.errors import UnsupportedError
+from partitioner.runtime.spec.errors import UnsupportedError
 from partitioner.trace.tensors.tensor import Managed, read
 
 _TENSOR = "partitioner.tensor"

@@ -25,7 +25,7 @@ from partitioner.driver.devices import OWNERS
 from partitioner.runtime import system
 from partitioner.runtime.disk import mapped
 from partitioner.runtime.disk.spill import default_directory
-from partitioner.runtime.errors import PeerError
+from partitioner.runtime.spec.errors import PeerError
 
 # All that PyTorch's index is made of, by module.
 _IN_AN_INDEX = {

@@ -17,7 +17,7 @@ from rich.text import Text
 from partitioner import profiles
 from partitioner.options import LOSSY, parse_options
 from partitioner.passes.cost.hardware import Hardware
-from partitioner.runtime.errors import BudgetError, UnsupportedError
+from partitioner.runtime.spec.errors import BudgetError, UnsupportedError
 from partitioner.workloads.configs import MAX_SIZE, SHAPES
 from partitioner.workloads.training import OPTIMIZERS
 

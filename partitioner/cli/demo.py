@@ -11,7 +11,7 @@ from rich.console import Console
 from partitioner.cli.common import fail
 from partitioner.demo.report import run_demo
 from partitioner.demo.training import MEASURED_STEPS
-from partitioner.runtime.errors import BudgetError, UnsupportedError
+from partitioner.runtime.spec.errors import BudgetError, UnsupportedError
 
 
 def demo(

@@ -16,7 +16,7 @@ from partitioner.passes.cost.hardware import USUAL_LINKS
 from partitioner.passes.schedule.residency import NEVER
 from partitioner.passes.solver.lossy import ACTIVATIONS8, STATE8, WEIGHTS4, WEIGHTS8
 from partitioner.plan import Plan, writer_for
-from partitioner.runtime.errors import BudgetError, format_bytes
+from partitioner.runtime.spec.errors import BudgetError, format_bytes
 from partitioner.tuning import ranking
 from partitioner.tuning.trials import Trials
 from partitioner.workloads import training

@@ -15,7 +15,7 @@ from rich.table import Table
 from partitioner.demo.text import read_text, tokenize
 from partitioner.demo.training import MEASURED_STEPS, SHAPES, Training, eager_peak, process_peak
 from partitioner.options import parse_budget, parse_device
-from partitioner.runtime.errors import format_bytes
+from partitioner.runtime.spec.errors import format_bytes
 
 # The default budget: the smaller of these shares of eager's peak, and of weights, gradients and state.
 EAGER_SHARE, STATE_SHARE = 0.2, 0.5

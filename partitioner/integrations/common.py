@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from partitioner.runtime.errors import UnsupportedError
+from partitioner.runtime.spec.errors import UnsupportedError
 from partitioner.steps import Runner
 
 

@@ -13,7 +13,7 @@ import torch
 from partitioner import files
 from partitioner.driver.weights.savers import loading_within_budget
 from partitioner.integrations.common import check_device, compile_method
-from partitioner.runtime.errors import UnsupportedError
+from partitioner.runtime.spec.errors import UnsupportedError
 from partitioner.steps import Runner, compile_model
 from partitioner.trace.hooks.patches import wrap_method
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from partitioner.runtime.kernels.coded import FULL_STATE
+from partitioner.runtime.spec.coding import FULL_STATE
 
 
 class StableEmbedding(torch.nn.Embedding):

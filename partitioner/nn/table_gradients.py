@@ -22,7 +22,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from partitioner.driver import probes
 from partitioner.driver.devices import calling_owner
 from partitioner.runtime import private
-from partitioner.runtime.errors import UnsupportedError
+from partitioner.runtime.spec.errors import UnsupportedError
 from partitioner.runtime.tables import rows
 from partitioner.runtime.tables.rows import Array
 from partitioner.trace.tensors.tensor import Managed, read

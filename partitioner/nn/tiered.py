@@ -23,7 +23,7 @@ from partitioner.nn.checks import number, whole_number
 from partitioner.nn.table_gradients import Gradient, Rows, TableUpdate, Waiting, joined, on_trial, values_of
 from partitioner.options import parse_budget, parse_directory
 from partitioner.runtime import system
-from partitioner.runtime.errors import UnsupportedError
+from partitioner.runtime.spec.errors import UnsupportedError
 from partitioner.runtime.tables.rows import OPTIMIZERS, Array, Rates, Spec, distinct
 from partitioner.trace.tensors.tensor import Managed
 

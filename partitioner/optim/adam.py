@@ -9,7 +9,7 @@ from torch.optim.optimizer import ParamsT
 
 from partitioner.optim.base import Optimizer, require
 from partitioner.runtime import private
-from partitioner.runtime.kernels.updates import AdamStep
+from partitioner.runtime.spec.updates import AdamStep
 
 
 class Adam(Optimizer):

@@ -15,9 +15,9 @@ from partitioner.files import choices
 from partitioner.optim import checkpoints, running
 from partitioner.optim.state import CODED, MASTER, conform, form_of
 from partitioner.runtime import private
-from partitioner.runtime.errors import UnsupportedError
-from partitioner.runtime.kernels.coded import BLOCKS, MAX_BLOCK, STATE_BLOCK
-from partitioner.runtime.kernels.updates import Hyper, Update
+from partitioner.runtime.spec.coding import BLOCKS, MAX_BLOCK, STATE_BLOCK
+from partitioner.runtime.spec.errors import UnsupportedError
+from partitioner.runtime.spec.updates import Hyper, Update
 
 # `foreach` and `fused` choose among PyTorch's kernels for the same arithmetic, and here there is only one.
 _SHARED = {"maximize": False, "differentiable": False, "foreach": None, "fused": None, "master_weights": False}

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from partitioner.optim.state import CODED, MASTER
-from partitioner.runtime.kernels.books import Book
-from partitioner.runtime.kernels.coded import BLOCKS, SCALE_BYTES, block_of, decode_twin, join
-from partitioner.runtime.kernels.updates import BOOKS
+from partitioner.runtime.kernels.coded import decode_twin, join
+from partitioner.runtime.spec.coding import BLOCKS, SCALE_BYTES, Book, block_of
+from partitioner.runtime.spec.updates import BOOKS
 
 FORMAT_KEY, FORMAT = "partitioner_format", 1
 _NESTED = "__bnb_optimizer_quant_state__"

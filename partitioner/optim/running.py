@@ -10,7 +10,8 @@ import torch
 from partitioner.passes.solver.lossy import CODED_DTYPES
 from partitioner.runtime import private
 from partitioner.runtime.kernels import updates_cpu
-from partitioner.runtime.kernels.updates import Update, together, twin
+from partitioner.runtime.kernels.updates import together, twin
+from partitioner.runtime.spec.updates import Update
 from partitioner.runtime.workers import Job
 from partitioner.trace.hooks.optimizers import record_updates
 from partitioner.trace.tensors.tensor import Managed

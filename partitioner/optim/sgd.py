@@ -8,7 +8,7 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from partitioner.optim.base import Optimizer, require
-from partitioner.runtime.kernels.updates import SgdStep
+from partitioner.runtime.spec.updates import SgdStep
 
 
 class SGD(Optimizer):

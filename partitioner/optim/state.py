@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 
 from partitioner.passes.solver.lossy import CODED_DTYPES
-from partitioner.runtime.kernels.books import Book
-from partitioner.runtime.kernels.coded import FULL_STATE, MIN_CODED_NUMEL, Coding, block_of, decode_twin, encode_twin
-from partitioner.runtime.kernels.updates import BOOKS
+from partitioner.runtime.kernels.coded import decode_twin, encode_twin
+from partitioner.runtime.spec.coding import FULL_STATE, MIN_CODED_NUMEL, Book, Coding, block_of
+from partitioner.runtime.spec.updates import BOOKS
 
 MASTER = "master"
 # A coded moment has a key of its own, so that an optimizer which does not know the format cannot take it for numbers.

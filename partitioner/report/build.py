@@ -34,10 +34,10 @@ from partitioner.report.data import (
 )
 from partitioner.report.decisions import Life
 from partitioner.report.parts import Part, Setting
-from partitioner.runtime.errors import format_bytes, format_seconds
-from partitioner.runtime.kernels.packing import decode, quantize
-from partitioner.runtime.kernels.updates import FIRST, GRAD, SECOND, SHOWN, THIRD
+from partitioner.runtime.spec.errors import format_bytes, format_seconds
+from partitioner.runtime.spec.ops import decode, quantize
 from partitioner.runtime.spec.queues import Queue
+from partitioner.runtime.spec.updates import FIRST, GRAD, SECOND, SHOWN, THIRD
 
 SMALL_BYTES = 1024  # a scalar such as the clip scale belongs to no module
 _TIMED = re.compile(

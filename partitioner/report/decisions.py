@@ -15,7 +15,7 @@ from partitioner.passes.ir.graph import Op, Phase, Value, value_name
 from partitioner.passes.ir.op_info import CAST
 from partitioner.passes.schedule.instructions import Action
 from partitioner.report.data import Tensor
-from partitioner.runtime.errors import format_bytes, format_seconds
+from partitioner.runtime.spec.errors import format_bytes, format_seconds
 
 WEIGHT, GRADIENT, STATE, ACTIVATION, TEMPORARY, OTHER = range(6)  # positions in `data.KINDS`
 

@@ -6,7 +6,7 @@ import difflib
 import fnmatch
 
 from partitioner.report.data import KINDS, Report, Tensor
-from partitioner.runtime.errors import format_bytes
+from partitioner.runtime.spec.errors import format_bytes
 
 SHOWN = 12
 

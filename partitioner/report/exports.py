@@ -11,7 +11,7 @@ import msgspec
 import networkx as nx
 
 from partitioner.report.data import KINDS, LANES, NONE, ROWS, Lane, Report, Span
-from partitioner.runtime.errors import format_bytes
+from partitioner.runtime.spec.errors import format_bytes
 
 COLOURS = {"device": "#0072b2", "cpu": "#e69f00", "disk": "#cc79a7"}  # of Okabe and Ito's, which all readers tell apart
 FILLS = {"device": "#d5e8f5", "cpu": "#fbeccc", "disk": "#f4e0eb"}

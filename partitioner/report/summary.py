@@ -13,13 +13,9 @@ from partitioner.passes.solver.lossy import ACTIVATIONS8
 from partitioner.passes.tiling.single_op import open_windows
 from partitioner.report.data import Summary
 from partitioner.report.parts import Part, Setting
-from partitioner.runtime.errors import format_bytes, format_seconds
-from partitioner.runtime.kernels.collectives import STARTS
-from partitioner.runtime.kernels.fusion import fused
-from partitioner.runtime.kernels.packing import quantize
-from partitioner.runtime.kernels.pieces import label_weight
-from partitioner.runtime.kernels.updates import adam, sgd
+from partitioner.runtime.spec.errors import format_bytes, format_seconds
 from partitioner.runtime.spec.mesh import DIGITS
+from partitioner.runtime.spec.ops import STARTS, adam, fused, label_weight, quantize, sgd
 
 NAMES_SHOWN = 3
 

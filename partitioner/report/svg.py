@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 from partitioner.report.data import LANES, Lane, Report
 from partitioner.report.exports import COLOURS, FILLS, WAITING, printable, thickness
-from partitioner.runtime.errors import format_bytes
+from partitioner.runtime.spec.errors import format_bytes
 
 COLUMN, ROW, BOX_WIDTH, BOX_HEIGHT, LEFT, TOP = 108, 64, 76, 26, 110, 130
 NAME_LENGTH = 16

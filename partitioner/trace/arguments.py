@@ -10,11 +10,11 @@ import torch
 from partitioner.passes.ir.graph import Input, Ref
 from partitioner.passes.ir.op_info import RUNNING_STATISTICS, TRAINING, Facts
 from partitioner.runtime import private
-from partitioner.runtime.kernels.books import Book
 from partitioner.runtime.kernels.raw import Launch
-from partitioner.runtime.kernels.updates import AdamStep, SgdStep
 from partitioner.runtime.spec.arguments import HERE, ShapeOf
+from partitioner.runtime.spec.coding import Book
 from partitioner.runtime.spec.tensor_layout import TensorLayout
+from partitioner.runtime.spec.updates import AdamStep, SgdStep
 from partitioner.trace.tensors.lossy import Lossy
 from partitioner.trace.tensors.mirrors import Mirrors
 from partitioner.trace.tensors.ownership import Ownership

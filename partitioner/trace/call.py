@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from partitioner.runtime.errors import BudgetError
+from partitioner.runtime.spec.errors import BudgetError
 from partitioner.trace.regions import CheckpointRegion
 from partitioner.trace.tensors.storage import Cell
 

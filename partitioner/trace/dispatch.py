@@ -10,7 +10,7 @@ import torch
 
 from partitioner.passes.ir.op_info import CAST, Facts, aten, facts, written_tensors
 from partitioner.runtime import private
-from partitioner.runtime.errors import UnsupportedError
+from partitioner.runtime.spec.errors import UnsupportedError
 from partitioner.runtime.spec.tensor_layout import TensorLayout
 from partitioner.trace import immediate, sparse
 from partitioner.trace.origins import user_line

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-from partitioner.runtime.errors import PeerError, UnsupportedError
-from partitioner.runtime.kernels.experts import Table, from_experts, owner_of_expert, to_experts
-from partitioner.runtime.spec.mesh import Channel
+from partitioner.runtime.kernels.experts import Table
+from partitioner.runtime.spec.errors import PeerError, UnsupportedError
+from partitioner.runtime.spec.mesh import Channel, owner_of_expert
+from partitioner.runtime.spec.ops import from_experts, to_experts
 from partitioner.trace.origins import user_line
 from partitioner.trace.tensors.storage import Cell, Keeper
 from partitioner.trace.tensors.tensor import Managed

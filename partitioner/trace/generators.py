@@ -14,8 +14,8 @@ from collections.abc import Callable, Iterator
 import torch
 
 from partitioner.runtime import private
-from partitioner.runtime.errors import UnsupportedError
 from partitioner.runtime.spec.draws import Draw
+from partitioner.runtime.spec.errors import UnsupportedError
 
 _TOKEN_PREFIX = 0x5EED_70CE  # the top half of every token
 _SERIALS = itertools.count()

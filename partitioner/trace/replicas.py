@@ -9,8 +9,8 @@ import torch
 
 from partitioner.passes.ir.op_info import aten
 from partitioner.runtime import private
-from partitioner.runtime.errors import UnsupportedError
-from partitioner.runtime.kernels.collectives import mark
+from partitioner.runtime.spec.errors import UnsupportedError
+from partitioner.runtime.spec.ops import mark
 from partitioner.trace.origins import user_line
 from partitioner.trace.tensors.storage import Keeper
 from partitioner.trace.tensors.tensor import Managed, is_whole

@@ -12,9 +12,9 @@ import torch
 from partitioner.passes.ir.graph import Input, Ref, Value
 from partitioner.passes.ir.op_info import facts
 from partitioner.runtime import private
-from partitioner.runtime.errors import UnsupportedError
-from partitioner.runtime.kernels.raw import raw_kernel
 from partitioner.runtime.spec.arguments import HERE, ShapeOf
+from partitioner.runtime.spec.errors import UnsupportedError
+from partitioner.runtime.spec.ops import raw_kernel
 from partitioner.runtime.spec.tensor_layout import TensorLayout
 from partitioner.trace.origins import user_line
 from partitioner.trace.strides import Order, Strides, TrialCall, in_order, order_of

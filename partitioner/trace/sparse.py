@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from partitioner.passes.ir.op_info import ACCUMULATE, LOOKUP, aten
 from partitioner.runtime import private
-from partitioner.runtime.kernels.pieces import add_rows
+from partitioner.runtime.spec.ops import add_rows
 from partitioner.trace.recorder import Recorder
 from partitioner.trace.tensors.tensor import Managed
 

@@ -10,7 +10,7 @@ from partitioner.layouts import Layout
 from partitioner.passes.cost.model import Costs
 from partitioner.passes.parallel.estimate import Survey
 from partitioner.plan import Plan
-from partitioner.runtime.errors import BudgetError, UnsupportedError, format_bytes, format_seconds
+from partitioner.runtime.spec.errors import BudgetError, UnsupportedError, format_bytes, format_seconds
 from partitioner.tuning.result import table
 from partitioner.tuning.trials import Trials
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from partitioner import files, profiles
 from partitioner.layouts import Layout
 from partitioner.passes.cost.hardware import PROFILES, Hardware
-from partitioner.runtime.errors import format_bytes, format_seconds
+from partitioner.runtime.spec.errors import format_bytes, format_seconds
 
 PICTURES = (".svg", ".png", ".pdf")
 BAR_WIDTH = 36

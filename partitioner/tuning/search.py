@@ -20,7 +20,7 @@ from partitioner.passes.constants import MIN_LOSSY_GAIN
 from partitioner.passes.cost.hardware import Hardware
 from partitioner.passes.schedule.residency import NEVER
 from partitioner.runtime import private
-from partitioner.runtime.errors import BudgetError, format_bytes
+from partitioner.runtime.spec.errors import BudgetError, format_bytes
 from partitioner.steps import CompiledStep, disabled
 from partitioner.trace.tensors.tensor import Managed
 from partitioner.tuning import feedback

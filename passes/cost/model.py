@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import bisect
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,10 +18,9 @@ from partitioner.passes.cost.hardware import Curve, Hardware, Links
 from partitioner.passes.ir.graph import Op, refs_in
 from partitioner.passes.ir.op_table import Flops, Traffic
 from partitioner.passes.tiling.stretches import CHUNK_COUNTS
-from partitioner.runtime.kernels import collectives
-from partitioner.runtime.kernels.fusion import fused
-from partitioner.runtime.kernels.updates import adam, sgd
+from partitioner.runtime.spec import ops
 from partitioner.runtime.spec.mesh import Channel
+from partitioner.runtime.spec.ops import adam, fused, sgd
 
 # Where an update cannot take one pass it takes eager's: so many kernels, over so many parameter-sized arrays.
 _EAGER_UPDATES: dict[Any, tuple[int, int]] = {adam: (8, 21), sgd: (3, 8)}
@@ -143,10 +143,10 @@ def transfer_seconds(nbytes: int, hardware: Hardware) -> float:
 
 def sent_bytes(op: Op) -> int:
     """By this process, for an op that starts a collective."""
-    if op.target is collectives.all_to_all:
+    if op.target is ops.all_to_all:
         return int(sum(op.args[1]) - op.args[1][op.args[0].position]) * op.refs[0].layout.dtype.itemsize
     results = [ref.layout.touched_bytes for ref in op.outputs if ref is not None]
-    return collectives.sent_bytes(op.target, op.args[0], sum(ref.layout.touched_bytes for ref in op.refs), results)
+    return _ring_bytes(op.target, op.args[0], sum(ref.layout.touched_bytes for ref in op.refs), results)
 
 
 def link_speed(channel: Channel, links: Links) -> float:
@@ -159,10 +159,10 @@ def link_speed(channel: Channel, links: Links) -> float:
 def network_seconds(op: Op, links: Links) -> float:
     channel, rounds = op.args[0], 1
     speed = link_speed(channel, links)
-    if op.target is collectives.receive:
+    if op.target is ops.receive:
         return links.latency_seconds + sum(ref.layout.touched_bytes for ref in op.outputs if ref) / speed
-    if op.target is not collectives.send:
-        rounds = (channel.size - 1) * (2 if op.target is collectives.all_reduce else 1)
+    if op.target is not ops.send:
+        rounds = (channel.size - 1) * (2 if op.target is ops.all_reduce else 1)
     return rounds * links.latency_seconds + sent_bytes(op) / speed
 
 
@@ -204,3 +204,12 @@ class Costs:
         costs = Costs(replace(old, link_bytes_per_second=speed, link_latency_seconds=old.disk_latency_seconds))
         costs._kernel = self._kernel
         return costs
+
+
+def _ring_bytes(target: object, channel: Channel, operands: int, results: Sequence[int]) -> int:
+    """What one process sends, from the bytes of an op's operands and of each result. A reduction goes round a ring."""
+    if target is ops.all_reduce:
+        return 2 * (results[0] if results else operands) * (channel.size - 1) // channel.size
+    if target is ops.all_gather:
+        return operands * (channel.size - 1)
+    return operands - results[0] if target is ops.reduce_scatter else operands

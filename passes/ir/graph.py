@@ -16,9 +16,9 @@ import torch
 
 from partitioner.passes.ir.op_info import LOOKUP, RUNNING_STATISTICS, Facts, facts
 from partitioner.runtime import private
-from partitioner.runtime.kernels.coded import Coding
-from partitioner.runtime.kernels.pieces import add_rows
 from partitioner.runtime.spec.arguments import ShapeOf
+from partitioner.runtime.spec.coding import Coding
+from partitioner.runtime.spec.ops import add_rows
 from partitioner.runtime.spec.tensor_layout import TensorLayout, rounded
 
 _FUSIBLE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.bool, torch.int32, torch.int64)

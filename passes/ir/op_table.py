@@ -13,13 +13,26 @@ from typing import Any
 
 import torch
 
-from partitioner.runtime.kernels import collectives, shapes
-from partitioner.runtime.kernels.experts import from_experts, to_experts
-from partitioner.runtime.kernels.packing import decode
-from partitioner.runtime.kernels.pieces import add_narrow, add_rows, add_to_rows, gradient_of_rows, lookup_rows
-from partitioner.runtime.kernels.raw import raw_kernel
-from partitioner.runtime.kernels.updates import Update, adam, hand_over, sgd
-from partitioner.runtime.kernels.vocabulary import log_sums, split_log_softmax, split_nll
+from partitioner.passes.ir import fake_kernels
+from partitioner.runtime.spec import ops
+from partitioner.runtime.spec.ops import (
+    adam,
+    add_narrow,
+    add_rows,
+    add_to_rows,
+    decode,
+    from_experts,
+    gradient_of_rows,
+    hand_over,
+    log_sums,
+    lookup_rows,
+    raw_kernel,
+    sgd,
+    split_log_softmax,
+    split_nll,
+    to_experts,
+)
+from partitioner.runtime.spec.updates import Update
 
 aten: Any = torch.ops.aten
 Formula = Callable[..., float]  # a user's: it takes the op's arguments, with its tensors on `meta`
@@ -230,16 +243,16 @@ _row(
     **_IMAGE,
 )  # fmt: skip
 _row(aten.constant_pad_nd, tiles=Tiles.SAMPLES, **_BARE)
-_row(aten.cudnn_grid_sampler, fake=shapes.grid_sampler, **_COPIES)
-_row(aten.cudnn_grid_sampler_backward, fake=shapes.grid_sampler_backward, **_COPIES)
-_row(aten.cudnn_affine_grid_generator, fake=shapes.affine_grid, **_COPIES)
-_row(aten.cudnn_affine_grid_generator_backward, fake=shapes.affine_grid_backward, **_COPIES)
+_row(aten.cudnn_grid_sampler, fake=fake_kernels.grid_sampler, **_COPIES)
+_row(aten.cudnn_grid_sampler_backward, fake=fake_kernels.grid_sampler_backward, **_COPIES)
+_row(aten.cudnn_affine_grid_generator, fake=fake_kernels.affine_grid, **_COPIES)
+_row(aten.cudnn_affine_grid_generator_backward, fake=fake_kernels.affine_grid_backward, **_COPIES)
 
 # Recurrent cells
 _row(aten._pack_padded_sequence, sizes_result=1)
 _row(aten._thnn_fused_lstm_cell, aten._thnn_fused_lstm_cell_backward_impl, **_BARE)
-_row(aten._thnn_fused_gru_cell, fake=shapes.gru_cell, **_BARE)
-_row(aten._thnn_fused_gru_cell_backward, fake=shapes.gru_cell_backward, **_BARE)
+_row(aten._thnn_fused_gru_cell, fake=fake_kernels.gru_cell, **_BARE)
+_row(aten._thnn_fused_gru_cell_backward, fake=fake_kernels.gru_cell_backward, **_BARE)
 
 # Checks that a script can catch where they happen. A factorization with `check_errors=True` is one too.
 _row(
@@ -272,9 +285,9 @@ _row(lookup_rows, replayable=True, traffic=Traffic.LOOKUP)
 _row(log_sums, split_log_softmax, split_nll, replayable=True, scratch=Scratch.UNKNOWN)
 _row(decode, arguments=("rows", "book", "like"), scalars=frozenset({"book"}), replayable=True, tiles=Tiles.BLOCKS)
 _MARK: dict[str, Any] = {"arguments": ("grad", "weight", "due"), "written": frozenset({"grad"})}
-_row(collectives.mark, collectives.mark_expert, elementwise=True, **_MARK)
+_row(ops.mark, ops.mark_expert, elementwise=True, **_MARK)
 _row(to_experts, arguments=("rows", "table"))
 _row(from_experts, arguments=("parts", "table", "position"))
-_row(*collectives.STARTS, collectives.arrive, collective=True, traffic=Traffic.NONE)
+_row(*ops.STARTS, ops.arrive, collective=True, traffic=Traffic.NONE)
 # Nothing says what a raw kernel writes, so it may write any of its tensors.
 _row(raw_kernel, arguments=("launch", "tensors"), written=frozenset({"tensors"}), scalars=frozenset({"launch"}))

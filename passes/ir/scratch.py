@@ -14,9 +14,10 @@ import torch
 
 from partitioner.passes.ir.graph import Op, Ref
 from partitioner.passes.ir.op_table import Scratch
-from partitioner.runtime.kernels.updates import FIRST, SHOWN, hand_over
+from partitioner.runtime.spec.ops import hand_over
 from partitioner.runtime.spec.sizes import SMALL_BYTES
 from partitioner.runtime.spec.tensor_layout import TensorLayout, rounded
+from partitioner.runtime.spec.updates import FIRST, SHOWN
 
 MARGIN = 17 / 16  # for the padding that other sizes get
 FLOAT_BYTES = 4

@@ -8,10 +8,10 @@ from dataclasses import replace
 from partitioner.passes.ir.graph import Graph, Op, Ref
 from partitioner.passes.parallel.rewriting import Home, LocalGraph, ValueTable, beside, with_refs
 from partitioner.passes.parallel.states import covers
-from partitioner.runtime.kernels.coded import STATE_BLOCK, Coding
-from partitioner.runtime.kernels.packing import decode
-from partitioner.runtime.kernels.updates import BOOKS, FIRST, SECOND
 from partitioner.runtime.spec.arguments import ShapeOf
+from partitioner.runtime.spec.coding import STATE_BLOCK, Coding
+from partitioner.runtime.spec.ops import decode
+from partitioner.runtime.spec.updates import BOOKS, FIRST, SECOND
 
 
 def use_codes(graph: Graph, given: Mapping[int, Coding]) -> LocalGraph:

@@ -13,7 +13,7 @@ from partitioner.passes.parallel.states import SHARDS_GRADIENT, SHARDS_STATE, SH
 from partitioner.passes.parallel.tensor import TensorPass
 from partitioner.passes.parallel.weight_splits import choose_splits
 from partitioner.passes.solver.lossy import CODED_DTYPES
-from partitioner.runtime.kernels.coded import MIN_CODED_NUMEL, STATE_BLOCK
+from partitioner.runtime.spec.coding import MIN_CODED_NUMEL, STATE_BLOCK
 from partitioner.runtime.spec.mesh import Mesh
 
 MIN_SHARD_NUMEL = 2 * STATE_BLOCK

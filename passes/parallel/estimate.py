@@ -15,8 +15,8 @@ from partitioner.passes.parallel.decide import saved_bytes, state_bytes
 from partitioner.passes.parallel.flags import own_flags
 from partitioner.passes.parallel.tensor import TensorPass
 from partitioner.passes.parallel.weight_splits import choose_splits
-from partitioner.runtime.kernels.collectives import STARTS
 from partitioner.runtime.spec.mesh import Mesh
+from partitioner.runtime.spec.ops import STARTS
 
 CPU_PASSES = 3.5  # the CPU's update moves this many times the bytes of the state
 

@@ -11,10 +11,9 @@ from partitioner.passes.ir.graph import Graph, Op, Phase, Ref, Value
 from partitioner.passes.ir.op_info import ACCUMULATE, aten
 from partitioner.passes.parallel.rewriting import Home, Rewriter, checks_one_gradient, zeros_beside
 from partitioner.passes.parallel.states import Owned, State, row
-from partitioner.runtime.errors import UnsupportedError
-from partitioner.runtime.kernels.collectives import MAX, SUM, all_reduce, all_to_all, mark, mark_expert, send
-from partitioner.runtime.kernels.experts import from_experts, owner_of_expert, to_experts
-from partitioner.runtime.spec.mesh import Channel
+from partitioner.runtime.spec.errors import UnsupportedError
+from partitioner.runtime.spec.mesh import MAX, SUM, Channel, owner_of_expert
+from partitioner.runtime.spec.ops import all_reduce, all_to_all, from_experts, mark, mark_expert, send, to_experts
 
 
 class ExpertPass(Rewriter):

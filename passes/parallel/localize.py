@@ -16,10 +16,10 @@ from partitioner.passes.parallel.rewriting import LocalGraph, ValueTable, beside
 from partitioner.passes.parallel.stages import StagePass
 from partitioner.passes.parallel.states import SHARDS_WEIGHT, Bounds, Owned, Spread, State, WeightPlacement
 from partitioner.passes.parallel.tensor import TensorPass, own_elements
-from partitioner.runtime.kernels.coded import Coding
-from partitioner.runtime.kernels.updates import SHOWN
+from partitioner.runtime.spec.coding import Coding
 from partitioner.runtime.spec.mesh import Mesh
 from partitioner.runtime.spec.tensor_layout import TensorLayout
+from partitioner.runtime.spec.updates import SHOWN
 
 
 class Local(NamedTuple):

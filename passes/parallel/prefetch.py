@@ -10,7 +10,7 @@ from partitioner.passes.constants import COLLECTIVES_IN_FLIGHT
 from partitioner.passes.ir.graph import Graph, Op, Phase
 from partitioner.passes.ir.op_info import CAST
 from partitioner.passes.parallel.states import deliver
-from partitioner.runtime.kernels.collectives import all_gather, arrive
+from partitioner.runtime.spec.ops import all_gather, arrive
 
 
 def overlap(graph: Graph) -> Graph:

@@ -26,9 +26,9 @@ from partitioner.passes.parallel.states import (
     covers,
     row,
 )
-from partitioner.runtime.kernels.coded import block_of
-from partitioner.runtime.kernels.collectives import MEAN, SUM, Partial, all_gather, mark, mark_expert, reduce_scatter
-from partitioner.runtime.spec.mesh import Channel
+from partitioner.runtime.spec.coding import block_of
+from partitioner.runtime.spec.mesh import MEAN, SUM, Channel, Partial
+from partitioner.runtime.spec.ops import all_gather, mark, mark_expert, reduce_scatter
 
 
 class ReplicaPass(Rewriter):

@@ -13,9 +13,9 @@ import torch
 from partitioner.passes.ir.graph import Graph, Op, Phase, Ref, Value, map_refs
 from partitioner.passes.ir.op_info import aten
 from partitioner.passes.parallel.states import State, deliver, row
-from partitioner.runtime.kernels.collectives import MAX, MEAN, SUM, Partial, all_reduce, arrive
 from partitioner.runtime.spec.arguments import HERE, ShapeOf
-from partitioner.runtime.spec.mesh import Channel
+from partitioner.runtime.spec.mesh import MAX, MEAN, SUM, Channel, Partial
+from partitioner.runtime.spec.ops import all_reduce, arrive
 from partitioner.runtime.spec.tensor_layout import TensorLayout
 
 CONTIGUOUS = {"memory_format": torch.contiguous_format}

@@ -13,7 +13,7 @@ from partitioner.passes.ir.graph import Op
 from partitioner.passes.ir.op_info import aten
 from partitioner.passes.ir.op_table import Shards
 from partitioner.passes.parallel.rewriting import norm_order
-from partitioner.runtime.kernels.collectives import SUM, Partial
+from partitioner.runtime.spec.mesh import SUM, Partial
 from partitioner.runtime.spec.tensor_layout import TensorLayout
 
 LOG_SOFTMAX, LOG_SOFTMAX_BACKWARD = aten._log_softmax.default, aten._log_softmax_backward_data.default

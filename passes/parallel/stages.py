@@ -19,8 +19,8 @@ from partitioner.passes.ir.graph import Graph, Op, Phase, Ref
 from partitioner.passes.ir.op_info import ACCUMULATE, CAST, aten
 from partitioner.passes.parallel.rewriting import Home, LocalGraph, ValueTable, beside, with_refs
 from partitioner.passes.parallel.states import Stages, covers, deliver
-from partitioner.runtime.kernels.collectives import mark, receive, send
 from partitioner.runtime.spec.mesh import Mesh
+from partitioner.runtime.spec.ops import mark, receive, send
 
 SMALL_BYTES = 64  # such values share a message
 _ADDS = (aten.add.Tensor, ACCUMULATE)

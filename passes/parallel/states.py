@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from partitioner.passes.ir.graph import Ref
-from partitioner.runtime.kernels.coded import STATE_BLOCK, Coding
-from partitioner.runtime.kernels.collectives import Partial
+from partitioner.runtime.spec.coding import STATE_BLOCK, Coding
+from partitioner.runtime.spec.mesh import Partial
 from partitioner.runtime.spec.tensor_layout import TensorLayout
 
 SHARDS_STATE, SHARDS_GRADIENT, SHARDS_WEIGHT = 1, 2, 3  # ZeRO's stages

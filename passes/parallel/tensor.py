@@ -12,10 +12,10 @@ from partitioner.passes.parallel import sharding_rules
 from partitioner.passes.parallel.rewriting import Home, Rewriter, checks_one_gradient, with_refs
 from partitioner.passes.parallel.sharding_rules import Division, Sharding, cut_of, local_layout
 from partitioner.passes.parallel.states import State, covers, row
-from partitioner.runtime.errors import UnsupportedError
-from partitioner.runtime.kernels import vocabulary
-from partitioner.runtime.kernels.collectives import SUM, Partial, all_gather, mark
-from partitioner.runtime.kernels.pieces import gradient_of_rows, lookup_rows
+from partitioner.runtime.spec import ops
+from partitioner.runtime.spec.errors import UnsupportedError
+from partitioner.runtime.spec.mesh import SUM, Partial
+from partitioner.runtime.spec.ops import all_gather, gradient_of_rows, lookup_rows, mark
 from partitioner.runtime.spec.tensor_layout import TensorLayout
 
 
@@ -141,9 +141,9 @@ class TensorPass(Rewriter):
             assert outputs[1] is not None
             outputs[1] = outputs[1][0], None
             args = *args, start, first.block * count
-            self.emit_divided(op, refs, outputs, target=vocabulary.split_nll, args=args)
+            self.emit_divided(op, refs, outputs, target=ops.split_nll, args=args)
         elif op.target is sharding_rules.NLL_BACKWARD:
-            self.emit_divided(op, refs, outputs, target=vocabulary.split_nll_backward, args=(*args, start))
+            self.emit_divided(op, refs, outputs, target=ops.split_nll_backward, args=(*args, start))
         elif op.target in (sharding_rules.LOG_SOFTMAX, sharding_rules.LOG_SOFTMAX_BACKWARD):
             self._log_softmax(op, refs, outputs, first.dim)
         elif op.target in (sharding_rules.SLICE_BACKWARD, sharding_rules.SELECT_BACKWARD):
@@ -162,18 +162,19 @@ class TensorPass(Rewriter):
         if op.args[len(refs)] % len(source.shape) != dim:
             return self.emit_divided(op, refs, outputs)
         assert outputs[0] is not None
-        shape, wide = (*source.shape[:dim], 1, *source.shape[dim + 1 :]), vocabulary.wide(source.dtype)
+        shape = (*source.shape[:dim], 1, *source.shape[dim + 1 :])
+        wide = torch.promote_types(source.dtype, torch.float32)
         own = self.temporary(TensorLayout.contiguous(wide, shape))
         if op.target is sharding_rules.LOG_SOFTMAX:
-            self.add_op(self.now, vocabulary.log_sums, [refs[0], dim], [own])
+            self.add_op(self.now, ops.log_sums, [refs[0], dim], [own])
             sums = Ref(
                 self._gather(self.flat(own.value), self.now), TensorLayout.contiguous(wide, (self.channel.size, *shape))
             )
-            target, extra = vocabulary.split_log_softmax, sums
+            target, extra = ops.split_log_softmax, sums
         else:
             self.add_op(self.now, aten.sum.dim_IntList, [refs[0], [dim], True], [own], kwargs={"dtype": wide})
             self.homes[own.value] = Home(own.value, Partial("sum"))
-            target, extra = vocabulary.split_log_softmax_backward, Ref(self.whole(own.value), own.layout)  # type: ignore[assignment]
+            target, extra = ops.split_log_softmax_backward, Ref(self.whole(own.value), own.layout)
         return self.emit_divided(op, refs, outputs, target=target, args=(*refs, extra, outputs[0][0].dtype))
 
     def _table_gradient(self, op: Op) -> bool:

@@ -16,7 +16,7 @@ from partitioner.passes.ir.op_table import Shards, Tiles
 from partitioner.passes.parallel import sharding_rules
 from partitioner.passes.parallel.sharding_rules import Sharding, cut_of
 from partitioner.passes.parallel.states import covers
-from partitioner.runtime.kernels.collectives import Partial
+from partitioner.runtime.spec.mesh import Partial
 
 MAX_TURNS = 16  # projections fused in one weight
 MIN_ROWS = 8  # of a table, for each process

@@ -22,7 +22,7 @@ from partitioner.passes.rewrites.transposed_loss import classes_last
 from partitioner.passes.tiling.builder import Builder
 from partitioner.passes.tiling.rules import Along, Axis, as_rows, axes
 from partitioner.passes.tiling.stretches import CHUNK_COUNTS, Chunks, Pick, in_chunks
-from partitioner.runtime.kernels.pieces import label_weight, reduce_loss
+from partitioner.runtime.spec.ops import label_weight, reduce_loss
 from partitioner.runtime.spec.tensor_layout import TensorLayout, rounded
 
 _SEEDS = (aten._log_softmax.default, aten._log_softmax_backward_data.default)

@@ -8,8 +8,7 @@ from dataclasses import replace
 from partitioner.passes.constants import MAX_PUT_OFF_OPS, MIN_SAVED_BYTES
 from partitioner.passes.ir.graph import Graph, Op, Phase, Ref
 from partitioner.passes.ir.op_info import ACCUMULATE, LOOKUP_BACKWARD, aten
-from partitioner.runtime.kernels.pieces import add_to_rows
-from partitioner.runtime.kernels.raw import raw_kernel
+from partitioner.runtime.spec.ops import add_to_rows, raw_kernel
 
 
 def accumulate_in_place(graph: Graph) -> Graph:

@@ -9,8 +9,8 @@ import torch
 
 from partitioner.passes.ir.graph import Graph, Op, Phase, Ref
 from partitioner.passes.ir.op_info import ACCUMULATE, CAST, SCALINGS
-from partitioner.runtime.kernels.pieces import add_narrow
-from partitioner.runtime.kernels.updates import GRAD, SCALE, hand_over
+from partitioner.runtime.spec.ops import add_narrow, hand_over
+from partitioner.runtime.spec.updates import GRAD, SCALE
 
 
 def rewrite(graph: Graph) -> Graph:

@@ -17,9 +17,9 @@ from partitioner.passes.schedule.build import Schedule
 from partitioner.passes.schedule.instructions import ROUTES, Finish, Instruction, Move, RecordEvent
 from partitioner.passes.tiling.single_op import close_windows, open_windows, tears
 from partitioner.runtime import private
-from partitioner.runtime.errors import format_bytes
-from partitioner.runtime.kernels.collectives import arrive
 from partitioner.runtime.spec.arguments import HERE, ShapeOf
+from partitioner.runtime.spec.errors import format_bytes
+from partitioner.runtime.spec.ops import arrive
 from partitioner.runtime.spec.queues import Queue
 from partitioner.runtime.spec.tensor_layout import TensorLayout
 

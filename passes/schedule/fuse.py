@@ -18,8 +18,7 @@ from partitioner.passes.ir.program import Program, Step
 from partitioner.passes.tiling.apply import FRAMES
 from partitioner.passes.tiling.builder import Builder
 from partitioner.runtime import private
-from partitioner.runtime.kernels.fusion import fused
-from partitioner.runtime.kernels.updates import hand_over
+from partitioner.runtime.spec.ops import fused, hand_over
 from partitioner.runtime.spec.regions import Made, Number, Region, RegionNode, RegionOperand
 from partitioner.runtime.spec.tensor_layout import TensorLayout, rounded
 

@@ -12,7 +12,8 @@ from dataclasses import replace
 from partitioner.passes.ir.graph import Ref
 from partitioner.passes.ir.program import Program, Step
 from partitioner.passes.schedule.residency import Residency
-from partitioner.runtime.kernels.updates import MAX_TOGETHER, adam, sgd
+from partitioner.runtime.spec.ops import adam, sgd
+from partitioner.runtime.spec.updates import MAX_TOGETHER
 
 
 def _may_join(step: Step) -> bool:

@@ -14,7 +14,8 @@ from partitioner.passes.ir.graph import TEMPORARY, Graph, Op, Phase, Ref, Value,
 from partitioner.passes.ir.op_info import LOOKUP
 from partitioner.passes.ir.policy import Leave, Places, Policy
 from partitioner.passes.ir.program import Program, Step, copy_dtype
-from partitioner.runtime.kernels.packing import dequantize, packed_bytes, quantize
+from partitioner.runtime.spec.coding import packed_bytes
+from partitioner.runtime.spec.ops import dequantize, quantize
 from partitioner.runtime.spec.tensor_layout import TensorLayout, rounded
 
 

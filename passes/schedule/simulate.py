@@ -10,7 +10,7 @@ from partitioner.passes.ir.program import Step
 from partitioner.passes.schedule.build import Schedule
 from partitioner.passes.schedule.instructions import ROUTES, Action, Move, RecordEvent, Wait
 from partitioner.passes.tiling.apply import FRAMES
-from partitioner.runtime.kernels.collectives import arrive, receive
+from partitioner.runtime.spec.ops import arrive, receive
 from partitioner.runtime.spec.queues import Queue
 
 NETWORK = "network"

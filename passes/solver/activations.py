@@ -23,7 +23,8 @@ from partitioner.passes.ir.policy import Leave, Policy
 from partitioner.passes.solver.blocks import block_starts
 from partitioner.passes.solver.fragile import fragile_values, with_sources
 from partitioner.passes.solver.mincut import SINK, SOURCE, FlowNetwork
-from partitioner.runtime.kernels.packing import decode, packed_bytes
+from partitioner.runtime.spec.coding import packed_bytes
+from partitioner.runtime.spec.ops import decode
 from partitioner.runtime.spec.tensor_layout import rounded
 
 

@@ -15,7 +15,8 @@ from partitioner.passes.cost.model import Costs
 from partitioner.passes.ir.graph import Graph, Op, Phase
 from partitioner.passes.ir.op_info import CAST, LOOKUP
 from partitioner.passes.solver.mincut import SINK, SOURCE, FlowNetwork
-from partitioner.runtime.kernels.updates import GRAD, SCALE, hand_over
+from partitioner.runtime.spec.ops import hand_over
+from partitioner.runtime.spec.updates import GRAD, SCALE
 
 
 class _Item(NamedTuple):

@@ -15,11 +15,10 @@ import torch
 from partitioner.passes.constants import LOSSY_TOLERANCE, MIN_LOSSY_GAIN
 from partitioner.passes.ir.graph import Graph, Op, Ref, Value, map_refs
 from partitioner.passes.ir.op_info import LOOKUP
-from partitioner.runtime.kernels import books
-from partitioner.runtime.kernels.coded import MIN_CODED_NUMEL, STATE_BLOCK, Coding
-from partitioner.runtime.kernels.packing import decode
-from partitioner.runtime.kernels.updates import BOOKS, FIRST, GRAD, SECOND, SHOWN, THIRD, hand_over
 from partitioner.runtime.spec.arguments import ShapeOf
+from partitioner.runtime.spec.coding import MIN_CODED_NUMEL, STATE_BLOCK, Coding, linear
+from partitioner.runtime.spec.ops import decode, hand_over
+from partitioner.runtime.spec.updates import BOOKS, FIRST, GRAD, SECOND, SHOWN, THIRD
 
 STATE8, ACTIVATIONS8, WEIGHTS8, WEIGHTS4, DELAYED = "state8", "activations8", "weights8", "weights4", "delayed_update"
 LASTING = (WEIGHTS8, STATE8, WEIGHTS4, DELAYED)  # in the order in which they are tried: the mildest first
@@ -109,7 +108,7 @@ def with_changes(graph: Graph, changes: Collection[Change]) -> Graph:
         now[recorded] = op
     for name, option in {c.name: c.option for o in WEIGHT_FORMATS for c in changes if c.option == o}.items():
         exact, (bits, block) = graph.values[name], WEIGHT_FORMATS[option]
-        coding = Coding(books.linear(bits), block, exact.nbytes // exact.dtype.itemsize, exact.dtype)
+        coding = Coding(linear(bits), block, exact.nbytes // exact.dtype.itemsize, exact.dtype)
         values[name] = exact.coded(coding)
         for reader in graph.readers[name]:
             op, result = now[reader] or reader, Ref(new(Value(exact.nbytes, exact.dtype)), coding.flat)

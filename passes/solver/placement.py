@@ -22,7 +22,7 @@ from partitioner.passes.ir.op_info import LOOKUP
 from partitioner.passes.ir.policy import Leave, Policy
 from partitioner.passes.ir.program import copy_dtype
 from partitioner.passes.solver.mincut import SINK, SOURCE, FlowNetwork
-from partitioner.runtime.kernels.updates import adam, sgd
+from partitioner.runtime.spec.ops import adam, sgd
 
 Side = frozenset[Hashable]  # the nodes on the CPU
 

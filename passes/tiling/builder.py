@@ -13,8 +13,8 @@ from partitioner.passes.ir.graph import TEMPORARY, Op, Ref, Value
 from partitioner.passes.ir.op_info import ACCUMULATE, CAST, aten, facts
 from partitioner.passes.ir.op_table import Tiles
 from partitioner.passes.tiling.rules import Along, Axis
-from partitioner.runtime.kernels.pieces import norm_of_norms
 from partitioner.runtime.spec.arguments import HERE
+from partitioner.runtime.spec.ops import norm_of_norms
 from partitioner.runtime.spec.tensor_layout import TensorLayout
 
 MAX_PIECES = 64

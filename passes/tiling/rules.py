@@ -14,9 +14,9 @@ import torch
 from partitioner.passes.ir.graph import Op, Ref
 from partitioner.passes.ir.op_info import CAST, LOOKUP, LOOKUP_BACKWARD, NLL, aten
 from partitioner.passes.ir.op_table import Tiles
-from partitioner.runtime.kernels.coded import BLOCKS, block_of
-from partitioner.runtime.kernels.pieces import gradient_of_rows, lookup_rows
 from partitioner.runtime.spec.arguments import ShapeOf
+from partitioner.runtime.spec.coding import BLOCKS, block_of
+from partitioner.runtime.spec.ops import gradient_of_rows, lookup_rows
 from partitioner.runtime.spec.tensor_layout import TensorLayout
 
 _TAKE_A_FORMAT = (CAST, aten.clone.default)

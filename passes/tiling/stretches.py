@@ -13,7 +13,7 @@ import numpy as np
 from partitioner.passes.ir.graph import Op, Ref
 from partitioner.passes.tiling.builder import COUNTS, Builder, Collector, spans
 from partitioner.passes.tiling.rules import Along, Axis
-from partitioner.runtime.kernels.pieces import copy_rows
+from partitioner.runtime.spec.ops import copy_rows
 from partitioner.runtime.spec.tensor_layout import TensorLayout
 
 CHUNK_COUNTS = COUNTS[2:]  # fewer would save too little to be worth a rewrite

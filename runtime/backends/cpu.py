@@ -25,10 +25,11 @@ from partitioner.runtime.constants import (
     RESERVE_SHARE,
 )
 from partitioner.runtime.kernels import convolutions
-from partitioner.runtime.kernels.fusion import fused, in_use
-from partitioner.runtime.kernels.updates import adam, sgd, together
+from partitioner.runtime.kernels.fusion import in_use
+from partitioner.runtime.kernels.updates import together
 from partitioner.runtime.memory.arena import Arena
 from partitioner.runtime.memory.buffers import Buffer, DeviceBuffer, Operand
+from partitioner.runtime.spec.ops import adam, fused, sgd
 from partitioner.runtime.spec.tensor_layout import TensorLayout
 
 MAX_REGION_BYTES, REGION_SHARE = 1 << 30, 2  # of the budget, that the arena maps at a time

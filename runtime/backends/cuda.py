@@ -11,9 +11,9 @@ from partitioner.runtime.backends.cuda_allocator import CudaAllocator
 from partitioner.runtime.backends.cuda_streams import CudaStreams
 from partitioner.runtime.backends.device import Device
 from partitioner.runtime.constants import DEFAULT_RESERVE_BYTES, DEFAULT_RESERVE_SHARE, FRAGMENT_SHARE
-from partitioner.runtime.errors import UnsupportedError
 from partitioner.runtime.kernels.compilers import triton_compiles
 from partitioner.runtime.memory.buffers import DeviceBuffer, HostBuffer
+from partitioner.runtime.spec.errors import UnsupportedError
 
 
 def default_budget(free: int, total: int) -> int:

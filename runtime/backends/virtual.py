@@ -17,9 +17,10 @@ import torch
 from partitioner.runtime.backends.ledger import LedgerDevice
 from partitioner.runtime.backends.streams import Streams
 from partitioner.runtime.disk.spill import Extent
-from partitioner.runtime.errors import DeviceFault, format_bytes
-from partitioner.runtime.kernels.updates import adam, sgd, together
+from partitioner.runtime.kernels.updates import together
 from partitioner.runtime.memory.buffers import Buffer, DeviceBuffer, HostBuffer, Memory, Operand
+from partitioner.runtime.spec.errors import DeviceFault, format_bytes
+from partitioner.runtime.spec.ops import adam, sgd
 from partitioner.runtime.spec.queues import Event, Queue
 from partitioner.runtime.spec.tensor_layout import TensorLayout
 

@@ -16,7 +16,7 @@ from typing import IO, Any
 
 import psutil
 
-from partitioner.runtime.errors import UnsupportedError, format_bytes
+from partitioner.runtime.spec.errors import UnsupportedError, format_bytes
 from partitioner.runtime.spec.sizes import PAGE, whole_pages
 from partitioner.runtime.system import USER_FOLDERS, map_pages
 

@@ -16,8 +16,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
-from partitioner.runtime.errors import PeerError
 from partitioner.runtime.memory.buffers import DeviceBuffer, Tally
+from partitioner.runtime.spec.errors import PeerError
 from partitioner.runtime.spec.mesh import AXES, DIGITS, Channel, Mesh
 
 TIMEOUT_SECONDS = 1800

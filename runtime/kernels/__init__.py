@@ -1,1 +1,6 @@
 """Kernels. Each fast one has a plain PyTorch twin that states what it computes."""
+
+from partitioner.runtime.kernels import collectives, experts, fusion, packing, pieces, raw, updates, vocabulary
+
+# Importing these gives each op of `spec/ops.py` its kernel.
+__all__ = ["collectives", "experts", "fusion", "packing", "pieces", "raw", "updates", "vocabulary"]

@@ -1,57 +1,23 @@
-"""Code books: the values between -1 and 1 that a code can stand for."""
+"""Fit a code book to some weights, and put a book on a device."""
 
 from __future__ import annotations
 
 import statistics
-from typing import Any
 
 import numpy as np
 import torch
 
 from partitioner.runtime import private
+from partitioner.runtime.spec.coding import Array, Book, linear
 
-Array = np.ndarray[Any, Any]
-DECADES = 7
 LLOYD_ROUNDS = 50
 
 
-class Book:
-    """16 or 256 rising values, with 0 and 1 among them."""
-
-    def __init__(self, name: str, values: Array) -> None:
-        self.name, self.values = name, np.asarray(values, dtype=np.float32)
-        self.bits = (len(self.values) - 1).bit_length()
-        self._tensors: dict[torch.device, torch.Tensor] = {}
-
-    @property
-    def edges(self) -> Array:
-        """Where each code ends and the next begins."""
-        edges: Array = (self.values[:-1] + self.values[1:]) / 2
-        return edges
-
-    def on(self, device: torch.device) -> torch.Tensor:
-        if device not in self._tensors:
-            with private.unrecorded():
-                self._tensors[device] = torch.from_numpy(self.values).to(device)
-        return self._tensors[device]
-
-
-def _dynamic(signed: bool) -> Book:
-    """The dynamic tree of Dettmers et al.: each decade is cut evenly, into twice the cells of the one below."""
-    values = [0.0, 1.0]
-    for decade in range(DECADES):
-        cuts = torch.linspace(0.1, 1, 2 ** (decade + (not signed)) + 1, dtype=torch.float32, device="cpu")
-        centres = ((cuts[:-1] + cuts[1:]) / 2 * 10.0 ** (decade - DECADES + 1)).tolist()
-        values += centres + [-centre for centre in centres if signed]
-    return Book("signed dynamic" if signed else "unsigned dynamic", np.sort(values))
-
-
-SIGNED, UNSIGNED = _dynamic(True), _dynamic(False)
-
-
-def linear(bits: int) -> Book:
-    half = 1 << (bits - 1)
-    return Book("linear", np.arange(1 - half, half + 1) / half)
+def entries_on(book: Book, device: torch.device) -> torch.Tensor:
+    if device not in book.tensors:
+        with private.unrecorded():
+            book.tensors[device] = torch.from_numpy(book.values).to(device)
+    return book.tensors[device]
 
 
 def normal(bits: int) -> Book:

@@ -1,4 +1,4 @@
-"""CPU kernels that decode the format in `coded.py`, and that pack masks into bits."""
+"""CPU kernels that decode the format in `spec/coding.py`, and that pack masks into bits."""
 
 from __future__ import annotations
 
@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from partitioner.runtime.kernels.books import Book
-from partitioner.runtime.kernels.coded import SCALE_BYTES, block_of
 from partitioner.runtime.kernels.floats import as_array, narrow
 from partitioner.runtime.kernels.jit import jit
 from partitioner.runtime.kernels.lanes import load_scale
+from partitioner.runtime.spec.coding import SCALE_BYTES, Book, block_of
 
 PART = 1 << 18  # flags at a time, which bounds numpy's temporaries
 

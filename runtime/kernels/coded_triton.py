@@ -1,15 +1,16 @@
-"""Triton kernels that decode the format in `coded.py`, and that pack masks into bits."""
+"""Triton kernels that decode the format in `spec/coding.py`, and that pack masks into bits."""
 
 import torch
 import triton
 import triton.language as tl
 
-from partitioner.runtime.kernels import coded
-from partitioner.runtime.kernels.books import Book
+from partitioner.runtime.kernels.books import entries_on
+from partitioner.runtime.spec import coding
+from partitioner.runtime.spec.coding import Book
 
 TILE = 2048  # values per program
 OPTIONS = {"num_warps": 8, "enable_fp_fusion": False}
-_SCALE_BYTES = tl.constexpr(coded.SCALE_BYTES)
+_SCALE_BYTES = tl.constexpr(coding.SCALE_BYTES)
 
 
 @triton.jit
@@ -65,9 +66,9 @@ def bits_kernel(
 
 
 def decode(values: torch.Tensor, rows: torch.Tensor, book: Book, first_block: int = 0) -> None:
-    block = coded.block_of(rows, book.bits)
+    block = coding.block_of(rows, book.bits)
     grid = (triton.cdiv(len(rows) - first_block, TILE // block),)
-    operands = values, rows, book.on(rows.device), len(values), first_block
+    operands = values, rows, entries_on(book, rows.device), len(values), first_block
     decode_kernel[grid](*operands, book.bits, block, TILE // block, **OPTIONS)
 
 

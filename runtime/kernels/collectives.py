@@ -7,25 +7,15 @@ and returns the way to end it, which the `arrive` op calls.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from partitioner.runtime.distributed.network import Network, Wait
-from partitioner.runtime.spec.mesh import Channel
+from partitioner.runtime.spec import ops
+from partitioner.runtime.spec.mesh import MAX, MEAN, SUM, Channel, Partial
 
 Rows = Sequence[torch.Tensor]
-
-
-class Partial(NamedTuple):
-    """Each process has a term, and the true value is this function of them all."""
-
-    how: str  # "sum", "mean", "max" or "norm"
-    order: float = 0  # of a norm
-
-
-SUM, MEAN, MAX = Partial("sum"), Partial("mean"), Partial("max")
 
 
 def combine(terms: torch.Tensor, partial: Partial) -> torch.Tensor:
@@ -36,6 +26,7 @@ def combine(terms: torch.Tensor, partial: Partial) -> torch.Tensor:
     return terms.amax(0) if partial == MAX else terms.sum(0) if partial == SUM else terms.mean(0)
 
 
+@ops.all_reduce.kernel
 def all_reduce(
     network: Network, channel: Channel, partial: Partial, rows: Rows, bucket: torch.Tensor | None = None
 ) -> Wait:
@@ -62,12 +53,14 @@ def all_reduce(
     return wait
 
 
+@ops.all_gather.kernel
 def all_gather(
     network: Network, channel: Channel, bounds: Sequence[int], own: torch.Tensor, whole: torch.Tensor
 ) -> Wait:
     return network.all_gather(channel, whole, own, bounds)
 
 
+@ops.reduce_scatter.kernel
 def reduce_scatter(
     network: Network,
     channel: Channel,
@@ -86,16 +79,19 @@ def reduce_scatter(
     return wait
 
 
+@ops.all_to_all.kernel
 def all_to_all(
     network: Network, channel: Channel, sent: list[int], received: list[int], data: torch.Tensor, result: torch.Tensor
 ) -> Wait:
     return network.all_to_all(channel, result, data, received, sent)
 
 
+@ops.send.kernel
 def send(network: Network, channel: Channel, peer: int, rows: Rows) -> None:
     network.send(channel, peer, [row.view(torch.uint8) for row in rows])
 
 
+@ops.receive.kernel
 def receive(network: Network, channel: Channel, peer: int, *rows: torch.Tensor) -> Wait:
     """One row of any size, or several of a few bytes."""
     targets = [row.view(torch.uint8) for row in rows]
@@ -112,10 +108,12 @@ def receive(network: Network, channel: Channel, peer: int, *rows: torch.Tensor) 
     return wait
 
 
+@ops.arrive.kernel
 def arrive(rows: Rows) -> None:
     raise NotImplementedError("`Machine.arrive` waits for the collective that works on these")
 
 
+@ops.mark.kernel
 def mark(grad: torch.Tensor, weight: torch.Tensor | None, due: bool) -> None:
     """Recorded when backward has added to a gradient, which is `due` if no later micro-batch is expected to.
 
@@ -123,17 +121,6 @@ def mark(grad: torch.Tensor, weight: torch.Tensor | None, due: bool) -> None:
     """
 
 
+@ops.mark_expert.kernel
 def mark_expert(grad: torch.Tensor, weight: torch.Tensor | None, due: bool) -> None:
     """The same for an expert's gradient, which is averaged only over the replicas that have that expert."""
-
-
-STARTS = (all_reduce, all_gather, reduce_scatter, all_to_all, send, receive)
-
-
-def sent_bytes(target: object, channel: Channel, operands: int, results: Sequence[int]) -> int:
-    """What one process sends, from the bytes of an op's operands and of each result. A reduction goes round a ring."""
-    if target is all_reduce:
-        return 2 * (results[0] if results else operands) * (channel.size - 1) // channel.size
-    if target is all_gather:
-        return operands * (channel.size - 1)
-    return operands - results[0] if target is reduce_scatter else operands

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from partitioner.runtime.kernels.books import DECADES, SIGNED, UNSIGNED, Book
+from partitioner.runtime.spec.coding import DECADES, SIGNED, UNSIGNED, Book
 
 ZERO_CODE = 127  # of the signed book. A signed code is 127 plus or minus `k`, and an unsigned one is `k - 1`.
 BASE = 8 / 9  # a magnitude `a` has the `k` of `2**e * min(a * gain + BASE, ALMOST_TWO)`, rounded down

@@ -9,17 +9,17 @@ from collections.abc import Sequence
 
 import torch
 
+from partitioner.runtime.spec import ops
+
 Table = Sequence[Sequence[int]]
 
 
-def owner_of_expert(expert: int, count: int, processes: int) -> int:
-    return expert * processes // count
-
-
+@ops.to_experts.kernel
 def to_experts(rows: torch.Tensor, table: Table) -> list[torch.Tensor]:
     """This process's rows are in order of expert. Each expert gets every process's, in order of source."""
     return [rows.new_empty(sum(counts), rows.shape[1]) for counts in zip(*table, strict=True)]
 
 
+@ops.from_experts.kernel
 def from_experts(parts: Sequence[torch.Tensor], table: Table, position: int) -> torch.Tensor:
     return parts[0].new_empty(sum(table[position]), parts[0].shape[1])

@@ -18,7 +18,8 @@ from typing import Any
 import torch
 
 from partitioner.runtime import private
-from partitioner.runtime.errors import UnsupportedError
+from partitioner.runtime.spec import ops
+from partitioner.runtime.spec.errors import UnsupportedError
 from partitioner.runtime.spec.regions import Number, Region, evaluate
 from partitioner.runtime.spec.tensor_layout import TensorLayout, rounded
 
@@ -52,6 +53,7 @@ def in_use() -> bool:
     return bool(prepare.cache_info().currsize)
 
 
+@ops.fused.kernel
 def fused(region: Region, operands: list[torch.Tensor], numbers: list[Any], empty: Empty | None = None) -> list[Any]:
     """The region's outputs and then its scratch, so that ledgers count it. `empty` gives memory on the CPU."""
     device, layouts = operands[0].device, [region.results[result] for result in region.outputs]

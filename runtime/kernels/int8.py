@@ -9,26 +9,18 @@ from __future__ import annotations
 
 import torch
 
-BLOCK = 256
-
-
-def block_count(numel: int) -> int:
-    return -(-numel // BLOCK)
-
-
-def packed_bytes(numel: int) -> int:
-    return 4 * block_count(numel) + numel
+from partitioner.runtime.spec.coding import ACTIVATION_BLOCK
 
 
 def split(packed: torch.Tensor, numel: int) -> tuple[torch.Tensor, torch.Tensor]:
     """The scales and the codes of a packed buffer."""
-    edge = 4 * block_count(numel)
+    edge = 4 * -(-numel // ACTIVATION_BLOCK)
     return packed[:edge].view(torch.float32), packed[edge:].view(torch.int8)
 
 
 def quantize_twin(values: torch.Tensor) -> torch.Tensor:
     numel = values.numel()
-    blocks = torch.nn.functional.pad(values.float(), (0, -numel % BLOCK)).view(-1, BLOCK)
+    blocks = torch.nn.functional.pad(values.float(), (0, -numel % ACTIVATION_BLOCK)).view(-1, ACTIVATION_BLOCK)
     largest = blocks.abs().amax(dim=1, keepdim=True)
     scales = (largest / torch.full_like(largest, 127)).where(largest.isfinite(), torch.nan)
     codes = (blocks / scales + 0.5).floor().clamp(-127, 127).where(scales > 0, 0).to(torch.int8)
@@ -37,4 +29,4 @@ def quantize_twin(values: torch.Tensor) -> torch.Tensor:
 
 def dequantize_twin(packed: torch.Tensor, numel: int, dtype: torch.dtype) -> torch.Tensor:
     scales, codes = split(packed, numel)
-    return (codes * scales.repeat_interleave(BLOCK)[:numel]).to(dtype)
+    return (codes * scales.repeat_interleave(ACTIVATION_BLOCK)[:numel]).to(dtype)

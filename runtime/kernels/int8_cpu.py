@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from partitioner.runtime.kernels.floats import as_array, narrow, widen
-from partitioner.runtime.kernels.int8 import BLOCK
 from partitioner.runtime.kernels.jit import jit
+from partitioner.runtime.spec.coding import ACTIVATION_BLOCK
 
 _INFINITY_BITS = 0x7F800000
 
@@ -17,7 +17,10 @@ _INFINITY_BITS = 0x7F800000
 @jit(error_model="numpy")
 def _quantize(values: Any, scales: Any, codes: Any) -> None:
     for block in range(len(scales)):
-        source, target = values[block * BLOCK : (block + 1) * BLOCK], codes[block * BLOCK :]
+        source, target = (
+            values[block * ACTIVATION_BLOCK : (block + 1) * ACTIVATION_BLOCK],
+            codes[block * ACTIVATION_BLOCK :],
+        )
         # Magnitudes order as their bits do, with NaN on top, and an integer maximum vectorises.
         top = np.int32(0)
         for i in range(len(source)):
@@ -36,7 +39,10 @@ def _quantize(values: Any, scales: Any, codes: Any) -> None:
 @jit(error_model="numpy")
 def _dequantize(values: Any, scales: Any, codes: Any) -> None:
     for block in range(len(scales)):
-        source, target = codes[block * BLOCK : (block + 1) * BLOCK], values[block * BLOCK :]
+        source, target = (
+            codes[block * ACTIVATION_BLOCK : (block + 1) * ACTIVATION_BLOCK],
+            values[block * ACTIVATION_BLOCK :],
+        )
         scale = scales[block]
         for i in range(len(source)):
             target[i] = narrow(np.float32(source[i]) * scale, values)

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from partitioner.runtime.kernels.coded_triton import narrowed
-from partitioner.runtime.kernels.int8 import BLOCK
+from partitioner.runtime.spec.coding import ACTIVATION_BLOCK
 
 ROWS = 8  # blocks per program
 # Fused multiply-adds would round differently from the twins.
@@ -46,9 +46,9 @@ def dequantize_kernel(
 
 def quantize(values: torch.Tensor, scales: torch.Tensor, codes: torch.Tensor) -> None:
     grid = (triton.cdiv(len(scales), ROWS),)
-    quantize_kernel[grid](values, scales, codes, len(values), BLOCK, ROWS, **OPTIONS)
+    quantize_kernel[grid](values, scales, codes, len(values), ACTIVATION_BLOCK, ROWS, **OPTIONS)
 
 
 def dequantize(values: torch.Tensor, scales: torch.Tensor, codes: torch.Tensor) -> None:
     grid = (triton.cdiv(len(scales), ROWS),)
-    dequantize_kernel[grid](values, scales, codes, len(values), BLOCK, ROWS, **OPTIONS)
+    dequantize_kernel[grid](values, scales, codes, len(values), ACTIVATION_BLOCK, ROWS, **OPTIONS)

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from partitioner.runtime.kernels import int8
-from partitioner.runtime.kernels.books import Book
+from partitioner.runtime.spec import ops
+from partitioner.runtime.spec.coding import Book, packed_bytes
 
 
 def _run(family: str, kernel: str, values: torch.Tensor, *rest: Any) -> None:
@@ -19,10 +20,7 @@ def _run(family: str, kernel: str, values: torch.Tensor, *rest: Any) -> None:
             getattr(module, kernel)(values, *rest)
 
 
-def packed_bytes(numel: int, dtype: torch.dtype) -> int:
-    return -(-numel // 8) if dtype is torch.bool else int8.packed_bytes(numel)
-
-
+@ops.quantize.kernel
 def quantize(values: torch.Tensor) -> torch.Tensor:
     """Pack a contiguous, one-dimensional tensor: a mask into bits, which is exact, and floats into 8 bits."""
     packed = torch.empty(packed_bytes(len(values), values.dtype), dtype=torch.uint8, device=values.device)
@@ -33,6 +31,7 @@ def quantize(values: torch.Tensor) -> torch.Tensor:
     return packed
 
 
+@ops.dequantize.kernel
 def dequantize(packed: torch.Tensor, numel: int, dtype: torch.dtype) -> torch.Tensor:
     values = torch.empty(numel, dtype=dtype, device=packed.device)
     if dtype is torch.bool:
@@ -42,6 +41,7 @@ def dequantize(packed: torch.Tensor, numel: int, dtype: torch.dtype) -> torch.Te
     return values
 
 
+@ops.decode.kernel
 def decode(rows: torch.Tensor, book: Book, like: torch.Tensor) -> torch.Tensor:
     """The values of a coded tensor, with the length and the dtype of `like`."""
     values = torch.empty(like.numel(), dtype=like.dtype, device=rows.device)

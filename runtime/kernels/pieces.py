@@ -6,9 +6,12 @@ from collections.abc import Sequence
 
 import torch
 
+from partitioner.runtime.spec import ops
+
 WIDENED_NUMEL = 1 << 17
 
 
+@ops.label_weight.kernel
 def label_weight(
     labels: torch.Tensor, weight: torch.Tensor | None, ignored: int, classes: int, reduces: bool, dtype: torch.dtype
 ) -> torch.Tensor:
@@ -22,11 +25,13 @@ def label_weight(
     return (counted if weight is None else weight.index_select(0, labels * counted).where(counted, 0)).sum().to(dtype)
 
 
+@ops.reduce_loss.kernel
 def reduce_loss(losses: torch.Tensor, total_weight: torch.Tensor | None) -> torch.Tensor:
     total = losses.sum(dtype=torch.promote_types(losses.dtype, torch.float32))
     return (total if total_weight is None else total / total_weight).to(losses.dtype)
 
 
+@ops.copy_rows.kernel
 def copy_rows(source: torch.Tensor, rows: int, runs: Sequence[tuple[int, int, int]]) -> torch.Tensor:
     """`rows` rows that are zero but for `runs`, each (first row of the source, first row of the result, count)."""
     result = source.new_empty(rows, source.shape[1])
@@ -39,6 +44,7 @@ def copy_rows(source: torch.Tensor, rows: int, runs: Sequence[tuple[int, int, in
     return result
 
 
+@ops.norm_of_norms.kernel
 def norm_of_norms(norms: torch.Tensor, order: float) -> torch.Tensor:
     result: torch.Tensor = norms.sum() if order == 0 else torch.linalg.vector_norm(norms, order)
     return result
@@ -50,6 +56,7 @@ def _local(indices: torch.Tensor, start: int, rows: int) -> tuple[torch.Tensor, 
     return local * inside, inside
 
 
+@ops.lookup_rows.kernel
 def lookup_rows(rows: torch.Tensor, indices: torch.Tensor, start: int, table_rows: int) -> torch.Tensor:
     """An embedding's result for the indices among `rows`, which begin at `start`. The others get zeros."""
     if not start:  # raise for a bad index as the whole table would
@@ -58,6 +65,7 @@ def lookup_rows(rows: torch.Tensor, indices: torch.Tensor, start: int, table_row
     return torch.embedding(rows, local).masked_fill_(~inside.unsqueeze(-1), 0)
 
 
+@ops.add_to_rows.kernel
 def add_to_rows(rows: torch.Tensor, grad: torch.Tensor, indices: torch.Tensor, start: int, padding: int) -> None:
     """Add an embedding's gradient to `rows`, which begin at `start`. Each branch adds in a fixed order."""
     indices, grad = indices.reshape(-1), grad.reshape(-1, rows.shape[1])
@@ -71,17 +79,20 @@ def add_to_rows(rows: torch.Tensor, grad: torch.Tensor, indices: torch.Tensor, s
         rows.index_add_(0, local[inside], grad[inside])
 
 
+@ops.add_rows.kernel
 def add_rows(table: torch.Tensor, rows: torch.Tensor, values: torch.Tensor, alpha: float) -> None:
     """`table.add_(sparse, alpha=alpha)`."""
     table.index_add_(0, rows, values, alpha=alpha)
 
 
+@ops.gradient_of_rows.kernel
 def gradient_of_rows(grad: torch.Tensor, indices: torch.Tensor, start: int, count: int, padding: int) -> torch.Tensor:
     rows = grad.new_zeros(count, grad.shape[-1])
     add_to_rows(rows, grad, indices, start, padding)
     return rows
 
 
+@ops.add_narrow.kernel
 def add_narrow(total: torch.Tensor, addend: torch.Tensor) -> None:
     """`total += addend.float()`. A GPU widens in registers. A CPU makes a copy, so it gets a little at a time."""
     if not total.is_cpu or total.numel() <= WIDENED_NUMEL:

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import torch
 
+from partitioner.runtime.spec import ops
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -15,5 +17,6 @@ class Launch:
     run: Callable[[list[torch.Tensor]], object]
 
 
+@ops.raw_kernel.kernel
 def raw_kernel(launch: Launch, tensors: list[torch.Tensor]) -> None:
     launch.run(tensors)

@@ -11,7 +11,7 @@ import numba
 import numpy as np
 import torch
 
-from partitioner.runtime.kernels.coded import HUGE, MAX_BLOCK, SCALE_BYTES, TINY, block_of
+from partitioner.runtime.kernels.coded import HUGE, TINY
 from partitioner.runtime.kernels.floats import as_array, narrow, widen
 from partitioner.runtime.kernels.jit import jit
 from partitioner.runtime.kernels.lanes import (
@@ -25,7 +25,9 @@ from partitioner.runtime.kernels.lanes import (
     store_scale,
     stream_line,
 )
-from partitioner.runtime.kernels.updates import Hyper, Maybe, Update, aligned, twin
+from partitioner.runtime.kernels.updates import aligned, twin
+from partitioner.runtime.spec.coding import MAX_BLOCK, SCALE_BYTES, block_of
+from partitioner.runtime.spec.updates import Hyper, Maybe, Update
 from partitioner.runtime.workers import Job, Workers
 
 # A smaller tile spends more time in Python than in the kernel. A larger one delays its transfer.

@@ -11,7 +11,8 @@ import triton.language as tl
 
 from partitioner.runtime.kernels import coded, dynamic
 from partitioner.runtime.kernels.coded_triton import load_scales, narrowed
-from partitioner.runtime.kernels.updates import MAX_TOGETHER, Update
+from partitioner.runtime.spec import coding
+from partitioner.runtime.spec.updates import MAX_TOGETHER, Update
 
 TILE = 1024  # elements per program, unless a block is larger
 ELEMENTS_PER_WARP = 128
@@ -20,7 +21,7 @@ REGISTERS = 64  # per thread and TILE. Left to itself, Triton 3.6's assembler ai
 THIRD_REGISTERS = 16  # more of them, for amsgrad's maximum
 
 _SLOTS = tl.constexpr(MAX_TOGETHER)
-_SCALE_BYTES, _TINY, _HUGE = (tl.constexpr(x) for x in (coded.SCALE_BYTES, coded.TINY, coded.HUGE))
+_SCALE_BYTES, _TINY, _HUGE = (tl.constexpr(x) for x in (coding.SCALE_BYTES, coded.TINY, coded.HUGE))
 _ZERO_CODE, _BASE, _ALMOST_TWO = (tl.constexpr(x) for x in (dynamic.ZERO_CODE, dynamic.BASE, dynamic.ALMOST_TWO))
 _ENDS, _GAINS, _SLOPES, _OFFSETS = (
     tl.constexpr(unsigned + signed) for unsigned, signed in zip(dynamic.LINES[False], dynamic.LINES[True], strict=True)
@@ -181,7 +182,7 @@ def update_many(updates: Sequence[Update]) -> None:
 
 def _launch(updates: Sequence[Update], first_block: int = 0) -> None:
     param, grad, first, second, scale, h, shown, third = updates[0]
-    block = coded.block_of(first) if first is not None and first.dtype == torch.uint8 else 0
+    block = coding.block_of(first) if first is not None and first.dtype == torch.uint8 else 0
     options = shape(block or TILE, third is not None)
     counts = [one.param.numel() for one in updates]
     programs = (-((first_block - -(-count // options["BLOCK"])) // options["ROWS"]) for count in counts)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from partitioner.runtime.kernels.pieces import label_weight
+from partitioner.runtime.spec import ops
+from partitioner.runtime.spec.ops import label_weight
 
 NO_REDUCTION, MEAN = 0, 1
 
@@ -13,15 +14,18 @@ def wide(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
+@ops.log_sums.kernel
 def log_sums(scores: torch.Tensor, dim: int) -> torch.Tensor:
     return scores.to(wide(scores.dtype)).logsumexp(dim, keepdim=True)
 
 
+@ops.split_log_softmax.kernel
 def split_log_softmax(scores: torch.Tensor, sums: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """`sums` has each process's `log_sums` along its first dimension."""
     return (scores - sums.logsumexp(0)).to(dtype)
 
 
+@ops.split_log_softmax_backward.kernel
 def split_log_softmax_backward(
     grad: torch.Tensor, output: torch.Tensor, total: torch.Tensor, dtype: torch.dtype
 ) -> torch.Tensor:
@@ -38,6 +42,7 @@ def _own_labels(
     return ((labels - start) * inside).unsqueeze(1), inside, weights
 
 
+@ops.split_nll.kernel
 def split_nll(
     scores: torch.Tensor, labels: torch.Tensor, weight: torch.Tensor | None, reduction: int, ignored: int, start: int,
     classes: int,
@@ -53,6 +58,7 @@ def split_nll(
     return losses.to(scores.dtype), total.to(scores.dtype)
 
 
+@ops.split_nll_backward.kernel
 def split_nll_backward(
     grad: torch.Tensor, scores: torch.Tensor, labels: torch.Tensor, weight: torch.Tensor | None, reduction: int,
     ignored: int, total: torch.Tensor, start: int,

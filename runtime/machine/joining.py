@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from partitioner.runtime.kernels.updates import HYPER, SCALE, adam, sgd, together
+from partitioner.runtime.kernels.updates import together
 from partitioner.runtime.memory.buffers import Operand, Slot
+from partitioner.runtime.spec.ops import adam, sgd
+from partitioner.runtime.spec.updates import HYPER, SCALE
 
 
 class JoinedCall(NamedTuple):

@@ -12,13 +12,13 @@ import torch
 from partitioner.runtime import private
 from partitioner.runtime.backends.device import Device
 from partitioner.runtime.distributed.network import Wait
-from partitioner.runtime.errors import DeviceFault, UnsupportedError
 from partitioner.runtime.kernels import updates_cpu
 from partitioner.runtime.machine import joining
 from partitioner.runtime.machine.transfers import CPU, Transfers, Writes, on_device, on_host
 from partitioner.runtime.memory.buffers import Buffer, DeviceBuffer, HostBuffer, Operand, Slot
 from partitioner.runtime.spec.arguments import HERE, ShapeOf
 from partitioner.runtime.spec.draws import Draw
+from partitioner.runtime.spec.errors import DeviceFault, UnsupportedError
 from partitioner.runtime.spec.queues import Queue
 from partitioner.runtime.spec.tensor_layout import TensorLayout, rounded
 

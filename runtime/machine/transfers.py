@@ -17,8 +17,8 @@ import torch
 from partitioner.runtime.backends.device import Device
 from partitioner.runtime.disk.spill import Extent
 from partitioner.runtime.distributed.network import Wait, abandon
-from partitioner.runtime.errors import DeviceFault
 from partitioner.runtime.memory.buffers import Buffer, DeviceBuffer, HostBuffer, QueuedWork, Slot
+from partitioner.runtime.spec.errors import DeviceFault
 from partitioner.runtime.spec.queues import Event, Queue
 
 Writes = Sequence[tuple[Slot, Slot]]  # (version before, version after)

@@ -12,7 +12,7 @@ import torch
 
 from partitioner.runtime import system
 from partitioner.runtime.constants import MAX_SLAB_BYTES
-from partitioner.runtime.errors import format_bytes
+from partitioner.runtime.spec.errors import format_bytes
 from partitioner.runtime.spec.sizes import PAGE, whole_pages
 
 REGION_BYTES = 4 << 30  # of addresses, mapped at a time

@@ -77,3 +77,17 @@ class Mesh(NamedTuple):
     def __str__(self) -> str:
         sizes = ((axis, self.size(axis)) for axis in ("data", "shard", "tensor", "pipeline", "expert"))
         return ", ".join(f"{axis}={size}" for axis, size in sizes if size > 1) or "one process"
+
+
+class Partial(NamedTuple):
+    """Each process has a term, and the true value is this function of them all."""
+
+    how: str  # "sum", "mean", "max" or "norm"
+    order: float = 0  # of a norm
+
+
+SUM, MEAN, MAX = Partial("sum"), Partial("mean"), Partial("max")
+
+
+def owner_of_expert(expert: int, count: int, processes: int) -> int:
+    return expert * processes // count

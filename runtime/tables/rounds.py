@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from partitioner.runtime.distributed.network import talking
-from partitioner.runtime.errors import PeerError
+from partitioner.runtime.spec.errors import PeerError
 from partitioner.runtime.tables.shard import Shard
 
 OPEN, END = "open", "end"

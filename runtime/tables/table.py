@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 from partitioner.runtime.distributed.network import rows_group
-from partitioner.runtime.errors import PeerError, UnsupportedError
+from partitioner.runtime.spec.errors import PeerError, UnsupportedError
 from partitioner.runtime.tables import rows
 from partitioner.runtime.tables.rounds import OPEN, Rounds
 from partitioner.runtime.tables.rows import Array, Rates

@@ -22,8 +22,9 @@ import partitioner
 from partitioner.demo import gpt, text
 from partitioner.driver.devices import OWNERS
 from partitioner.passes.cost import hardware
-from partitioner.runtime.kernels import books, coded
-from partitioner.runtime.kernels.updates import BOOKS
+from partitioner.runtime.kernels import coded
+from partitioner.runtime.spec import coding
+from partitioner.runtime.spec.updates import BOOKS
 
 SHAPE, RANK = gpt.Shape(layers=3, width=128, heads=4, batch=16, length=64), 32
 # With a slow link and slow arithmetic, the solver would sooner quantize an activation than swap or recompute it.
@@ -64,11 +65,11 @@ def with_lora(model, weights):
 
 def round_state(optimizer, dynamic, blocks):
     """8-bit Adam stated plainly, with parts left out: after each step, round both moments to a book."""
-    plain = books.linear(8), books.Book("linear", torch.linspace(0, 1, 256).numpy())
+    plain = coding.linear(8), coding.Book("linear", torch.linspace(0, 1, 256).numpy())
     for param, state in optimizer.state.items():
-        if param.numel() >= coded.MIN_CODED_NUMEL and not getattr(param, coded.FULL_STATE, False):
+        if param.numel() >= coding.MIN_CODED_NUMEL and not getattr(param, coding.FULL_STATE, False):
             for name, book in zip(("exp_avg", "exp_avg_sq"), BOOKS if dynamic else plain, strict=True):
-                rows = coded.encode_twin(state[name], book, coded.STATE_BLOCK if blocks else param.numel())
+                rows = coded.encode_twin(state[name], book, coding.STATE_BLOCK if blocks else param.numel())
                 state[name].copy_(coded.decode_twin(rows, book, param.numel()).view_as(param))
 
 

@@ -12,7 +12,7 @@ import numba
 import torch
 
 from partitioner.runtime.kernels import updates_cpu
-from partitioner.runtime.kernels.updates import AdamStep
+from partitioner.runtime.spec.updates import AdamStep
 from partitioner.runtime.workers import Workers
 
 

@@ -20,7 +20,7 @@ import partitioner
 from partitioner.runtime import system
 from partitioner.runtime.kernels import updates_cpu
 from partitioner.runtime.kernels.lanes import prefetch, stream_line
-from partitioner.runtime.kernels.updates import AdamStep
+from partitioner.runtime.spec.updates import AdamStep
 from partitioner.runtime.workers import Workers
 
 TENSORS = 8

@@ -65,9 +65,7 @@ def tuning(profile, budget, rounds, total=32):
     medians = {size: statistics.median(found) for size, found in times.items()}
     each = ", ".join(f"{size}: {seconds:.2f} s" for size, seconds in medians.items())
     excess = medians[result.micro_batch] / min(medians.values()) - 1
-    print(
-        f"\n- In {budget}, `tune` took {took:.0f} s and picked {result.micro_batch}, {excess:.1%} over the best."
-    )
+    print(f"\n- In {budget}, `tune` took {took:.0f} s and picked {result.micro_batch}, {excess:.1%} over the best.")
     print(f"  - Each micro-batch size took: {each}.")
 
 

@@ -10,7 +10,7 @@ from torch import nn
 
 import partitioner
 from partitioner import optim
-from partitioner.runtime.kernels.packing import decode, quantize
+from partitioner.runtime.spec.ops import decode, quantize
 from partitioner.trace.tensors.tensor import version_of
 from support import AMPLE, SCALED, assert_same, distance, mlp, on_cpu, plain_step, steps_of, through_a_file
 

@@ -17,8 +17,7 @@ from partitioner.passes.solver.placement import Placement
 from partitioner.passes.solver.variants import PLAIN
 from partitioner.report import summary
 from partitioner.runtime.kernels import pieces
-from partitioner.runtime.kernels.packing import quantize
-from partitioner.runtime.kernels.updates import adam
+from partitioner.runtime.spec.ops import adam, quantize
 from support import AMPLE, SCALED, assert_same, latest_graph, mlp, on_cpu, plain_step, steps_of
 
 

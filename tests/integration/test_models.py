@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import partitioner
-from partitioner.runtime.kernels.updates import adam
+from partitioner.runtime.spec.ops import adam
 from support import AMPLE, SCALED, assert_same, check_like_eager, mlp, plain_step, steps_of
 
 

@@ -10,7 +10,7 @@ from partitioner.passes.cost.hardware import DEFAULT
 from partitioner.passes.cost.model import flops, kernel_seconds
 from partitioner.passes.ir.graph import Phase
 from partitioner.passes.solver.blocks import block_starts
-from partitioner.runtime.kernels.updates import adam
+from partitioner.runtime.spec.ops import adam
 from support import latest_graph, mlp
 
 

@@ -12,10 +12,10 @@ from partitioner.passes.schedule.emit import emit
 from partitioner.passes.schedule.instructions import Action, Move, Wait
 from partitioner.passes.schedule.verify import ScheduleError, verify
 from partitioner.runtime.backends.virtual import VirtualDevice
-from partitioner.runtime.errors import DeviceFault
 from partitioner.runtime.machine.machine import Machine
 from partitioner.runtime.machine.staging import stage
 from partitioner.runtime.memory.buffers import Slot
+from partitioner.runtime.spec.errors import DeviceFault
 from support import mlp
 
 

@@ -9,7 +9,9 @@ import pytest
 import torch
 
 from partitioner.runtime.kernels import books, coded, coded_cpu, updates_cpu
-from partitioner.runtime.kernels.updates import SgdStep, sgd
+from partitioner.runtime.spec import coding
+from partitioner.runtime.spec.ops import sgd
+from partitioner.runtime.spec.updates import SgdStep
 from support import TESTS
 from support import coded_cases as cases
 
@@ -19,18 +21,18 @@ STORED = TESTS / "stored"
 def test_the_dynamic_books_are_bitsandbytes():
     saved = torch.load(STORED / "bitsandbytes.pt")["AdamW8bit"]["optimizer"]["state"][0]
     theirs = saved["__bnb_optimizer_quant_state__"]
-    assert books.SIGNED.values.tolist() == theirs["qmap1"].tolist()
-    assert books.UNSIGNED.values.tolist() == theirs["qmap2"].tolist()
+    assert coding.SIGNED.values.tolist() == theirs["qmap1"].tolist()
+    assert coding.UNSIGNED.values.tolist() == theirs["qmap2"].tolist()
 
 
-@pytest.mark.parametrize("book", [books.SIGNED, books.UNSIGNED, books.normal(4), books.linear(8)])
+@pytest.mark.parametrize("book", [coding.SIGNED, coding.UNSIGNED, books.normal(4), coding.linear(8)])
 def test_each_value_gets_its_nearest_code_and_coding_again_changes_nothing(book):
     values = cases.awkward(0)[768:1792].view(-1, 64)
-    values = values.abs() if book is books.UNSIGNED else values
+    values = values.abs() if book is coding.UNSIGNED else values
     rows = coded.encode_twin(values, book, 64)
     decoded = coded.decode_twin(rows, book, values.numel()).view_as(values)
     scales = values.gather(1, values.abs().argmax(1, keepdim=True))
-    entries = torch.from_numpy(book.values[book is books.UNSIGNED :])
+    entries = torch.from_numpy(book.values[book is coding.UNSIGNED :])
     nearest = (values.unsqueeze(2) - scales.unsqueeze(2) * entries).abs().amin(2)
     assert ((decoded - values).abs() <= nearest + 1e-6 * values.abs()).all()
     assert torch.equal(coded.encode_twin(decoded, book, 64), rows)
@@ -38,13 +40,13 @@ def test_each_value_gets_its_nearest_code_and_coding_again_changes_nothing(book)
 
 def test_a_second_moment_is_never_rounded_to_zero():
     values = torch.tensor([1e10, 1e-30, 0.0, 1.0])
-    decoded = coded.decode_twin(coded.encode_twin(values, books.UNSIGNED, 4), books.UNSIGNED, 4)
+    decoded = coded.decode_twin(coded.encode_twin(values, coding.UNSIGNED, 4), coding.UNSIGNED, 4)
     assert (decoded > 0).tolist() == [True, True, False, True]
 
 
 @pytest.mark.parametrize("signed", [True, False])
 def test_the_cpu_finds_every_code_on_both_sides_of_every_edge(signed):
-    book = books.SIGNED if signed else books.UNSIGNED
+    book = coding.SIGNED if signed else coding.UNSIGNED
     edges = torch.from_numpy(book.edges)
     values = torch.cat([edges * 0.99999, edges * 1.00001, torch.from_numpy(book.values)])
     values = torch.nn.functional.pad(values, (0, 1024 - len(values)))
@@ -62,7 +64,7 @@ def test_k_means_beats_the_fixed_books_and_finds_its_own_again(bits):
     def round_trip(book):
         return coded.decode_twin(coded.encode_twin(weights, book, 64), book, weights.numel()).view_as(weights)
 
-    errors = [(round_trip(b) - weights).square().sum() for b in (book, books.linear(bits), books.normal(bits))]
+    errors = [(round_trip(b) - weights).square().sum() for b in (book, coding.linear(bits), books.normal(bits))]
     assert book.name == "k-means" and errors[0] < 0.95 * min(errors[1:])
     assert (np.diff(book.values) >= 0).all() and {0, 1} <= set(book.values)
     weights = round_trip(book)

@@ -1,12 +1,16 @@
 """The CPU kernels against their twins, and the twins against PyTorch."""
 
+import copy
+
 import numba
 import pytest
 import torch
 
 from partitioner.runtime.kernels import int8, int8_cpu, updates_cpu
 from partitioner.runtime.kernels.jit import jit
-from partitioner.runtime.kernels.updates import AdamStep, adam
+from partitioner.runtime.spec import coding, ops
+from partitioner.runtime.spec.ops import adam
+from partitioner.runtime.spec.updates import AdamStep
 from partitioner.runtime.workers import Workers
 from support import ON_STAND_IN, run_script
 from support.int8_cases import CASES, check_against_twins
@@ -78,21 +82,21 @@ def test_the_cpu_update_takes_any_layout_and_passes_nan_on(shape, transposed_gra
 
 
 def test_quantization_errs_by_at_most_half_a_step():
-    values = torch.randn(3 * int8.BLOCK + 1) * torch.logspace(-3, 3, 3 * int8.BLOCK + 1)
+    values = torch.randn(3 * coding.ACTIVATION_BLOCK + 1) * torch.logspace(-3, 3, 3 * coding.ACTIVATION_BLOCK + 1)
     packed = int8.quantize_twin(values)
-    assert len(packed) == int8.packed_bytes(len(values))
-    half_step = int8.split(packed, len(values))[0].repeat_interleave(int8.BLOCK)[: len(values)] / 2
+    assert len(packed) == coding.packed_bytes(len(values), values.dtype)
+    half_step = int8.split(packed, len(values))[0].repeat_interleave(coding.ACTIVATION_BLOCK)[: len(values)] / 2
     error = (int8.dequantize_twin(packed, len(values), torch.float32) - values).abs()
     assert (error <= half_step + 2 * torch.finfo(torch.float32).eps * values.abs()).all()
 
 
 @pytest.mark.parametrize("special", [torch.nan, torch.inf, -torch.inf])
 def test_quantization_never_hides_an_overflow(special):
-    values = torch.ones(2 * int8.BLOCK)
+    values = torch.ones(2 * coding.ACTIVATION_BLOCK)
     values[3] = special
     restored = int8.dequantize_twin(int8.quantize_twin(values), len(values), torch.float32)
-    assert restored[: int8.BLOCK].isnan().all()
-    assert torch.equal(restored[int8.BLOCK :], values[int8.BLOCK :])
+    assert restored[: coding.ACTIVATION_BLOCK].isnan().all()
+    assert torch.equal(restored[coding.ACTIVATION_BLOCK :], values[coding.ACTIVATION_BLOCK :])
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -126,3 +130,10 @@ def test_a_kernel_compiles_where_nothing_can_be_cached():
     with pytest.raises(RuntimeError, match="no locator"):
         numba.njit(nowhere, cache=True)
     assert jit()(nowhere)(1) == 2
+
+
+def test_each_op_of_ours_has_the_kernel_of_its_name():
+    named = {name: op for name, op in vars(ops).items() if isinstance(op, ops.OwnOp)}
+    assert "adam" in named
+    assert {name: op.__wrapped__.__name__ for name, op in named.items()} == {name: name for name in named}
+    assert copy.deepcopy(ops.adam) is ops.adam

@@ -11,14 +11,14 @@ import partitioner
 from partitioner.driver.devices import OWNERS
 from partitioner.driver.owner import Owner
 from partitioner.runtime.backends.virtual import VirtualDevice, VirtualStreams
-from partitioner.runtime.errors import DeviceFault
 from partitioner.runtime.kernels import updates_cpu
-from partitioner.runtime.kernels.updates import AdamStep
 from partitioner.runtime.machine.machine import Machine
 from partitioner.runtime.machine.staging import stage
 from partitioner.runtime.memory.buffers import Slot
+from partitioner.runtime.spec.errors import DeviceFault
 from partitioner.runtime.spec.queues import Queue
 from partitioner.runtime.spec.tensor_layout import TensorLayout
+from partitioner.runtime.spec.updates import AdamStep
 from partitioner.runtime.workers import Workers
 from support import assert_same, mlp, plain_step
 

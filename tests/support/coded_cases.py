@@ -5,7 +5,9 @@ import itertools
 import torch
 
 from partitioner.runtime.kernels import books, coded
-from partitioner.runtime.kernels.updates import BOOKS, AdamStep, SgdStep, Update, twin
+from partitioner.runtime.kernels.updates import twin
+from partitioner.runtime.spec import coding
+from partitioner.runtime.spec.updates import BOOKS, AdamStep, SgdStep, Update
 
 ADAMW = AdamStep(1e-2, 0.9, 0.99, 1e-8, 0.1, True, 7.0, False)
 ADAM = ADAMW._replace(decoupled=False)
@@ -66,7 +68,7 @@ def check_update(update, h, count, block, dtype, grad_dtype, shown_dtype, device
         if not block:
             torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-9, equal_nan=True)
             continue
-        steps = (ours[:, coded.SCALE_BYTES :].int() - theirs[:, coded.SCALE_BYTES :].int()).abs()
+        steps = (ours[:, coding.SCALE_BYTES :].int() - theirs[:, coding.SCALE_BYTES :].int()).abs()
         assert steps.max() <= 1 and steps.sum() <= 3  # a value on an edge between two codes may go either way
         values = [coded.decode_twin(rows, book, NUMEL) for rows in (ours, theirs)]
         assert values[0].isfinite().all()
@@ -105,7 +107,7 @@ def check_decode(kernels, form, dtype, device="cpu"):
     bits, block = form
     book = books.normal(bits)
     rows = coded.encode_twin(awkward(0), book, block)
-    rows[-3:-1, : coded.SCALE_BYTES] = torch.tensor([[torch.nan], [torch.inf]]).view(torch.uint8)
+    rows[-3:-1, : coding.SCALE_BYTES] = torch.tensor([[torch.nan], [torch.inf]]).view(torch.uint8)
     values = torch.empty(NUMEL, dtype=dtype, device=device)
     kernels.decode(values, rows.to(device), book)
     want = coded.decode_twin(rows, book, NUMEL, dtype)
@@ -138,6 +140,6 @@ def check_the_end_of_a_huge_tensor(update_from, decode_from):
     twin(*want)
     update_from(first, param, grad, *rows, None, ADAMW)
     torch.testing.assert_close(param[-300:], want[0])
-    decode_from(first, values, rows[0], books.SIGNED)
-    torch.testing.assert_close(values[-300:], coded.decode_twin(want[2], books.SIGNED, 300))
+    decode_from(first, values, rows[0], coding.SIGNED)
+    torch.testing.assert_close(values[-300:], coded.decode_twin(want[2], coding.SIGNED, 300))
     assert values[-300:].min() > 0 and not param[:4096].any() and not values[:4096].any()

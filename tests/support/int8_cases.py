@@ -5,14 +5,16 @@ import itertools
 import torch
 
 from partitioner.runtime.kernels import int8
+from partitioner.runtime.spec import coding
 
-CASES = list(itertools.product([torch.float32, torch.bfloat16, torch.float16], [1, int8.BLOCK, 9 * int8.BLOCK + 1]))
+SIZES = 1, coding.ACTIVATION_BLOCK, 9 * coding.ACTIVATION_BLOCK + 1
+CASES = list(itertools.product([torch.float32, torch.bfloat16, torch.float16], SIZES))
 
 
 def check_against_twins(kernels, dtype, numel, device="cpu"):
     values = torch.randn(numel, generator=torch.Generator().manual_seed(0))
-    if numel > 5 * int8.BLOCK:
-        blocks = values[: 5 * int8.BLOCK].view(5, -1)
+    if numel > 5 * coding.ACTIVATION_BLOCK:
+        blocks = values[: 5 * coding.ACTIVATION_BLOCK].view(5, -1)
         blocks[0], blocks[1, 5], blocks[2, 9], blocks[3, 0] = 0, torch.nan, -torch.inf, 6e4
         blocks[4] *= 1e-30
     values = values.to(dtype)

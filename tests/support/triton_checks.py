@@ -11,7 +11,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from partitioner.runtime.kernels import coded_triton, int8, int8_triton, updates_triton
+from partitioner.runtime.kernels import coded_triton, int8_triton, updates_triton
+from partitioner.runtime.spec import coding
 from support import coded_cases
 from support.int8_cases import CASES, check_against_twins
 
@@ -52,7 +53,7 @@ def variants():
     for kernel in (int8_triton.quantize_kernel, int8_triton.dequantize_kernel):
         for dtype in ("fp32", "bf16", "fp16"):
             types = {"values": f"*{dtype}", "scales": "*fp32", "codes": "*i8", "numel": "i64"}
-            yield kernel, types, {"BLOCK": int8.BLOCK, "ROWS": int8_triton.ROWS}, int8_triton.OPTIONS
+            yield kernel, types, {"BLOCK": coding.ACTIVATION_BLOCK, "ROWS": int8_triton.ROWS}, int8_triton.OPTIONS
     for bits, block in ((8, 256), (4, 64)):
         types = {"values": "*bf16", "rows": "*u8", "book": "*fp32", "numel": "i64", "first_block": "i64"}
         constants = {"BITS": bits, "BLOCK": block, "ROWS": coded_triton.TILE // block}

@@ -26,7 +26,7 @@ from partitioner.passes.ir.graph import Phase
 from partitioner.plan import Plan
 from partitioner.report.parts import Setting
 from partitioner.runtime import private, system
-from partitioner.runtime.errors import BudgetError, UnsupportedError
+from partitioner.runtime.spec.errors import BudgetError, UnsupportedError
 from partitioner.trace.guard import Guard
 from partitioner.trace.hooks.modes import Gates
 from partitioner.trace.origins import users_file

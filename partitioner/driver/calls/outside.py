@@ -11,7 +11,7 @@ from partitioner.driver.execute import results
 from partitioner.passes.ir.graph import Phase
 from partitioner.passes.ir.op_info import facts
 from partitioner.runtime import private
-from partitioner.runtime.errors import BudgetError
+from partitioner.runtime.spec.errors import BudgetError
 from partitioner.trace import immediate
 from partitioner.trace.dispatch import RECORD_STREAM, dispatch, tensors_in
 from partitioner.trace.guard import Guard

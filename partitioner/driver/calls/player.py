@@ -12,7 +12,7 @@ from partitioner.driver.job.executor import JobExecutor
 from partitioner.driver.job.process import Job
 from partitioner.options import Options
 from partitioner.runtime import private
-from partitioner.runtime.errors import BudgetError
+from partitioner.runtime.spec.errors import BudgetError
 from partitioner.trace.recorder import Recorder
 from partitioner.trace.replicas import Replicas
 from partitioner.trace.tensors.storage import Cell, Version

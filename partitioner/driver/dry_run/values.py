@@ -13,10 +13,10 @@ from partitioner.passes.ir.graph import Input, Ref
 from partitioner.passes.schedule.residency import NEVER
 from partitioner.report.parts import SyncPoint
 from partitioner.runtime import private
-from partitioner.runtime.errors import UnsupportedError
 from partitioner.runtime.machine.staging import download
 from partitioner.runtime.memory.buffers import Buffer
 from partitioner.runtime.spec.arguments import HERE, ShapeOf
+from partitioner.runtime.spec.errors import UnsupportedError
 from partitioner.runtime.spec.tensor_layout import TensorLayout
 from partitioner.trace.origins import user_line
 from partitioner.trace.recorder import Recorder

@@ -16,9 +16,9 @@ from partitioner.passes.ir.graph import Graph, Value
 from partitioner.passes.ir.policy import LINEAR, Place
 from partitioner.report.parts import Part
 from partitioner.runtime.backends.device import Device
-from partitioner.runtime.errors import format_bytes
 from partitioner.runtime.machine.machine import Machine
 from partitioner.runtime.memory.buffers import Slot
+from partitioner.runtime.spec.errors import format_bytes
 from partitioner.runtime.spec.sizes import pooled_bytes
 
 _LOG = logging.getLogger(__name__)

@@ -26,9 +26,9 @@ from partitioner.passes.tiling.apply import FRAMES
 from partitioner.passes.tiling.single_op import tears
 from partitioner.report.parts import Part
 from partitioner.runtime import private
-from partitioner.runtime.errors import BudgetError, UnsupportedError, format_bytes
 from partitioner.runtime.machine.machine import Machine
 from partitioner.runtime.machine.timing import TimedMachine
+from partitioner.runtime.spec.errors import BudgetError, UnsupportedError, format_bytes
 from partitioner.trace.recorder import Recorder
 from partitioner.trace.tape import Record, Unit
 from partitioner.trace.tensors.storage import Version

@@ -8,7 +8,7 @@ from partitioner.driver.execute.eviction import evict, evict_from_host
 from partitioner.driver.plans.account import Account
 from partitioner.plan import Stats
 from partitioner.runtime.backends.device import Device
-from partitioner.runtime.errors import format_bytes
+from partitioner.runtime.spec.errors import format_bytes
 
 
 class Meter:

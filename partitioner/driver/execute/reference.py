@@ -14,10 +14,10 @@ from partitioner.passes.ir.graph import Graph, Input, Op, Ref
 from partitioner.passes.ir.program import Program
 from partitioner.runtime import private
 from partitioner.runtime.backends.device import Device
-from partitioner.runtime.errors import UnsupportedError
 from partitioner.runtime.machine.staging import download
 from partitioner.runtime.memory.buffers import Buffer
 from partitioner.runtime.spec.arguments import HERE, ShapeOf
+from partitioner.runtime.spec.errors import UnsupportedError
 from partitioner.runtime.spec.tensor_layout import TensorLayout
 from partitioner.trace.fx import to_fx
 from partitioner.trace.shapes import flatten, map_leaves, meta_tensor

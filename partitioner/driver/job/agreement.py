@@ -13,9 +13,9 @@ from partitioner.driver.job.retaping import Marks, Template, Whole, digest_of
 from partitioner.passes.ir.graph import Phase
 from partitioner.runtime.backends.device import Device
 from partitioner.runtime.distributed.network import Network
-from partitioner.runtime.errors import BudgetError, PeerError
-from partitioner.runtime.kernels.updates import AdamStep, SgdStep
 from partitioner.runtime.machine import staging
+from partitioner.runtime.spec.errors import BudgetError, PeerError
+from partitioner.runtime.spec.updates import AdamStep, SgdStep
 from partitioner.trace.tape import Staged
 from partitioner.trace.tensors.storage import Version
 

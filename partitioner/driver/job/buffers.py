@@ -12,7 +12,7 @@ import torch
 from partitioner.driver.job.retaping import digest_of
 from partitioner.runtime import private
 from partitioner.runtime.distributed.network import Network
-from partitioner.runtime.errors import PeerError
+from partitioner.runtime.spec.errors import PeerError
 from partitioner.trace.recorder import Recorder
 from partitioner.trace.tensors.storage import Cell
 from partitioner.trace.tensors.tensor import Managed

@@ -8,7 +8,7 @@ from partitioner.driver.job import agreement
 from partitioner.driver.job.process import Job
 from partitioner.driver.job.retaping import Piece, Retaped
 from partitioner.driver.plans.account import Account, Request, SegmentWork, split
-from partitioner.runtime.errors import BudgetError, PeerError
+from partitioner.runtime.spec.errors import BudgetError, PeerError
 from partitioner.trace.recorder import Recorder
 from partitioner.trace.tape import Record, Staged, Unit
 from partitioner.trace.tensors.storage import Version

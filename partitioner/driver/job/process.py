@@ -21,9 +21,9 @@ from partitioner.passes.parallel.states import SHARDS_GRADIENT, SHARDS_STATE, SH
 from partitioner.passes.solver.lossy import STATE8
 from partitioner.report.parts import Setting
 from partitioner.runtime.distributed.network import Network
-from partitioner.runtime.errors import UnsupportedError, format_bytes
-from partitioner.runtime.kernels.coded import FULL_STATE
 from partitioner.runtime.machine import staging
+from partitioner.runtime.spec.coding import FULL_STATE
+from partitioner.runtime.spec.errors import UnsupportedError, format_bytes
 from partitioner.runtime.spec.mesh import Mesh
 from partitioner.runtime.spec.tensor_layout import TensorLayout
 from partitioner.trace.exchange import Exchange

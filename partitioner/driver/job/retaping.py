@@ -15,7 +15,7 @@ from partitioner.passes.parallel.localize import Local
 from partitioner.passes.parallel.rewriting import with_refs
 from partitioner.passes.parallel.states import Spread, deliver
 from partitioner.runtime.backends.device import Device
-from partitioner.runtime.kernels.collectives import STARTS, all_reduce, all_to_all, send
+from partitioner.runtime.spec.ops import STARTS, all_reduce, all_to_all, send
 from partitioner.runtime.spec.tensor_layout import TensorLayout, rounded
 from partitioner.trace.origins import Origin
 from partitioner.trace.recorder import Recorder

@@ -17,7 +17,7 @@ from partitioner.plan import Plan, Stats
 from partitioner.report.parts import Part
 from partitioner.runtime.backends.device import Device, Limits
 from partitioner.runtime.constants import FRAGMENT_SHARE
-from partitioner.runtime.errors import BudgetError, format_bytes
+from partitioner.runtime.spec.errors import BudgetError, format_bytes
 from partitioner.trace.tape import Record, Tape, Unit
 from partitioner.trace.tensors.storage import Version
 

@@ -14,8 +14,8 @@ from partitioner.passes.ir.graph import Op
 from partitioner.passes.ir.program import Program
 from partitioner.passes.ir.scratch import OF_A_CARD, ScratchModel, trial_of
 from partitioner.runtime.backends.device import Device
-from partitioner.runtime.kernels.raw import raw_kernel
 from partitioner.runtime.machine.machine import Watch
+from partitioner.runtime.spec.ops import raw_kernel
 
 # A guess that is too high by less is not worth a new plan.
 MIN_TOLERANCE_BYTES, TOLERANCE_SHARE = 1 << 20, 256

@@ -26,8 +26,8 @@ from partitioner.passes.solver.lossy import (
 )
 from partitioner.passes.solver.variants import PLAIN, Forms
 from partitioner.runtime import private
-from partitioner.runtime.kernels.coded import FULL_STATE, MIN_CODED_NUMEL, STATE_BLOCK, Coding
-from partitioner.runtime.kernels.updates import BOOKS
+from partitioner.runtime.spec.coding import FULL_STATE, MIN_CODED_NUMEL, STATE_BLOCK, Coding
+from partitioner.runtime.spec.updates import BOOKS
 from partitioner.trace.recorder import Recorder
 from partitioner.trace.tape import Unit
 from partitioner.trace.tensors import contents

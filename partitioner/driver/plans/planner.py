@@ -33,9 +33,9 @@ from partitioner.passes.schedule.residency import NEVER
 from partitioner.passes.solver.search import RESIDENT
 from partitioner.passes.solver.variants import PLAIN, Forms
 from partitioner.plan import Stats
-from partitioner.runtime.errors import format_bytes
 from partitioner.runtime.machine.machine import Machine
 from partitioner.runtime.memory.buffers import Slot
+from partitioner.runtime.spec.errors import format_bytes
 from partitioner.trace.tape import Unit
 
 _LOG = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ from partitioner.driver.weights.constructing import construct
 from partitioner.driver.weights.filling import Filler, by_key
 from partitioner.driver.weights.lost_values import on_meta, refuse
 from partitioner.runtime import private
-from partitioner.runtime.errors import UnsupportedError
+from partitioner.runtime.spec.errors import UnsupportedError
 from partitioner.trace.tensors.tensor import Managed, wrap
 
 

@@ -12,7 +12,7 @@ from partitioner.driver import probes
 from partitioner.driver.weights.constructing import little_room
 from partitioner.driver.weights.filling import Filler
 from partitioner.driver.weights.lost_values import check_nothing_is_lost, reset
-from partitioner.runtime.errors import UnsupportedError
+from partitioner.runtime.spec.errors import UnsupportedError
 from partitioner.trace.tensors.tensor import Managed
 
 

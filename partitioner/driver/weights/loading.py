@@ -20,7 +20,7 @@ from partitioner.driver.weights import hugging_face
 from partitioner.driver.weights.filling import Filler, by_key
 from partitioner.driver.weights.initialising import initialise
 from partitioner.runtime import private
-from partitioner.runtime.errors import UnsupportedError
+from partitioner.runtime.spec.errors import UnsupportedError
 from partitioner.trace.tensors.turning import become
 
 Weights = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]

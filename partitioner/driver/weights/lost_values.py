@@ -20,7 +20,7 @@ from typing import Any, NoReturn
 import torch
 
 from partitioner.runtime import private
-from partitioner.runtime.errors import UnsupportedError
+from partitioner.runtime.spec.errors import UnsupportedError
 
 INITIALISERS = frozenset(["reset_parameters", "_reset_parameters", "init_weights", "_init_weights"])
 _REACH_TENSORS = frozenset(

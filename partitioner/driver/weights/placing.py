@@ -17,9 +17,9 @@ from partitioner.driver.weights.lost_values import check_attributes, check_const
 from partitioner.passes.ir.graph import Value
 from partitioner.runtime import private
 from partitioner.runtime.backends.device import Limits
-from partitioner.runtime.errors import UnsupportedError
 from partitioner.runtime.machine.staging import stage
 from partitioner.runtime.memory.buffers import Buffer
+from partitioner.runtime.spec.errors import UnsupportedError
 from partitioner.runtime.spec.tensor_layout import TensorLayout
 from partitioner.trace.tensors.entries import StateEntry
 from partitioner.trace.tensors.ownership import follow

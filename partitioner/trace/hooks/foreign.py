@@ -10,8 +10,9 @@ from typing import Any, NoReturn
 import torch
 
 from partitioner.runtime import private
-from partitioner.runtime.errors import UnsupportedError
-from partitioner.runtime.kernels.raw import Launch, raw_kernel
+from partitioner.runtime.kernels.raw import Launch
+from partitioner.runtime.spec.errors import UnsupportedError
+from partitioner.runtime.spec.ops import raw_kernel
 from partitioner.trace.origins import user_line
 
 _WRAPPERS = frozenset(

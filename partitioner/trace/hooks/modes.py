@@ -21,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 from partitioner.passes.ir.graph import Phase
 from partitioner.passes.ir.op_info import KNOWN, facts
 from partitioner.runtime import private
-from partitioner.runtime.errors import UnsupportedError
+from partitioner.runtime.spec.errors import UnsupportedError
 from partitioner.trace.dispatch import dispatch, tensors_in, view
 from partitioner.trace.guard import Guard
 from partitioner.trace.hooks import foreign, recurrent

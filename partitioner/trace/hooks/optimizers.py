@@ -15,9 +15,10 @@ import torch
 
 from partitioner.passes.solver.lossy import CODED_DTYPES, DELAYED, STATE8
 from partitioner.runtime import private
-from partitioner.runtime.kernels.coded import MIN_CODED_NUMEL
-from partitioner.runtime.kernels.updates import AdamStep, SgdStep, Update, aligned
+from partitioner.runtime.kernels.updates import aligned
 from partitioner.runtime.kernels.updates_cpu import PARAM_DTYPES
+from partitioner.runtime.spec.coding import MIN_CODED_NUMEL
+from partitioner.runtime.spec.updates import AdamStep, SgdStep, Update
 from partitioner.trace.recorder import Recorder
 from partitioner.trace.tensors.tensor import Managed, is_whole, wrap
 

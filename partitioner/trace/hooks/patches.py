@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from partitioner.runtime import internals, private
-from partitioner.runtime.errors import unknown_version
+from partitioner.runtime.spec.errors import unknown_version
 from partitioner.trace.tensors.referrers import family
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from partitioner.runtime import private
-from partitioner.runtime.errors import UnsupportedError
+from partitioner.runtime.spec.errors import UnsupportedError
 from partitioner.trace.hooks import patches
 from partitioner.trace.hooks.modes import Gates
 from partitioner.trace.immediate import settled

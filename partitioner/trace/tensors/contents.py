@@ -9,10 +9,11 @@ import torch
 from partitioner.runtime.backends.device import Device
 from partitioner.runtime.constants import PART_BYTES
 from partitioner.runtime.kernels import books
-from partitioner.runtime.kernels.coded import HUGE, Coding, encode_twin
-from partitioner.runtime.kernels.packing import decode
+from partitioner.runtime.kernels.coded import HUGE, encode_twin
 from partitioner.runtime.machine import staging
 from partitioner.runtime.memory.buffers import Buffer
+from partitioner.runtime.spec.coding import Coding
+from partitioner.runtime.spec.ops import decode
 from partitioner.runtime.spec.tensor_layout import TensorLayout
 from partitioner.trace.tensors.storage import Cell, Version
 

@@ -15,8 +15,8 @@ import torch
 
 from partitioner.runtime import private
 from partitioner.runtime.backends.device import Device
-from partitioner.runtime.errors import UnsupportedError
 from partitioner.runtime.memory.buffers import Buffer
+from partitioner.runtime.spec.errors import UnsupportedError
 from partitioner.runtime.spec.queues import Event, Queue
 from partitioner.runtime.spec.tensor_layout import TensorLayout
 from partitioner.trace.tape import Tape

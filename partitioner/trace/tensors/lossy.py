@@ -16,9 +16,8 @@ from typing import Any
 
 import torch
 
-from partitioner.runtime.kernels.packing import decode
-from partitioner.runtime.kernels.updates import hand_over
 from partitioner.runtime.spec.arguments import ShapeOf
+from partitioner.runtime.spec.ops import decode, hand_over
 from partitioner.trace.journal import Journal
 from partitioner.trace.tensors.storage import Cell, Watcher
 from partitioner.trace.tensors.tensor import Managed, wrap

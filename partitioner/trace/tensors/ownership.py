@@ -14,8 +14,8 @@ from torch.nn.parameter import is_lazy
 
 from partitioner.passes.ir.graph import Value
 from partitioner.runtime import private
-from partitioner.runtime.errors import UnsupportedError
 from partitioner.runtime.machine.staging import stage
+from partitioner.runtime.spec.errors import UnsupportedError
 from partitioner.runtime.spec.tensor_layout import TensorLayout
 from partitioner.trace.origins import user_line
 from partitioner.trace.tensors.entries import StateEntry, entry_of

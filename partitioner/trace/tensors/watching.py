@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from partitioner.runtime import internals, private
-from partitioner.runtime.errors import UnsupportedError
+from partitioner.runtime.spec.errors import UnsupportedError
 from partitioner.trace.origins import user_line
 from partitioner.trace.tensors.storage import Cell, Keeper
 from partitioner.trace.tensors.tensor import Managed
