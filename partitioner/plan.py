@@ -139,7 +139,7 @@ class Plan:
         return explain.explain(self.report, name)
 
     def to_networkx(self) -> nx.MultiDiGraph[int]:
-        """A graph of ops and waiting tensors, each with its `device`. Edges have `bytes`, and `cut` if those cross."""
+        """The ops and waiting tensors as nodes with a `device`. An edge has `bytes`, and is `cut` if they move."""
         return exports.to_networkx(self.report)
 
     def save(self, path: str | os.PathLike[str]) -> None:

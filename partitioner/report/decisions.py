@@ -147,7 +147,8 @@ class _Words:
         short = self.life.value.size - self.free
         if short > 0:
             return f"Keep it on the device: no time, but {format_bytes(short)} more than is free at the fullest moment."
-        return f"Keep it on the device: no time, and {self.size} of the {format_bytes(self.free)} left for transfers."
+        spare = f"{format_bytes(self.free)} that the plan leaves for transfers"
+        return f"Keep it on the device: that takes no time, but uses {self.size} of the {spare}."
 
     def _best(self, keep: bool = True, again: bool = True, swap: bool = True) -> str:
         """The fastest of the other choices that fit."""

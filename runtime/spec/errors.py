@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import logging
 from typing import Any
 
 import torch
+
+_LOG = logging.getLogger(__name__)
 
 
 class BudgetError(RuntimeError):
@@ -21,9 +24,13 @@ class BudgetError(RuntimeError):
 class UnsupportedError(RuntimeError):
     """The step does something that cannot be run with eager PyTorch's results."""
 
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        _LOG.info("refused: %s", message)  # here, because a library may catch the error and go on
+
 
 class PeerError(RuntimeError):
-    """Another process of the job has ended, has not answered in time, or does something else than this one."""
+    """Another process of the job has ended, has not answered in time, or does not do what this one does."""
 
 
 class DeviceFault(RuntimeError):

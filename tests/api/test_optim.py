@@ -1,6 +1,7 @@
 """`partitioner.optim` and `partitioner.nn`, with and without `compile`."""
 
 import copy
+import io
 import pickle
 import warnings
 
@@ -273,3 +274,12 @@ def test_a_load_hook_sees_and_edits_plain_state():
     optimizer.register_load_state_dict_pre_hook(lambda _, saved: saved["state"][0].update(exp_avg=torch.zeros(4)))
     optimizer.load_state_dict(optimizer.state_dict())
     assert not optimizer.state[weight]["exp_avg"].any()
+
+
+@pytest.mark.parametrize("name", optim.__all__)
+def test_whole_objects_that_were_stored_open_and_train_on(name):
+    pickled, want = torch.load(STORED / "objects-1.pt")[name]
+    model, optimizer = torch.load(io.BytesIO(pickled), weights_only=False)
+    torch.manual_seed(1)
+    make.step_once(model, optimizer)
+    torch.testing.assert_close([param.detach().cpu() for param in model.parameters()], want)

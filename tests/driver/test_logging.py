@@ -20,3 +20,20 @@ def test_plans_evictions_and_refusals_are_logged(cpu, caplog):
     with pytest.raises(partitioner.BudgetError):
         cpu.compile(plain_step(models[0], torch.optim.SGD(models[0].parameters())), 1000)(*cpu.batch())
     assert caplog.messages[-1].startswith("refused a call: no plan fits")
+
+
+def test_a_new_shape_is_named_with_its_line(virtual, caplog):
+    caplog.set_level(logging.INFO, "partitioner")
+    step = partitioner.compile(lambda x: x.sin().sum(), device="virtual")
+    for rows in (32, 24):
+        step(torch.ones(rows, 5))
+    assert "test_logging.py:" in caplog.messages[-1]
+    assert caplog.messages[-1].endswith("its shapes are new: [24, 5], where an earlier plan has [32, 5]")
+
+
+def test_a_refusal_between_calls_is_logged(virtual, caplog):
+    caplog.set_level(logging.INFO, "partitioner")
+    model = partitioner.place(mlp(), "virtual")
+    with pytest.raises(partitioner.UnsupportedError) as raised:
+        next(model.parameters()).data_ptr()
+    assert caplog.messages[-1] == f"refused: {raised.value}"

@@ -1,10 +1,12 @@
 """Writes the samples in this folder. It needs bitsandbytes. A sample of a released format is never written again.
+The whole objects in `objects-1.pt` were pickled by commit c864aa9.
 
-python tests/stored/make.py bitsandbytes | optimizer-1 | table-state-2
+python tests/stored/make.py bitsandbytes | optimizer-1 | table-state-2 | objects-1
 torchrun --nproc-per-node 2 make.py checkpoint-2 | table-1     (from this folder)
 """
 
 import copy
+import io
 import sys
 from pathlib import Path
 
@@ -81,7 +83,40 @@ def with_table(steps):
     return model, optimizer
 
 
+def step_once(model, optimizer):
+    tokens = torch.arange(64).view(2, 32)
+    y, routing = model["experts"](model["embedding"](tokens))
+    loss = model["head"](y).sin().mean() + routing.loss
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    return loss.detach()
+
+
+def objects():
+    """Whole models and optimizers after a step, and the weights after the next. One model's step was compiled."""
+    made = {}
+    for name, router in zip(partitioner.optim.__all__, ["switch", "gshard", "noisy"] * 2, strict=True):
+        torch.manual_seed(0)
+        layers = {
+            "embedding": partitioner.nn.StableEmbedding(64, 8),
+            "experts": partitioner.nn.MoE(8, 3, router=router),
+        }
+        layers["head"] = torch.nn.Linear(8, 512 if name.endswith("8bit") else 1)  # large enough to be coded
+        model, options = torch.nn.ModuleDict(layers), {"momentum": 0.5} if name.startswith("SGD") else {}
+        optimizer = getattr(partitioner.optim, name)(model.parameters(), lr=0.01, **options)
+        (partitioner.compile(step_once, device="virtual") if name == "AdamW8bit" else step_once)(model, optimizer)
+        torch.save((model, optimizer), pickled := io.BytesIO())
+        torch.manual_seed(1)
+        step_once(model, optimizer)
+        made[name] = pickled.getvalue(), [param.detach().cpu().clone() for param in model.parameters()]
+    return made
+
+
 if __name__ == "__main__":
+    if sys.argv[1] == "objects-1":
+        torch.save(objects(), Path(__file__).with_name("objects-1.pt"))
+        sys.exit()
     if sys.argv[1].startswith("table-state"):
         states = [each.state_dict() for each in with_table(2)]
         states[0]["0._extra_state"] = states[0]["0._extra_state"].detach()  # as safetensors would hold it

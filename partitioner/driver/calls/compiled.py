@@ -63,7 +63,7 @@ class CompiledCalls:
                     with private.unrecorded():
                         account.precision.settle()
                 return result
-            except (BudgetError, UnsupportedError) as error:
+            except BudgetError as error:
                 _LOG.info("refused a call: %s", str(error))  # the error itself would keep the step's tensors
                 raise
             finally:

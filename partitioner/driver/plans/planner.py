@@ -19,6 +19,7 @@ from partitioner.driver.constants import (
     MIN_ROOM_SHARE,
     SMALL_OPS,
 )
+from partitioner.driver.plans import reasons
 from partitioner.driver.plans.disk_cache import Solver
 from partitioner.driver.plans.history import Conditions, Expectation, Expectations, build_forms
 from partitioner.driver.plans.segments import Segment
@@ -89,7 +90,7 @@ class PlanEntry:
     floor_bytes: int
     floor_cause: str
     expectation: Expectation | None = None  # of a segment that is its whole unit
-    variants: OrderedDict[Hashable, Runnable] = field(default_factory=OrderedDict)
+    variants: OrderedDict[tuple[Policy, Hashable], Runnable] = field(default_factory=OrderedDict)
 
     @property
     def graph(self) -> Graph:
@@ -196,9 +197,10 @@ class Planner:
         key = policy, tuple(places.items())
         known = entry.variants.pop(key, None)
         if known is None or not known.suits(room, host_room):
-            cause = "its ops are new" if not entry.variants else "its tensors are elsewhere, or its policy is another"
-            cause = cause if known is None else "its room has changed"
-            _LOG.info("planning %d ops for %s, because %s", len(entry.graph.ops), format_bytes(room), cause)
+            if _LOG.isEnabledFor(logging.INFO):
+                cause = self._cause(entry, policy) if known is None else "the memory that is free for it has changed"
+                what = f"{len(entry.graph.ops)} ops{reasons.where(entry.graph)}"
+                _LOG.info("planning %s for %s, because %s", what, format_bytes(room), cause)
             if known is not None and known.room > room:
                 room = max(entry.floor_bytes, room - room // CREEP_SHARE)
             compiled = compile_form(entry.forms, places, policy, room, Costs(self.hardware), host_room, whole)
@@ -208,6 +210,15 @@ class Planner:
         if len(entry.variants) > MAX_VARIANTS:
             entry.variants.popitem(last=False)
         return known
+
+    def _cause(self, entry: PlanEntry, policy: Policy) -> str:
+        """Why none of an entry's schedules is for this policy and the places where its tensors now are."""
+        if not entry.variants:
+            others = (other.graph for other in reversed(self._entries.values()) if other is not entry)
+            return reasons.novelty(entry.graph, others)
+        if any(earlier == policy for earlier, _ in entry.variants):
+            return "other tensors are on the device than when it last began"
+        return "the solver has made new choices for it"
 
 
 def _weight(entry: PlanEntry) -> int:
