@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
@@ -77,7 +78,8 @@ class Workers:
         except BaseException as error:
             if note and error is not self.error:
                 error.add_note(note)
-            self.error = error.with_traceback(None)  # its frames would keep the job's buffers
+            traceback.clear_frames(error.__traceback__)  # they hold the job's buffers, and the error's cause holds them
+            self.error = error.with_traceback(None)
             raise self.error  # noqa: B904
         finally:
             del job

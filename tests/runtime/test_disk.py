@@ -202,7 +202,7 @@ def test_too_little_free_space_is_found_before_any_op_runs(tiered, tmp_path, mon
 def test_a_failing_disk_loses_no_weight(tiered, monkeypatch, call, code, share):
     batch = tiered.batch(16)
     model, _, step = training(tiered, budget=None)
-    states = [(step(*batch), on_cpu(model.state_dict()))[1] for _ in range(4)]
+    states = [(step(*batch), on_cpu(model.state_dict()))[1] for _ in range(9)]
     real, calls, fail_from = getattr(os, call), [], float("inf")
 
     def flaky(*args):
@@ -212,22 +212,21 @@ def test_a_failing_disk_loses_no_weight(tiered, monkeypatch, call, code, share):
         return real(*args)
 
     monkeypatch.setattr(os, call, flaky)
-    for steps in (4, 3):  # the first run counts what the fourth step does
-        model = optimizer = step = None
-        gc.collect()
-        fourth = len(calls)
-        model, optimizer, step = training(tiered, **({"host_budget": HOST_BUDGET} if tiered.options else {}))
-        for _ in range(steps):
+    model = optimizer = step = None
+    gc.collect()
+    model, optimizer, step = training(tiered, **({"host_budget": HOST_BUDGET} if tiered.options else {}))
+    done = 0
+    with pytest.raises(OSError, match=f"spill file in .*{os.strerror(code)}") as raised:
+        while done < len(states) - 1:  # the number of calls varies, so a step may end before the disk fails
+            fail_from = int(share * len(calls)) if done >= 3 else float("inf")
             calls.clear()
             step(*batch)
-    fail_from = int(share * fourth)
-    calls.clear()
-    with pytest.raises(OSError, match=f"spill file in .*{os.strerror(code)}") as raised:
-        step(*batch)
+            done += 1
+            assert call == "pwrite" or len(calls) <= fail_from  # only a write can be in flight after its step
     fail_from = float("inf")
     interrupted = "a step ahead" in "".join(getattr(raised.value, "__notes__", ()))
     for name, value in on_cpu(model.state_dict()).items():
-        allowed = [state[name] for state in states[2 : 3 + interrupted]]
+        allowed = [state[name] for state in states[done - 1 : done + interrupted]]
         assert any(torch.allclose(value, state, atol=1e-5) for state in allowed), name
     optimizer.zero_grad()
     assert step(*batch).isfinite()

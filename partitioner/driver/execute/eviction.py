@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import traceback
 from collections.abc import Callable, Collection
 
 import torch
@@ -81,6 +82,7 @@ def _run(device: Device, compiled: Compiled, victims: list[Slot]) -> None:
     machine = Machine(device)
     try:
         Runnable(compiled, 0, 0).run(machine, [victims[i] for i in compiled.code.slots], (), ())
-    except BaseException:
+    except BaseException as error:
         machine.abandon()
+        traceback.clear_frames(error.__traceback__)  # they hold buffers that a later plan will count on freeing
         raise
