@@ -96,7 +96,8 @@ def test_the_update_is_the_same_on_a_plainer_cpu(tmp_path, features):
     if features and torch.backends.cpu.get_cpu_capability() != "AVX512":
         pytest.skip("this CPU is no better than that")
     code = (
-        "import coded_cases as c, partitioner.runtime.kernels.updates_cpu as k; c.check_update(k.update, *c.UPDATES[3])"
+        "from support import coded_cases as c; from partitioner.runtime.kernels import updates_cpu as k\n"
+        "c.check_update(k.update, *c.UPDATES[3])"
     )
     paths = os.pathsep.join([str(STORED.parent), str(STORED.parents[1])])
     generic = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": features}
