@@ -58,7 +58,7 @@ def main():
     torch.set_num_threads(1)
     print("| rows in a batch | lossy options | ms a step | of which waiting |\n|---|---|---|---|")
     for rows in (16, 64):
-        contenders = {"exact": build(rows), "delayed": build(rows, allow={"delayed_update"})}
+        contenders = {"exact": build(rows), "delayed": build(rows, keep={"delayed_update"})}
         runs = [{name: measure() for name, (_, measure) in contenders.items()} for _ in range(args.rounds)]
         for name, (step, _) in contenders.items():
             seconds, waiting = (statistics.median(run[name][i] for run in runs) * 1e3 for i in range(2))
