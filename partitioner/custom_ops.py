@@ -11,7 +11,7 @@ import torch
 from partitioner.files import choices
 from partitioner.passes.ir import op_info
 from partitioner.passes.ir.op_table import Scratch, Shards, Tiles
-from partitioner.runtime import private
+from partitioner.runtime.spec import schemas
 
 Amount = float | Callable[..., float]
 _SPLITS: dict[str, dict[str, Any]] = {
@@ -48,7 +48,7 @@ def describe_op(
         ...     return x**3
         >>> partitioner.describe_op(cube, flops=lambda x: 2 * x.numel(), pure=True, split="elements")
     """
-    overloads = private.overloads_of(op)
+    overloads = schemas.overloads_of(op)
     if not overloads:
         raise TypeError(f"describe_op takes a custom op, such as torch.ops.mine.gelu, not a {type(op).__name__}.")
     if not isinstance(pure, bool):

@@ -1,4 +1,4 @@
-"""Every use of a private PyTorch interface. `tests/runtime/test_private.py` has a test for each function."""
+"""Our uses of PyTorch's private interfaces. `tests/runtime/test_private.py` has a test for each function."""
 
 from __future__ import annotations
 
@@ -6,13 +6,12 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.utils._foreach_utils
 import torch.utils._pytree
 import torch.utils.checkpoint
-from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.optim.optimizer import _default_to_fused_or_foreach, _foreach_supported_types
 from torch.utils._python_dispatch import TorchDispatchMode as _TorchDispatchMode
@@ -20,9 +19,9 @@ from torch.utils._python_dispatch import _disable_current_modes, _pop_mode, _pus
 
 from partitioner.runtime import internals
 from partitioner.runtime.spec.errors import UnsupportedError, unknown_version
+from partitioner.runtime.spec.flags import Flags
+from partitioner.runtime.spec.schemas import OpOverload
 from partitioner.runtime.spec.tensor_layout import TensorLayout
-
-__all__ = ["OpOverload"]
 
 F = TypeVar("F", bound=Callable[..., Any])
 _C: Any = torch._C
@@ -313,26 +312,6 @@ no_function_modes: Callable[[], contextlib.AbstractContextManager[None]] = _C.Di
 no_subclass_functions: Callable[[], contextlib.AbstractContextManager[None]] = _C.DisableTorchFunctionSubclass
 
 
-def schema(op: OpOverload) -> Any:
-    return op._schema
-
-
-def overloads_of(op: Any) -> list[OpOverload]:
-    """Of an op, a packet of them, or what `torch.library.custom_op` returns. Anything else has none."""
-    op = getattr(op, "_opoverload", op)
-    if isinstance(op, OpOverloadPacket):
-        return [getattr(op, name) for name in op.overloads()]
-    return [op] if isinstance(op, OpOverload) else []
-
-
-def composite_on(op: OpOverload) -> frozenset[str]:
-    """The kinds of device on which `op` is written in terms of other ops, for want of a kernel of its own."""
-    has = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, op.name())
-    if not (_C._dispatch_has_kernel(op.name()) and has(_C.DispatchKey.CompositeImplicitAutograd)):
-        return frozenset()
-    return frozenset(kind for kind in ("cpu", "cuda") if not has(kind.upper()))
-
-
 def decompose(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
@@ -409,21 +388,6 @@ def callers_of(owner: Any, name: str) -> list[Callable[..., Any]]:
         "sgd": [optim.SGD.step],
     }
     return [owner.flex_attention] if name == FLEX_ATTENTION_CHECK else callers.get(name, [])
-
-
-class Flags(NamedTuple):
-    """Process-wide settings that change what an op computes."""
-
-    default_dtype: torch.dtype
-    mkldnn: bool
-    cudnn: bool
-    cudnn_benchmark: bool
-    cudnn_deterministic: bool
-    deterministic: tuple[bool, bool]
-    cuda_matmul: str
-    cudnn_conv: str
-    mkldnn_matmul: str
-    flush_denormal: bool
 
 
 def current_flags() -> tuple[Any, ...]:

@@ -147,13 +147,8 @@ class TieredEmbeddingBag(torch.nn.Module):
             per_sample_weights: A factor for each key, with `mode="sum"`.
         """
         owner = calling_owner()
-        if (
-            owner is not None
-            and owner.recorder.replicas is not None
-            and not self._table.shared
-            and not owner.recorder.dry
-        ):
-            raise UnsupportedError("each process would train a table of its own. Give the table the step's layout=.")
+        if owner is not None and owner.recorder.replicas is not None and not self._table.shared:
+            owner.recorder.conduct.at_once(_refuse_unshared)  # a dry run trains nothing
         self._catch_up()
         keys, places = distinct(_keys(input))
         weights = np.zeros((_padded(len(keys)), self.embedding_dim), np.float32)
@@ -356,3 +351,7 @@ def _keys(input: torch.Tensor) -> Array:
         kind = input.dtype if isinstance(input, torch.Tensor) else type(input).__name__
         raise TypeError(f"a table's keys must be a tensor of 32- or 64-bit integers, not {kind}.")
     return values_of(input).astype(np.int64).ravel()
+
+
+def _refuse_unshared() -> None:
+    raise UnsupportedError("each process would train a table of its own. Give the table the step's layout=.")

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from partitioner.passes.ir.op_info import CAST, Facts, aten, facts, written_tensors
+from partitioner.passes.ir.op_info import CAST, Facts, aten, facts
 from partitioner.runtime import private
 from partitioner.runtime.spec.errors import UnsupportedError
 from partitioner.runtime.spec.tensor_layout import TensorLayout
@@ -16,7 +16,7 @@ from partitioner.trace import immediate, sparse
 from partitioner.trace.origins import user_line
 from partitioner.trace.recorder import Recorder
 from partitioner.trace.shapes import Resized, flatten, map_leaves, meta_tensor
-from partitioner.trace.tensors.tensor import Managed, is_whole, read, repoint, wrap
+from partitioner.trace.tensors.tensor import Managed, is_whole, read, repoint, wrap, written_tensors
 
 _STAND_INS = {aten._efficientzerotensor.default: aten.zeros.default}  # that one returns no memory
 RECORD_STREAM = aten.record_stream.default
@@ -67,8 +67,10 @@ def dispatch(recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs: dict[st
             return result
     if known.per_item and (count := len(next(arg for arg in args if type(arg) in (list, tuple)))) > 1:
         return _item_by_item(recorder, op, args, kwargs, count)
-    if known.may_resize and not recorder.dry and not all(t.numel() for t in written_tensors(known, args, kwargs)):
-        return _sizing_its_state(recorder, op, known, args, kwargs)
+    if known.may_resize and not all(t.numel() for t in written_tensors(known, args, kwargs)):
+        result = recorder.conduct.at_once(_sizing_its_state, recorder, op, known, args, kwargs)
+        if result is not NotImplemented:
+            return result
     if known.needs_values:
         if op is aten.index.Tensor:
             args = args[0], _without_masks(recorder, args[0], args[1])
@@ -102,9 +104,11 @@ def _record(recorder: Recorder, op: Any, known: Facts, args: tuple[Any, ...], kw
         return _record(recorder, op, known, args, kwargs)
     if signature is None:
         return immediate.on_device(recorder, op, known, args, kwargs)
-    if (known.checks_values or kwargs.get("check_errors")) and not recorder.dry:
+    if known.checks_values or kwargs.get("check_errors"):
         nbytes = sum(result.value.size for result in signature.results if result)
-        return immediate.on_device(recorder, op, known, args, kwargs, nbytes)
+        result = recorder.conduct.at_once(immediate.on_device, recorder, op, known, args, kwargs, nbytes)
+        if result is not NotImplemented:
+            return result
     if not call.cells and not known.random and all(r is None or r.layout.shape == () for r in signature.results):
         tensors = tensors_in(args, kwargs)
         if all(not isinstance(t, Managed) for t in tensors) and (tensors or recorder.device.reported.type == "cpu"):

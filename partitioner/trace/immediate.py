@@ -7,14 +7,14 @@ from typing import Any
 import torch
 
 from partitioner.passes.ir.graph import Value
-from partitioner.passes.ir.op_info import Facts, written_tensors
+from partitioner.passes.ir.op_info import Facts
 from partitioner.runtime import private
 from partitioner.runtime.machine.machine import Machine
 from partitioner.runtime.spec.tensor_layout import TensorLayout, rounded
 from partitioner.trace.recorder import Recorder
 from partitioner.trace.shapes import flatten, map_leaves
 from partitioner.trace.tensors.storage import Cell, Version
-from partitioner.trace.tensors.tensor import Managed, read, wrap
+from partitioner.trace.tensors.tensor import Managed, read, wrap, written_tensors
 
 
 def settled(recorder: Recorder, tensor: torch.Tensor) -> torch.Tensor:

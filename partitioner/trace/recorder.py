@@ -14,6 +14,7 @@ from partitioner.runtime import private
 from partitioner.runtime.spec.draws import Draw
 from partitioner.trace.arguments import ArgumentReader, OpCall
 from partitioner.trace.call import CallState
+from partitioner.trace.conduct import Conduct
 from partitioner.trace.counts import Counts
 from partitioner.trace.exchange import Exchange
 from partitioner.trace.generators import Stream
@@ -52,19 +53,15 @@ class Recorder:
         # These two last as long as a unit, which may span calls.
         self.origins = Origins()
         self.parameters: dict[int, torch.Tensor] = {}  # that have been seen, by their ids
-        self.kernels_of = self.device.native.type  # a dry run may be for another kind of device
+        self.conduct = Conduct(self.ownership, self.device.native.type)
         self.staging = False  # the device is one of a layout's
         self.replicas: Replicas | None = None  # if other processes see other data
         self.exchange: Exchange | None = None  # if other processes have other experts
 
     @property
-    def dry(self) -> bool:
-        return self.call.on_meta is not None
-
-    @property
     def on_trial(self) -> bool:
         """Whether the step is a dry run's or `tune`'s, and so is to change nothing."""
-        return self.dry or type(self.lossy.watcher) is not Watcher
+        return self.conduct.undone or type(self.lossy.watcher) is not Watcher
 
     def end_call(self) -> None:
         self.journal.forget_before(self.tape.tick())
@@ -150,8 +147,8 @@ class Recorder:
             region.on_op(call.cells, call.written, made)
         origin = self.origins.current(backward)
         for i, cell in enumerate(call.cells):
-            if cell.loan is not None and i not in call.written and not self.dry:
-                self.ownership.fingerprints.on_read(cell, call.tensors[i], origin[1])
+            if cell.loan is not None and i not in call.written:
+                self.conduct.on_plain_read(cell, call.tensors[i], origin[1])
         written = tuple({call.cells[i]: i for i in call.written}.values()) if call.written else ()
         for i in written:
             cell = call.cells[i]
@@ -159,8 +156,8 @@ class Recorder:
             cell.version = Version(cell, cell.version.value)
             made.append(cell.version)
             self.note_write(cell)
-            if cell.loan is not None and not (self.staging or self.dry):
-                self.ownership.watch.on_write(cell, call.tensors[i])
+            if cell.loan is not None and not self.staging:
+                self.conduct.on_plain_write(cell, call.tensors[i])
         time, versions, count = self.tape.tick(), (*operands, *made), len(operands)
         if self.staging:
             unit.staged.append(Staged(unit, time, signature, versions, count, written, origin, draw, call.inputs))

@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 import torch
 
 from partitioner.passes.ir.op_info import LOOKUP, RUNNING_STATISTICS, Facts, facts
-from partitioner.runtime import private
 from partitioner.runtime.spec.arguments import ShapeOf
 from partitioner.runtime.spec.coding import Coding
 from partitioner.runtime.spec.ops import add_rows
@@ -142,8 +141,7 @@ class Op:
                 return torch.empty_strided(arg.layout.shape, arg.layout.stride, dtype=arg.layout.dtype, device="meta")
             return list(map(shown, arg)) if type(arg) is list else None if type(arg) is Input else arg
 
-        with private.unrecorded():
-            return formula(*map(shown, self.args), **{k: shown(v) for k, v in {**self.kwargs, **more}.items()})
+        return formula(*map(shown, self.args), **{k: shown(v) for k, v in {**self.kwargs, **more}.items()})
 
     def argument(self, name: str, default: Any = None) -> Any:
         position = self.facts.arguments.index(name) if name in self.facts.arguments else len(self.args)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from partitioner.passes.ir.op_table import FOREACH, OWN, POINTWISE, ROWS, Traits
-from partitioner.runtime import private
+from partitioner.runtime.spec import schemas
 
 aten: Any = torch.ops.aten
 CAST = aten._to_copy.default
@@ -48,15 +48,10 @@ KNOWN: dict[int, Facts] = {}  # by id, since an op's hash is written in Python. 
 def facts(target: Any) -> Facts:
     known = KNOWN.get(id(target))
     if known is None:
-        own = not isinstance(target, private.OpOverload)
+        own = not isinstance(target, schemas.OpOverload)
         known = Facts(name=target.__name__, target=target, **OWN | ROWS.get(target, {})) if own else _of_op(target)
         KNOWN[id(target)] = known
     return known
-
-
-def written_tensors(known: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
-    named = {**dict(zip(known.arguments, args, strict=False)), **kwargs}
-    return private.tree_tensors([named.get(name) for name in known.written])
 
 
 def add_row(op: Any, traits: dict[str, Any]) -> None:
@@ -66,7 +61,7 @@ def add_row(op: Any, traits: dict[str, Any]) -> None:
 
 
 def _of_op(target: Any) -> Facts:
-    schema, tags, name = private.schema(target), set(target.tags), target.overloadpacket.__name__
+    schema, tags, name = schemas.schema(target), set(target.tags), target.overloadpacket.__name__
     builtin = target.namespace == "aten"
     name = name if builtin else f"{target.namespace}.{name}"
     row = FOREACH if name.startswith("_foreach_") else POINTWISE if builtin and torch.Tag.pointwise in tags else {}
@@ -96,7 +91,7 @@ def _of_op(target: Any) -> Facts:
         needs_values=bool(tags & {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}),
         replayable=known.replayable or (builtin and torch.Tag.nondeterministic_bitwise not in tags),
         collective="c10d" in target.namespace,
-        composite_on=private.composite_on(target),
+        composite_on=schemas.composite_on(target),
     )
     special = known.view, known.reshapes_in_place, known.like, known.per_item, known.needs_values, known.batch_norm
     immediate = known.checks_values, known.may_resize, "check_errors" in arguments

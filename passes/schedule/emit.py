@@ -16,9 +16,10 @@ from partitioner.passes.ir.program import Step
 from partitioner.passes.schedule.build import Schedule
 from partitioner.passes.schedule.instructions import ROUTES, Finish, Instruction, Move, RecordEvent
 from partitioner.passes.tiling.single_op import close_windows, open_windows, tears
-from partitioner.runtime import private
+from partitioner.runtime.spec import schemas
 from partitioner.runtime.spec.arguments import HERE, ShapeOf
 from partitioner.runtime.spec.errors import format_bytes
+from partitioner.runtime.spec.flags import Flags
 from partitioner.runtime.spec.ops import arrive
 from partitioner.runtime.spec.queues import Queue
 from partitioner.runtime.spec.tensor_layout import TensorLayout
@@ -92,7 +93,7 @@ class _Writer:
             self.lines += ["", f"# {_comment(heading)}"]
         if op.flags is not None and op.flags != self._flags and not step.host:
             self._flags = op.flags
-            self.lines.append(f"rt.flags({self._constant('flags', private.Flags(*op.flags))})")
+            self.lines.append(f"rt.flags({self._constant('flags', Flags(*op.flags))})")
         if step.reuse:
             self.lines.append(f"rt.reuse({op.index}, {self._slot(op.reads[0])}, {self._slot(op.fresh[0])})")
             return
@@ -139,7 +140,7 @@ class _Writer:
         return value_name(name)
 
     def _target(self, target: Any) -> str:
-        if isinstance(target, private.OpOverload):
+        if isinstance(target, schemas.OpOverload):
             return (
                 str(target) if target.namespace == "aten" and _is_dotted(str(target)) else self._constant("op", target)
             )

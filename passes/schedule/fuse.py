@@ -17,7 +17,7 @@ from partitioner.passes.ir.graph import Input, Op, Ref, Value
 from partitioner.passes.ir.program import Program, Step
 from partitioner.passes.tiling.apply import FRAMES
 from partitioner.passes.tiling.builder import Builder
-from partitioner.runtime import private
+from partitioner.runtime.spec import schemas
 from partitioner.runtime.spec.ops import fused, hand_over
 from partitioner.runtime.spec.regions import Made, Number, Region, RegionNode, RegionOperand
 from partitioner.runtime.spec.tensor_layout import TensorLayout, rounded
@@ -143,7 +143,7 @@ class _Fuser:
                 return tuple(describe(op, "", item) for item in arg)
             if type(arg) is Input:
                 numbers.append(Input(arg.position, op.index))
-                kinds = {argument.name: str(argument.type) for argument in private.schema(op.target).arguments}
+                kinds = {argument.name: str(argument.type) for argument in schemas.schema(op.target).arguments}
                 return Number(len(numbers) - 1, kinds.get(name) == "Tensor")
             if type(arg) is Ref and arg.value in results:
                 return Made(results[arg.value][0], arg.layout)

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from partitioner.runtime import private, system
+from partitioner.runtime import system
 from partitioner.runtime.backends.ledger import LedgerDevice
 from partitioner.runtime.backends.streams import Streams
 from partitioner.runtime.constants import (
@@ -29,6 +29,7 @@ from partitioner.runtime.kernels.fusion import in_use
 from partitioner.runtime.kernels.updates import together
 from partitioner.runtime.memory.arena import Arena
 from partitioner.runtime.memory.buffers import Buffer, DeviceBuffer, Operand
+from partitioner.runtime.spec import schemas
 from partitioner.runtime.spec.ops import adam, fused, sgd
 from partitioner.runtime.spec.tensor_layout import TensorLayout
 
@@ -64,13 +65,13 @@ def _writer(target: Any) -> Into | None:
     """A form of an op that writes into given memory, where that is the same kernel."""
     if target in _BY_HAND:
         return _BY_HAND[target]
-    if not isinstance(target, private.OpOverload) or target.namespace != "aten":
+    if not isinstance(target, schemas.OpOverload) or target.namespace != "aten":
         return None
     if torch.Tag.pointwise not in target.tags and not target.__name__.startswith(_WRITE_IN_PLACE):
         return None
-    wanted = [(a.name, str(a.type)) for a in private.schema(target).arguments]
+    wanted = [(a.name, str(a.type)) for a in schemas.schema(target).arguments]
     for overload in (getattr(target.overloadpacket, name) for name in target.overloadpacket.overloads()):
-        *given, last = private.schema(overload).arguments or [None]
+        *given, last = schemas.schema(overload).arguments or [None]
         same = last is not None and last.is_out and [(a.name, str(a.type)) for a in given] == wanted
         if same and last is not None and torch.Tag.generated not in overload.tags:  # a generated one copies
             return functools.partial(_call_with_out, overload, last.name)

@@ -9,12 +9,12 @@ from __future__ import annotations
 
 import torch
 
-from partitioner.runtime.spec.coding import ACTIVATION_BLOCK
+from partitioner.runtime.spec.coding import ACTIVATION_BLOCK, packed_bytes
 
 
 def split(packed: torch.Tensor, numel: int) -> tuple[torch.Tensor, torch.Tensor]:
     """The scales and the codes of a packed buffer."""
-    edge = 4 * -(-numel // ACTIVATION_BLOCK)
+    edge = packed_bytes(numel, torch.float32) - numel
     return packed[:edge].view(torch.float32), packed[edge:].view(torch.int8)
 
 

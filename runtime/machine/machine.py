@@ -19,6 +19,7 @@ from partitioner.runtime.memory.buffers import Buffer, DeviceBuffer, HostBuffer,
 from partitioner.runtime.spec.arguments import HERE, ShapeOf
 from partitioner.runtime.spec.draws import Draw
 from partitioner.runtime.spec.errors import DeviceFault, UnsupportedError
+from partitioner.runtime.spec.flags import Flags
 from partitioner.runtime.spec.queues import Queue
 from partitioner.runtime.spec.tensor_layout import TensorLayout, rounded
 
@@ -39,7 +40,7 @@ class Machine(Transfers):
         self.watches: Mapping[int, Watch] = {}  # what to launch a step inside, by its position
         self._joined: list[joining.JoinedCall] = []
 
-    def flags(self, flags: private.Flags) -> None:
+    def flags(self, flags: Flags) -> None:
         private.set_flags(flags)
 
     def reuse(self, op: int, source: Slot, target: Slot) -> None:

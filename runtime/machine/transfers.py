@@ -8,6 +8,7 @@ outlasts its run.
 from __future__ import annotations
 
 import math
+import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
@@ -58,9 +59,10 @@ class Transfers:
         self.device.access(Queue.COMPUTE, (), [self._filled(slot) for slot in kept])
         self.device.settle()
 
-    def abandon(self) -> BaseException | None:
+    def abandon(self, cause: BaseException) -> BaseException | None:
         """After an error: end all work, and forget the copies that were never filled. Returns a CPU job's error."""
         error = self.device.streams.drain()
+        traceback.clear_frames(cause.__traceback__)  # they hold buffers that a later plan will count on freeing
         abandon(self._in_flight)
         self._in_flight = {}
         for slot in self.unfilled:

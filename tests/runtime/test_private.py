@@ -1,4 +1,4 @@
-"""What we assume of PyTorch's private interfaces: one test for each function in `private.py` and `internals.py`."""
+"""What we assume of PyTorch's private interfaces: a test for each function of the three modules that use them."""
 
 import inspect
 import sys
@@ -8,6 +8,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from partitioner.runtime import internals, private
+from partitioner.runtime.spec import schemas
+from partitioner.runtime.spec.flags import Flags
 from partitioner.runtime.spec.tensor_layout import TensorLayout
 
 pytestmark = pytest.mark.versions
@@ -38,7 +40,7 @@ class NoFunctions(TorchFunctionMode):
         raise AssertionError
 
 
-@pytest.mark.parametrize("module", [private, internals])
+@pytest.mark.parametrize("module", [private, internals, schemas])
 def test_every_function_is_tested(module):
     tests, prefix = inspect.getsource(sys.modules[__name__]), module.__name__.rpartition(".")[2]
     names = [name for name, f in vars(module).items() if inspect.isfunction(f) and f.__module__ == module.__name__]
@@ -250,10 +252,10 @@ def test_below_autograd():
 
 
 def test_ops():
-    assert private.schema(aten.add_.Tensor).arguments[0].alias_info.is_write
-    assert private.composite_on(aten.linear.default) == {"cpu", "cuda"}
-    assert not private.composite_on(aten.mm.default)
-    assert private.overloads_of(aten.mm.default) == [aten.mm.default] and aten.mm.out in private.overloads_of(aten.mm)
+    assert schemas.schema(aten.add_.Tensor).arguments[0].alias_info.is_write
+    assert schemas.composite_on(aten.linear.default) == {"cpu", "cuda"}
+    assert not schemas.composite_on(aten.mm.default)
+    assert schemas.overloads_of(aten.mm.default) == [aten.mm.default] and aten.mm.out in schemas.overloads_of(aten.mm)
     x = torch.ones(2, 2)
     with Ops() as ops:
         private.decompose(aten.linear.default, (x, x), {})
@@ -292,8 +294,8 @@ def test_checkpoint_generator(monkeypatch):
 
 
 def test_flags():
-    before = private.Flags(*private.current_flags())
-    changed = private.Flags(torch.float64, False, False, True, True, (True, True), "tf32", "ieee", "bf16", True)
+    before = Flags(*private.current_flags())
+    changed = Flags(torch.float64, False, False, True, True, (True, True), "tf32", "ieee", "bf16", True)
     try:
         private.set_flags(changed)
         assert private.current_flags() == changed

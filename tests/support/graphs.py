@@ -13,8 +13,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from partitioner.passes.ir.from_fx import mark_movable
 from partitioner.passes.ir.graph import Graph, Op, Phase, Ref, Value
-from partitioner.passes.ir.op_info import facts, written_tensors
+from partitioner.passes.ir.op_info import facts
 from partitioner.runtime.spec.tensor_layout import TensorLayout
+from partitioner.trace.tensors.tensor import written_tensors
 
 
 class _Aten(dict):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import traceback
 from collections.abc import Callable, Collection
 
 import torch
@@ -83,6 +82,5 @@ def _run(device: Device, compiled: Compiled, victims: list[Slot]) -> None:
     try:
         Runnable(compiled, 0, 0).run(machine, [victims[i] for i in compiled.code.slots], (), ())
     except BaseException as error:
-        machine.abandon()
-        traceback.clear_frames(error.__traceback__)  # they hold buffers that a later plan will count on freeing
+        machine.abandon(error)
         raise

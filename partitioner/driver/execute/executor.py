@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import logging
-import traceback
 import weakref
 from collections.abc import Collection, Sequence
 
@@ -29,6 +28,7 @@ from partitioner.runtime import private
 from partitioner.runtime.machine.machine import Machine
 from partitioner.runtime.machine.timing import TimedMachine
 from partitioner.runtime.spec.errors import BudgetError, UnsupportedError, format_bytes
+from partitioner.runtime.spec.flags import Flags
 from partitioner.trace.recorder import Recorder
 from partitioner.trace.tape import Record, Unit
 from partitioner.trace.tensors.storage import Version
@@ -172,7 +172,7 @@ class Executor:
             account.parts.append(Part(compiled, *others, unit.number, unit.seen, stamps=stamps))
             unit.seen = 0
         check = Reference(segment, device) if planner.options.verify and not runnable.verified else None
-        flags = private.Flags(*private.current_flags())
+        flags = Flags(*private.current_flags())
         segment.started = True
         try:
             machine.watches, machine.may_retry = account.trials.watches(program), may_retry
@@ -251,8 +251,7 @@ class Executor:
             self.tape.units.remove(unit)
 
     def _recover(self, segment: Segment, program: Program, machine: Machine, error: BaseException) -> None:
-        worker_error = machine.abandon()
-        traceback.clear_frames(error.__traceback__)  # they hold the failed op's tensors
+        worker_error = machine.abandon(error)
         unit, ran, rest = segment.unit, program.steps[: len(machine.finished)], program.steps[len(machine.finished) :]
         finished = {index for step in ran for index in step.op.completes}
         # The parts of a rewritten op may have made some of its results. No other schedule can read what is reordered.

@@ -18,6 +18,7 @@ from partitioner.runtime.machine.staging import download
 from partitioner.runtime.memory.buffers import Buffer
 from partitioner.runtime.spec.arguments import HERE, ShapeOf
 from partitioner.runtime.spec.errors import UnsupportedError
+from partitioner.runtime.spec.flags import Flags
 from partitioner.runtime.spec.tensor_layout import TensorLayout
 from partitioner.trace.fx import to_fx
 from partitioner.trace.shapes import flatten, map_leaves, meta_tensor
@@ -71,7 +72,7 @@ class Reference:
         if self.device.native != _CPU:
             make_room(max((graph.working_set(op) for op in ops if op and op not in on_cpu), default=0))
         last_read = {name: op for op in ops if op for name in op.reads}
-        flags = private.Flags(*private.current_flags())
+        flags = Flags(*private.current_flags())
         try:
             for op in filter(None, ops):
                 self._run(op, _CPU if op in on_cpu else self.device.native)
@@ -97,7 +98,7 @@ class Reference:
                 return unit.inputs[op.index][arg.position]
             return meta_tensor(arg.layout) if type(arg) is ShapeOf else where if arg is HERE else arg
 
-        private.set_flags(private.Flags(*op.flags))
+        private.set_flags(Flags(*op.flags))
         draw = unit.draws[op.index]
         with draw.active() if draw else contextlib.nullcontext():
             results = flatten(

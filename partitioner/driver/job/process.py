@@ -58,10 +58,11 @@ class Job:
     def exchange(self) -> Exchange | None:
         """In a dry run, the other processes are taken to have this one's numbers of tokens."""
 
-        def everyone(item: object) -> list[object]:
-            if self.recorder.dry:
-                return [item] * self.mesh.expert
+        def ask(item: object) -> list[object]:
             return self.network.everyone("experts", item, "an MoE layer")
+
+        def everyone(item: object) -> list[object]:
+            return self.recorder.conduct.ask_others(ask, item, self.mesh.expert)
 
         return Exchange(self.recorder.keeper, self.mesh.channel("expert"), everyone) if self.mesh.expert > 1 else None
 

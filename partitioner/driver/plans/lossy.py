@@ -78,8 +78,7 @@ class Precision:
         self._parameters[cell] = name, weakref.ref(item)
         if kept := {option for option in LASTING if self.options.keeps(option, name) and self._suits(option, cell)}:
             self.choices.options.setdefault(cell, set()).update(kept)
-            if self.recorder.call.on_meta is None:
-                self._code_weight(cell)
+            self.recorder.conduct.at_once(self._code_weight, cell)
 
     def _suits(self, option: str, cell: Cell) -> bool:
         known = self._parameters.get(cell)

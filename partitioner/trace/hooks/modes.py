@@ -21,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 from partitioner.passes.ir.graph import Phase
 from partitioner.passes.ir.op_info import KNOWN, facts
 from partitioner.runtime import private
-from partitioner.runtime.spec.errors import UnsupportedError
+from partitioner.runtime.spec import schemas
 from partitioner.trace.dispatch import dispatch, tensors_in, view
 from partitioner.trace.guard import Guard
 from partitioner.trace.hooks import foreign, recurrent
@@ -59,7 +59,7 @@ class _Ops(private.RecordingMode):
             return op(*args, **(kwargs or {}))
         known = KNOWN.get(id(op))
         if known is None:
-            if not isinstance(op, private.OpOverload):
+            if not isinstance(op, schemas.OpOverload):
                 foreign.refuse_higher_order(op.__name__)
             known = facts(op)
         if StateEntry in types:
@@ -67,7 +67,7 @@ class _Ops(private.RecordingMode):
                 return entries.run(op, args, kwargs or {})
         if gates.real_indices and op is _EMPTY and kwargs["device"].type == "cpu":
             return op(*args, **kwargs)  # C++ is about to fill it through its pointer
-        if known.composite_on and self.recorder.kernels_of in known.composite_on:
+        if known.composite_on and self.recorder.conduct.kernels_of in known.composite_on:
             with self:
                 return private.decompose(op, args, kwargs or {})
         with private.no_function_modes():
@@ -146,8 +146,7 @@ class Gates:
     def see_parameter(self, param: torch.Tensor, label: str = "") -> None:
         with self.lock:
             self.recorder.parameters[id(param)] = param
-            if self.recorder.call.on_meta is not None:
-                self.recorder.call.on_meta(param)
+            self.recorder.conduct.on_sight(param)
             adopted = self.recorder.ownership.adopt(param, label, weight=True)
             self.recorder.lossy.watcher.on_parameter(param)
             if adopted and self.recorder.lossy.choices.allowed:
@@ -166,11 +165,7 @@ class Gates:
         recorder = self.recorder
         if private.being_traced():
             foreign.refuse_tracing()
-        if recorder.dry and any(map(is_lazy, module.parameters(recurse=False))):
-            raise UnsupportedError(
-                f"a {type(module).__name__} gets its shapes and values at its first call, and dry_run must change "
-                "nothing. Call the model once before it."
-            )
+        recorder.conduct.before_module(module)
         outermost = not recorder.origins.stack and not private.in_backward()
         if outermost and recorder.tape.units[-1].phase is not Phase.FORWARD:
             recorder.tape.start_unit()
@@ -180,8 +175,7 @@ class Gates:
             region.on_module(module)
         if recorder.origins.enter(module):
             foreign.refuse_wrappers(recorder.origins.modules)
-            if recorder.call.on_meta is not None:
-                recorder.call.on_meta(module)
+            recorder.conduct.on_sight(module)
             for part in module.modules():
                 recurrent.unflatten(part)
             recorder.lossy.choices.on_sight(module)

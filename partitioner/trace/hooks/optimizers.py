@@ -63,7 +63,7 @@ def _unscaled(grads: list[torch.Tensor], options: dict[str, Any]) -> bool:
 def _record_adam(recorder: Recorder, original: Callable[..., None], *lists: Any, **options: Any) -> None:
     _warn_of_narrow(recorder, lists[0] if lists else [])
     # Eager refuses `capturable` on the CPU. A dry run may be for a GPU.
-    refused = options.get("capturable") and not options.get("fused") and not recorder.dry
+    refused = options.get("capturable") and not options.get("fused") and recorder.conduct.kernels_of == "cpu"
     if len(lists) != 6 or (refused and recorder.device.reported.type == "cpu"):
         return original(*lists, **options)
     params, grads, means, squares, largest, steps = lists

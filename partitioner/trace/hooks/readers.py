@@ -9,6 +9,7 @@ import torch
 
 from partitioner.runtime import private
 from partitioner.runtime.spec.errors import UnsupportedError
+from partitioner.runtime.spec.flags import Flags
 from partitioner.trace.hooks import patches
 from partitioner.trace.hooks.modes import Gates
 from partitioner.trace.immediate import settled
@@ -60,7 +61,7 @@ def real_sizes(gates: Gates, original: Any, *args: Any, **kwargs: Any) -> Any:
 
 def recurrent(gates: Gates, original: Any, *args: Any, **kwargs: Any) -> Any:
     """The fused kernels take pointers above the dispatcher, or return a workspace of unknown size."""
-    flags = private.Flags(*private.current_flags())
+    flags = Flags(*private.current_flags())
     if flags.cudnn and args[0].is_cuda:
         _, layers, dropout, training, *_ = (arg for arg in args if isinstance(arg, int | float))
         if training and dropout and layers > 1:

@@ -13,13 +13,13 @@ from typing import Any
 
 import torch
 
-from partitioner.passes.ir.op_info import facts, written_tensors
+from partitioner.passes.ir.op_info import facts
 from partitioner.runtime import private
 from partitioner.runtime.memory.buffers import Buffer
 from partitioner.runtime.spec.tensor_layout import TensorLayout
 from partitioner.trace.shapes import map_leaves
 from partitioner.trace.tensors.storage import Version
-from partitioner.trace.tensors.tensor import Managed, Wrapper, dress, read, wrap
+from partitioner.trace.tensors.tensor import Managed, Wrapper, dress, read, wrap, written_tensors
 from partitioner.trace.tensors.turning import become
 
 _CPU, _COPY = torch.device("cpu"), torch.ops.aten.copy_.default

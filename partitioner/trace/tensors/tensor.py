@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NoReturn
 import torch
 
 from partitioner.passes.ir.graph import Value
+from partitioner.passes.ir.op_info import Facts
 from partitioner.runtime import private
 from partitioner.runtime.machine.staging import stage
 from partitioner.runtime.spec.errors import UnsupportedError
@@ -238,3 +239,8 @@ def dress(values: torch.Tensor, like: Wrapper, copy_attributes: Any) -> torch.Te
 def version_of(tensor: torch.Tensor) -> Version | None:
     """Where one of our tensors has its bytes, and in what form. None for a plain tensor."""
     return tensor._cell.version if isinstance(tensor, Managed) else None
+
+
+def written_tensors(known: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    named = {**dict(zip(known.arguments, args, strict=False)), **kwargs}
+    return private.tree_tensors([named.get(name) for name in known.written])
