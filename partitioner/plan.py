@@ -73,7 +73,11 @@ class Plan:
 
     def __init__(self, parts: Sequence[Part], setting: Setting):
         # Every call makes one, so nothing is worked out until it is asked for.
-        self.parts, self.setting = tuple(parts), setting
+        self._parts, self.setting = tuple(parts), setting
+
+    @cached_property
+    def parts(self) -> tuple[Part, ...]:
+        return tuple(part.as_run() for part in self._parts)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Plan:

@@ -12,10 +12,11 @@ from partitioner.passes.schedule.build import Schedule, schedule
 from partitioner.passes.schedule.emit import Code, emit
 from partitioner.passes.schedule.residency import NEVER
 from partitioner.passes.schedule.simulate import simulate
-from partitioner.passes.schedule.verify import Footprint, verify
+from partitioner.passes.schedule.usage import Footprint
+from partitioner.passes.schedule.verify import verify
 from partitioner.passes.solver.bound import lower_bound_seconds
 from partitioner.passes.solver.search import RESIDENT, no_faster_than_resident
-from partitioner.passes.solver.variants import Forms
+from partitioner.passes.solver.variants import PLAIN, Forms
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +31,7 @@ class Compiled:
     hardware: Hardware
     graphs: tuple[Graph, ...]  # the forms that it could have been made from
     host_room: int
+    level: int = PLAIN  # of the form that it was made from
     _bounds: dict[int, float] = field(default_factory=dict, init=False)
 
     @property
@@ -65,4 +67,4 @@ def compile_form(
     compiled = compile_graph(forms.graphs[level], places, policy, room, costs, host_room)
     if whole and policy.form is not None and policy is not RESIDENT:
         compiled = replace(compiled, seconds=no_faster_than_resident(compiled.seconds, forms, costs))
-    return replace(compiled, graphs=tuple(forms.graphs.values()))
+    return replace(compiled, graphs=tuple(forms.graphs.values()), level=level)

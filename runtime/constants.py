@@ -35,6 +35,9 @@ USABLE_SHARE = 0.8
 # Of what a budget leaves for plans, left for the holes between tensors.
 FRAGMENT_SHARE = 1 / 32
 
+# A schedule that takes less of the budget than this finds holes enough, so its temporaries need not be movable.
+ROOMY_SHARE = 0.6
+
 # The default budget leaves this much free, for libraries and kernels that are loaded later.
 DEFAULT_RESERVE_BYTES = 512 << 20
 

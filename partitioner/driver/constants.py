@@ -31,7 +31,13 @@ MAX_EXPECTATIONS = 32
 # A policy serves batches whose bytes are within these multiples of its own.
 SIZE_TOLERANCE = 0.3, 1.15
 
-# It also serves rooms within these multiples of its own.
+# A segment of new sizes is not lowered just to find its floor, if it has this many times the room of an earlier one's.
+FLOOR_MARGIN = 2
+
+# Earlier segments with the same ops whose schedules are tried on new sizes.
+MAX_RELATIVES = 8
+
+# A policy also serves rooms within these multiples of its own.
 ROOM_TOLERANCE = 0.97, 1.1
 
 # A lossy option that did not pay is priced again for a micro-batch this much larger.
@@ -49,6 +55,9 @@ MAX_KEPT_OPS = 300_000
 
 # What keeping an op costs: its record, its place in a graph, and its line of a schedule.
 OP_BYTES = 3 << 10
+
+# A segment that runs another's schedule on its own sizes costs this fraction of that.
+RESIZED_SHARE = 4
 
 # What keeping a signature costs, or a view's layout.
 SHAPE_BYTES = 2 << 10

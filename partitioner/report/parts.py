@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from partitioner.passes.compile import Compiled
 from partitioner.passes.cost.hardware import Hardware
+from partitioner.passes.resize import Resized
 from partitioner.runtime.backends.streams import Stamp
 
 
@@ -29,6 +30,11 @@ class Part(NamedTuple):
     repeats: int = 1
     stamps: Sequence[tuple[Stamp, Stamp]] | None = None
     other_disk_bytes: int = 0  # what the host has no room for meanwhile. Only a dry run has it.
+    resized: Resized | None = None  # if `compiled` was made for other sizes than it ran on
+
+    def as_run(self) -> Part:
+        """With the schedule written out for the sizes that it ran on."""
+        return self._replace(compiled=self.resized.compiled, resized=None) if self.resized else self
 
     @property
     def recording_seconds(self) -> float:

@@ -56,7 +56,8 @@ def _op(node: Any, scratch_model: ScratchModel | None) -> Op:
             writes.append((user.args[1].meta["name"], user.meta["name"]))
     args = tuple(map(_operand, node.args))
     kwargs = {name: _operand(arg) for name, arg in node.kwargs.items()}
-    return Op(target=node.target, args=args, kwargs=kwargs, outputs=tuple(outputs), writes=tuple(writes), **fields)
+    call = node.target, args, kwargs, tuple(outputs)
+    return Op(fields.pop("index"), *call, writes=tuple(writes), recorded=call, **fields)
 
 
 def _operand(arg: Any) -> Any:

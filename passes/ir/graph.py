@@ -7,6 +7,7 @@ that writes in place takes over the old version's memory and makes a new version
 from __future__ import annotations
 
 import enum
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -119,6 +120,18 @@ class Op:
     inner: tuple[Op, ...] = ()  # for an op that stands for several, which run in chunks
     folded: bool = False  # it is one of those, and is here only as a recipe that nothing will call for
     scratch_model: Callable[[Op], int] | None = None  # of the device that it is planned for
+    recorded: tuple[Any, ...] = ()  # its target, arguments and results as the tape has them
+
+    @cached_property
+    def as_recorded(self) -> bool:
+        """Whether no pass has changed what it calls, or on what."""
+        now = self.target, self.args, self.kwargs, self.outputs
+        return bool(self.recorded) and all(map(operator.is_, self.recorded, now))
+
+    @cached_property
+    def sources(self) -> frozenset[int]:
+        """The recorded ops that have a part in it."""
+        return frozenset([self.index, *self.completes]).union(*(op.sources for op in self.inner))
 
     @property
     def completes(self) -> tuple[int, ...]:

@@ -28,6 +28,17 @@ class Step(NamedTuple):
         return 0 if self.host else self.op.scratch
 
 
+Choice = int | tuple[int, int] | None  # a number of chunks, an axis with a number of tiles, or to leave an op whole
+
+
+class Expansion(NamedTuple):
+    """An op that runs in pieces, with each choice that was made in cutting it."""
+
+    op: Op
+    choices: tuple[Choice, ...]
+    pieces: tuple[Op, ...]
+
+
 @dataclass(frozen=True, eq=False)
 class Program:
     """Steps in the order in which they run, recomputations included, before any transfer is planned."""
@@ -39,6 +50,7 @@ class Program:
     recipes: tuple[int, ...]  # the ops to remember, because a live value is still dropped
     away: frozenset[int]
     reordered: frozenset[int] = frozenset()  # temporaries that are not laid out as they were recorded
+    expansions: tuple[Expansion, ...] = ()
 
 
 def copy_dtype(graph: Graph, op: Op) -> torch.dtype | None:

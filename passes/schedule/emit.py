@@ -38,14 +38,15 @@ class Code:
 
 
 def emit(schedule: Schedule) -> Code:
-    writer = _Writer(schedule)
+    writer = Writer(schedule)
     for instruction in schedule.instructions:
         writer.write(instruction)
-    slots = tuple(writer.names)
-    unpack = [f"[{', '.join(map(value_name, slots))}] = slots"]
-    legend = [f"# {name} = {_comment(value)}" for name, value in writer.legend.items()]
-    body = (f"    {line}" if line else "" for line in unpack + writer.lines)
-    return Code("\n".join([*legend, _HEADER, *body, ""]), writer.constants, slots)
+    return writer.code(_HEADER)
+
+
+def heading_of(step: Step) -> str:
+    kind = "recompute" if step.again else step.op.phase.name.lower()
+    return _comment("  ".join(filter(None, (kind, step.op.module, step.op.source))))
 
 
 def _comment(text: object) -> str:
@@ -53,7 +54,7 @@ def _comment(text: object) -> str:
     return str(text).encode("unicode_escape").decode()
 
 
-class _Writer:
+class Writer:
     """Writes the lines of one schedule."""
 
     def __init__(self, schedule: Schedule) -> None:
@@ -68,63 +69,83 @@ class _Writer:
         self._flags: Any = None
         self._joining = False
 
+    def code(self, header: str) -> Code:
+        slots = tuple(self.names)
+        unpack = [f"[{', '.join(map(value_name, slots))}] = slots"]
+        legend = [f"# {name} = {_comment(value)}" for name, value in self.legend.items()]
+        body = (f"    {line}" if line else "" for line in unpack + self.lines)
+        return Code("\n".join([*legend, header, *body, ""]), self.constants, slots)
+
     def write(self, instruction: Instruction) -> None:
         if isinstance(instruction, Step):
             self._step(instruction)
         elif isinstance(instruction, Move):
             value = self.values[instruction.value]
-            line = f"rt.{instruction.action.value}({self._slot(instruction.value)})"
+            line = f"rt.{instruction.action.value}({self.slot(instruction.value)})"
             if instruction.action in ROUTES:
                 line += f"  # {format_bytes(value.nbytes)} {_comment(value.label)}".rstrip()
             self.lines.append(line)
         elif isinstance(instruction, Finish):
-            self.lines.append(f"rt.finish({', '.join(map(self._slot, instruction.kept))})")
+            self.lines.append(f"rt.finish({', '.join(map(self.slot, instruction.kept))})")
         elif isinstance(instruction, RecordEvent):
             self.lines.append(f"e{instruction.event} = rt.record({instruction.queue.name})")
         else:
             self.lines.append(f"rt.wait({instruction.queue.name}, e{instruction.event})")
 
-    def _step(self, step: Step) -> None:
-        op = step.op
-        kind = "recompute" if step.again else op.phase.name.lower()
-        heading = "  ".join(filter(None, (kind, op.module, op.source)))
-        if heading != self._heading:
-            self._heading = heading
-            self.lines += ["", f"# {_comment(heading)}"]
-        if op.flags is not None and op.flags != self._flags and not step.host:
+    def set_flags(self, op: Op) -> None:
+        if op.flags is not None and op.flags != self._flags:
             self._flags = op.flags
             self.lines.append(f"rt.flags({self._constant('flags', Flags(*op.flags))})")
+
+    def root(self, op: Op) -> str:
+        """An expression for the op, if the code is to read its numbers from there. This writer prints them."""
+        return ""
+
+    def scratch(self, step: Step) -> str:
+        return f"{step.scratch:_}" if step.scratch else ""
+
+    def _step(self, step: Step) -> None:
+        op, root = step.op, self.root(step.op)
+        if (heading := heading_of(step)) != self._heading:
+            self._heading = heading
+            self.lines += ["", f"# {heading}"]
+        if not step.host:
+            self.set_flags(op)
         if step.reuse:
-            self.lines.append(f"rt.reuse({op.index}, {self._slot(op.reads[0])}, {self._slot(op.fresh[0])})")
+            self.lines.append(f"rt.reuse({op.index}, {self.slot(op.reads[0])}, {self.slot(op.fresh[0])})")
             return
         if op.target is open_windows:
-            windows = ", ".join(f"({self._slot(w.piece)}, {self._slot(w.whole)}, {w.start})" for w in op.args[1])
-            written, more = ", ".join(map(self._slot, op.args[2])), ", tears=True" * tears(op)
+            starts = (f"{root}.args[1][{i}].start" if root else w.start for i, w in enumerate(op.args[1]))
+            pairs = zip(op.args[1], starts, strict=True)
+            windows = ", ".join(f"({self.slot(w.piece)}, {self.slot(w.whole)}, {start})" for w, start in pairs)
+            written, more = ", ".join(map(self.slot, op.args[2])), ", tears=True" * tears(op)
             self.lines.append(f"rt.open({op.index}, [{windows}], [{written}]{more})")
             return
-        writes = f"writes=[{', '.join(f'({self._slot(old)}, {self._slot(new)})' for old, new in op.writes)}]"
+        writes = f"writes=[{', '.join(f'({self.slot(old)}, {self.slot(new)})' for old, new in op.writes)}]"
         if op.target is close_windows:
-            wholes = ", ".join(self._slot(ref.value) for ref in op.args[0])
+            wholes = ", ".join(self.slot(ref.value) for ref in op.args[0])
             self.lines.append(f"rt.close({op.index}, [{wholes}], {writes})")
             return
         if op.target is arrive:
-            self.lines.append(f"rt.arrive({op.index}, [{', '.join(map(self._slot, op.reads))}], {writes})")
+            self.lines.append(f"rt.arrive({op.index}, [{', '.join(map(self.slot, op.reads))}], {writes})")
             return
-        args = f"({''.join(self._argument(arg, op) + ', ' for arg in op.args).removesuffix(' ')})"
+        each = (self.argument(arg, op, root and f"{root}.args[{i}]") for i, arg in enumerate(op.args))
+        args = f"({''.join(arg + ', ' for arg in each).removesuffix(' ')})"
         if step.host and op.facts.update:
             self.lines.append(f"rt.host_update({op.index}, {args}, {writes}, copy={step.copy})")
             return
         parts = [str(op.index), self._target(op.target), args]
         if op.kwargs:
-            parts.append(f"{{{', '.join(f'{k!r}: {self._argument(v, op)}' for k, v in op.kwargs.items())}}}")
+            named = (f"{k!r}: {self.argument(v, op, root and f'{root}.kwargs[{k!r}]')}" for k, v in op.kwargs.items())
+            parts.append(f"{{{', '.join(named)}}}")
         if op.fresh:
-            parts.append(f"out={self._argument(list(op.outputs), op)}")
+            parts.append(f"out={self.argument(list(op.outputs), op, root and f'{root}.outputs')}")
         if op.writes:
             parts.append(writes)
         if op.random:
             parts.append(f"draw=draws[{op.index}]")
-        if step.scratch and not op.facts.collective:
-            parts.append(f"scratch={step.scratch:_}")
+        if not (step.host or op.facts.collective) and (scratch := self.scratch(step)):
+            parts.append(f"scratch={scratch}")
         if step.host and op.target is LOOKUP:
             parts.append("block=True")
         if step.copy:
@@ -135,7 +156,7 @@ class _Writer:
             parts += [] if step.joined else ["last=True"]
         self.lines.append(f"rt.{method}({', '.join(parts)})")
 
-    def _slot(self, name: int) -> str:
+    def slot(self, name: int) -> str:
         self.names[name] = None
         return value_name(name)
 
@@ -147,22 +168,23 @@ class _Writer:
         self.constants[target.__name__] = target
         return str(target.__name__)
 
-    def _argument(self, arg: Any, op: Op) -> str:
+    def argument(self, arg: Any, op: Op, path: str) -> str:
+        """`path` leads to it from the op's `root`, if that has one."""
         kind = type(arg)
         if kind is Ref:
-            return f"{self._slot(arg.value)}[{self._layout(arg.layout)}]"
+            return f"{self.slot(arg.value)}[{self.layout(arg.layout)}]"
         if kind is Input:
             return f"k[{op.index if arg.op is None else arg.op}][{arg.position}]"
         if kind is ShapeOf:
-            return f"ShapeOf({self._layout(arg.layout)})"
+            return f"ShapeOf({self.layout(arg.layout)})"
         if kind is list:
-            return f"[{', '.join(self._argument(item, op) for item in arg)}]"
+            return f"[{', '.join(self.argument(item, op, path and f'{path}[{i}]') for i, item in enumerate(arg))}]"
         plain = kind in (int, bool, torch.dtype, torch.layout, torch.memory_format)
         if plain or arg is None or arg is HERE or (kind is float and math.isfinite(arg)):
             return repr(arg)
         return self._constant("c", arg)
 
-    def _layout(self, layout: TensorLayout) -> str:
+    def layout(self, layout: TensorLayout) -> str:
         if layout not in self._layouts:
             name = self._layouts[layout] = f"L{len(self._layouts)}"
             self.constants[name] = layout

@@ -6,7 +6,7 @@ overwritten.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, MutableMapping
 
 import torch
 
@@ -21,6 +21,21 @@ from partitioner.runtime.spec.tensor_layout import TensorLayout, rounded
 
 def sequence(graph: Graph, places: Places, policy: Policy, room: int) -> Program:
     return _Sequencer(graph, places, policy, room).run()
+
+
+def packer(name: int, values: MutableMapping[int, Value], module: str) -> Op:
+    """The op that makes a value's packed twin, which it adds to `values`."""
+    value = values[name]
+    wide = TensorLayout.flat(value.dtype, value.nbytes)
+    values[packed(name)] = Value(packed_bytes(wide.numel, wide.dtype), torch.uint8, value.label)
+    small = Ref(packed(name), TensorLayout.flat(torch.uint8, values[packed(name)].nbytes))
+    return Op(-1, quantize, (Ref(name, wide),), {}, (small,), module=module)
+
+
+def unpacker(name: int, values: Mapping[int, Value]) -> Op:
+    wide = TensorLayout.flat(values[name].dtype, values[name].nbytes)
+    small = Ref(packed(name), TensorLayout.flat(torch.uint8, values[packed(name)].nbytes))
+    return Op(-1, dequantize, (small, wide.numel, wide.dtype), {}, (Ref(name, wide),), phase=Phase.BACKWARD)
 
 
 class _Sequencer:
@@ -118,20 +133,11 @@ class _Sequencer:
 
     def _pack(self, name: int, after: Op) -> None:
         value = self.values[name]
-        wide = TensorLayout.flat(value.dtype, value.nbytes)
-        nbytes = packed_bytes(wide.numel, wide.dtype)
+        nbytes = packed_bytes(value.nbytes // value.dtype.itemsize, value.dtype)
         if name >= TEMPORARY or name in self.graph.needed or value.size + rounded(nbytes) > self.room:
             return
-        self.values[packed(name)] = Value(nbytes, torch.uint8, value.label)
-        small = Ref(packed(name), TensorLayout.flat(torch.uint8, nbytes))
-        self._emit(Op(-1, quantize, (Ref(name, wide),), {}, (small,), module=after.module), again=False)
+        self._emit(packer(name, self.values, after.module), again=False)
         self.have.discard(name)
-
-    def _unpacker(self, name: int) -> Op:
-        value = self.values[name]
-        wide = TensorLayout.flat(value.dtype, value.nbytes)
-        small = Ref(packed(name), TensorLayout.flat(torch.uint8, self.values[packed(name)].nbytes))
-        return Op(-1, dequantize, (small, wide.numel, wide.dtype), {}, (Ref(name, wide),), phase=Phase.BACKWARD)
 
     def _recipe(self, names: Iterable[int], inputs: set[int]) -> list[Op] | None:
         """The ops that would remake `names`, in order, or None. What they start from is added to `inputs`."""
@@ -148,7 +154,7 @@ class _Sequencer:
                 inputs.add(name)
             elif packed(name) in self.have:
                 inputs.add(packed(name))
-                unpackers.append(self._unpacker(name))
+                unpackers.append(unpacker(name, self.values))
             elif op in self.ran and op.replay and name in op.replay.makes and not self.values[name].lent:
                 found[op] = op.replay
                 todo += op.replay.reads

@@ -7,12 +7,12 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from partitioner.passes.ir.graph import Op, value_name
 from partitioner.passes.ir.program import Step
 from partitioner.passes.schedule.build import Schedule
 from partitioner.passes.schedule.instructions import ROUTES, Action, Finish, Instruction, Move, RecordEvent, Tier, Wait
+from partitioner.passes.schedule.usage import Footprint, Usage
 from partitioner.passes.tiling.single_op import close_windows, open_windows
 from partitioner.runtime.spec.queues import Queue
 from partitioner.runtime.spec.sizes import pooled_bytes, whole_pages
@@ -20,15 +20,6 @@ from partitioner.runtime.spec.sizes import pooled_bytes, whole_pages
 
 class ScheduleError(RuntimeError):
     """A schedule is unsafe. This is a bug in partitioner, not in the step."""
-
-
-class Footprint(NamedTuple):
-    """The most that a schedule holds in each tier."""
-
-    peak_bytes: int
-    host_peak_bytes: int
-    disk_peak_bytes: int
-    disk_growth_bytes: int  # beyond what it held at the start
 
 
 @dataclass
@@ -43,6 +34,20 @@ class _Buffer:
 def verify(schedule: Schedule, room: int, host_room: float = math.inf) -> Footprint:
     checker = _Checker(schedule, room, host_room)
     on_disk = checker.used[Tier.DISK]
+    _play(schedule, checker)
+    device, host, disk = checker.peak
+    return Footprint(device, host, disk, disk - on_disk)
+
+
+def usage(schedule: Schedule) -> Usage:
+    """What `verify` counts, in a form that can be added up again for other sizes."""
+    checker = _Checker(schedule, math.inf, math.inf)
+    given = [len(changes) for changes in checker.changes]
+    _play(schedule, checker)
+    return Usage(schedule, checker.changes, given, checker.launches)
+
+
+def _play(schedule: Schedule, checker: _Checker) -> None:
     for position, instruction in enumerate(schedule.instructions):
         try:
             checker.check(instruction)
@@ -51,14 +56,12 @@ def verify(schedule: Schedule, room: int, host_room: float = math.inf) -> Footpr
             raise ScheduleError(f"instruction {position}, {what}: {error}") from None
     if not schedule.instructions or not isinstance(schedule.instructions[-1], Finish):
         raise ScheduleError("the schedule does not finish")
-    device, host, disk = checker.peak
-    return Footprint(device, host, disk, disk - on_disk)
 
 
 class _Checker:
     """Plays a schedule's instructions against a model of the buffers and the queues' clocks."""
 
-    def __init__(self, schedule: Schedule, room: int, host_room: float) -> None:
+    def __init__(self, schedule: Schedule, room: float, host_room: float) -> None:
         self.program, self.rooms = schedule.program, (room, host_room, math.inf)
         self.copies = {name: place.copy for name, place in schedule.places.items()}
         self.windows: dict[int, int] = {}  # the whole that each is part of
@@ -70,6 +73,8 @@ class _Checker:
             {name: _Buffer() for name, place in places if place.disk},
         )
         self.used = [sum(self._size(tier, name) for name in self.tiers[tier]) for tier in Tier]
+        self.changes = [[(name, 1) for name in tier] for tier in self.tiers]  # each arrival and each departure
+        self.launches: list[int] = []  # for each step: how many changes the device has had by then
         self.used[Tier.HOST] += schedule.copy_bytes
         self.peak = list(self.used)
         self.clocks = {queue: dict.fromkeys(Queue, 0) for queue in Queue}
@@ -90,6 +95,7 @@ class _Checker:
                 clock[queue] = max(clock[queue], time)
         elif isinstance(instruction, Step):
             self._step(instruction)
+            self.launches.append(len(self.changes[Tier.DEVICE]))
         elif isinstance(instruction, Move):
             self._move(*instruction)
         else:
@@ -205,9 +211,14 @@ class _Checker:
         if name in self.tiers[tier]:
             raise ScheduleError(f"{value_name(name)} is there already")
         buffer = self.tiers[tier][name] = _Buffer()
-        self.used[tier] += self._size(tier, name)
+        self._count(tier, name, 1)
         self._reach(tier, self.used[tier])
         return buffer
+
+    def _count(self, tier: Tier, name: int, sign: int) -> None:
+        self.used[tier] += sign * self._size(tier, name)
+        if tier is Tier.DEVICE or name not in self.windows:
+            self.changes[tier].append((name, sign))
 
     def _reach(self, tier: Tier, used: int) -> None:
         self.peak[tier] = max(self.peak[tier], used)
@@ -217,7 +228,7 @@ class _Checker:
     def _remove(self, tier: Tier, name: int) -> None:
         self._get(tier, name)
         del self.tiers[tier][name]
-        self.used[tier] -= self._size(tier, name)
+        self._count(tier, name, -1)
 
     def _touch(self, queue: Queue, tier: Tier, name: int, writing: bool) -> _Buffer:
         buffer, clock = self._get(tier, name), self.clocks[queue]

@@ -78,7 +78,7 @@ def resident(forms: Forms, room: int, costs: Costs) -> Policy | None:
 
 def solve(forms: Forms, room: int, costs: Costs, may_pack: Callable[[Op], bool]) -> Solution:
     """A policy for a whole micro-batch, as if it ran again and again."""
-    room = max(room, forms.least_floor()[0])
+    room = max(room, forms.least_floor[0])
     solution = _Trials(forms, room, costs).search(may_pack)
     values = forms.graphs[solution.policy.form or PLAIN].values
     packed = (name for leaves in solution.policy.leaves.values() for name, how in leaves if how is Leave.PACK)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import cached_property
 
 from partitioner.passes.constants import HOST_OP_SHARE
 from partitioner.passes.cost.hardware import Hardware
@@ -43,6 +44,17 @@ class Forms:
             self._resident[level] = int(memory(self.graphs[level], LINEAR).max())
         return self._resident[level]
 
+    @cached_property
+    def at_peak(self) -> frozenset[int]:
+        """The values that are on the device when the graph as recorded, with nothing moved, takes the most."""
+        graph = self.graphs[PLAIN]
+        peak = int(memory(graph, LINEAR).argmax())
+        later = {name for op in graph.ops[peak:] for name in op.reads} | graph.live
+        unmade = {name for op in graph.ops[peak + 1 :] for name in op.makes}
+        made = (name for op in graph.ops[peak : peak + 1] for name in op.fresh)
+        return frozenset(later - unmade).union(made)
+
+    @cached_property
     def least_floor(self) -> tuple[int, str]:
         return min(map(self.floor, self.graphs), key=lambda need: need[0])
 

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
 from partitioner.passes.constants import MIN_TILE_BYTES, TILE_SHARE
 from partitioner.passes.ir.graph import Graph, Op, Value
-from partitioner.passes.ir.program import Program, Step
+from partitioner.passes.ir.program import Choice, Expansion, Program, Step
 from partitioner.passes.tiling.builder import COUNTS, Builder
-from partitioner.passes.tiling.rules import axes
+from partitioner.passes.tiling.rules import Axis, axes
 from partitioner.passes.tiling.samples import by_samples
 from partitioner.passes.tiling.single_op import Tiling, close_windows, open_windows
 from partitioner.passes.tiling.stretches import CHUNK_COUNTS
@@ -43,7 +43,7 @@ def cuts(graph: Graph, room: int, wish: int) -> Cuts:
     """What `split` would do."""
     splitter = Splitter(graph.values, room)
     large = (op for op in graph.ops if not op.done and (op.inner or 2 * graph.working_set(op) > wish))
-    pieces = [ops for op in large if not op.movable and len(ops := splitter.expand(op, wish)) > 1]
+    pieces = [ops for op in large if not op.movable and len(ops := splitter.expand(op, wish, [])) > 1]
     return Cuts(tuple(map(len, pieces)), any(op.target is open_windows for ops in pieces for op in ops))
 
 
@@ -51,16 +51,19 @@ def split(program: Program, room: int, wish: int) -> Program:
     """Pieces are sized for `wish` where they can be, and always fit `room`."""
     splitter = Splitter(program.values, room)
     steps: list[Step] = []
+    expansions = []
     for step in program.steps:
-        ops = [step.op] if step.host else splitter.expand(step.op, wish)
+        choices: list[Choice] = []
+        ops = [step.op] if step.host else splitter.expand(step.op, wish, choices)
         if ops == [step.op]:
             steps.append(step)
             continue
+        expansions.append(Expansion(step.op, tuple(choices), tuple(ops)))
         last_use = {name: op for op in ops for name in op.reads + op.makes}
         for op in ops:
             swaps = tuple(name for name in step.swaps if last_use.get(name) is op)
             steps.append(Step(op, op.target in FRAMES, step.again, swaps=swaps))
-    return replace(program, values=splitter.builder.values, steps=tuple(steps))
+    return replace(program, values=splitter.builder.values, steps=tuple(steps), expansions=tuple(expansions))
 
 
 class Splitter:
@@ -76,22 +79,44 @@ class Splitter:
         needs = [self._tiles_need(tiling, tiling.most, builder) for tiling in self.tilings(op, builder)]
         return min([builder.working_set(op), *needs])
 
-    def expand(self, op: Op, room: int) -> list[Op]:
-        builder = self.builder
+    def expand(self, op: Op, room: int, choices: list[Choice]) -> list[Op]:
+        """The pieces. What was chosen on the way is added to `choices`."""
         if op.inner:
-            ops = op.args[1].write(builder, self._chunk_count(op, room), op.completes)
-            return [tile for piece in ops for tile in self.expand(piece, room)]
+            choices.append(count := self._chunk_count(op, room))
+            ops = op.args[1].write(self.builder, count, op.completes)
+            return [tile for piece in ops for tile in self.expand(piece, room, choices)]
+        found = self._tiling(op, room)
+        choices.append(found and (found[0].number, found[1]))
+        return [op] if found is None else found[0].write(self.builder, found[1])
+
+    def repeat(self, op: Op, choices: Iterator[Choice]) -> list[Op] | None:
+        """Cut an op as one of other sizes was cut. None if those choices mean nothing for it."""
+        choice = next(choices, None)
+        if bool(op.inner) != isinstance(choice, int):
+            return None
+        if isinstance(choice, int):
+            parts = [self.repeat(piece, choices) for piece in op.args[1].write(self.builder, choice, op.completes)]
+            return None if None in parts else [tile for part in parts for tile in part or ()]
+        if choice is None:
+            return [op]
+        number, count = choice
+        tiling = next((Tiling(axis, self.builder.values, number) for axis in _axes(op)[number:]), None)
+        return tiling.write(self.builder, count) if tiling and tiling.most else None
+
+    def _tiling(self, op: Op, room: int) -> tuple[Tiling, int] | None:
+        """With its number of tiles."""
+        builder = self.builder
         # Whole updates that fill the room would each wait for their transfers.
         limit = room // 2 if op.facts.update else room
         if builder.working_set(op) <= limit:
-            return [op]
+            return None
         needs = {tiling: self._tiles_need(tiling, tiling.most, builder) for tiling in self.tilings(op, builder)}
         tiling = min(needs, key=needs.__getitem__, default=None)
         if tiling is None or needs[tiling] >= builder.working_set(op):
-            return [op]
+            return None
         wish = needs[tiling] + (room - needs[tiling]) // TILE_SHARE
         counts = (count for count in COUNTS if count < tiling.most and self._tiles_need(tiling, count, builder) <= wish)
-        return tiling.write(builder, next(counts, tiling.most))
+        return tiling, next(counts, tiling.most)
 
     def _chunk_count(self, op: Op, room: int) -> int:
         """The fewest chunks with which everything stays on the device, or else the fewest that run at all."""
@@ -116,7 +141,8 @@ class Splitter:
     def tilings(op: Op, builder: Builder) -> list[Tiling]:
         if builder.working_set(op) < 2 * MIN_TILE_BYTES:
             return []
-        return [tiling for axis in (*axes(op), *by_samples(op)) if (tiling := Tiling(axis, builder.values)).most > 1]
+        tilings = (Tiling(axis, builder.values, number) for number, axis in enumerate(_axes(op)))
+        return [tiling for tiling in tilings if tiling.most > 1]
 
     def _tiles_need(self, tiling: Tiling, count: int, builder: Builder) -> int:
         op = tiling.op
@@ -129,3 +155,7 @@ class Splitter:
             tiles = (tile for tile in tiling.write(trial, count, sample=True) if tile.target not in FRAMES)
             self._needs[key] = max(map(trial.working_set, tiles))
         return self._needs[key]
+
+
+def _axes(op: Op) -> list[Axis]:
+    return [*axes(op), *by_samples(op)]

@@ -50,8 +50,9 @@ def _is_outermost(along: Along) -> bool:
 class Tiling:
     """Which values an axis would stream, and into how many tiles at most."""
 
-    def __init__(self, axis: Axis, values: Mapping[int, Value]) -> None:
-        self.axis, self.op = axis, axis.op
+    def __init__(self, axis: Axis, values: Mapping[int, Value], number: int = 0) -> None:
+        """`number` is the axis's place among those of its op."""
+        self.axis, self.op, self.number = axis, axis.op, number
         uses: defaultdict[int, set[Along | Ref]] = defaultdict(set)
         for leaf in (*axis.leaves(), *axis.results):
             ref = leaf.ref if type(leaf) is Along else leaf

@@ -35,6 +35,10 @@ class Allocator:
         """What to add to the least possible budget, to name one that will go on being enough."""
         return 0
 
+    def compacts(self, peak_bytes: int) -> bool:
+        """Whether it may have to move our tensors during a schedule that takes the device to this."""
+        return False
+
     def make_way(self, sizes: Iterable[int], slots: Iterable[Slot]) -> None:
         """A schedule is about to allocate blocks of these sizes. Its `slots`, and those that are `held`, may move."""
 

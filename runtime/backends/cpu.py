@@ -28,7 +28,7 @@ from partitioner.runtime.kernels import convolutions
 from partitioner.runtime.kernels.fusion import in_use
 from partitioner.runtime.kernels.updates import together
 from partitioner.runtime.memory.arena import Arena
-from partitioner.runtime.memory.buffers import Buffer, DeviceBuffer, Operand
+from partitioner.runtime.memory.buffers import Buffer, DeviceBuffer
 from partitioner.runtime.spec import schemas
 from partitioner.runtime.spec.ops import adam, fused, sgd
 from partitioner.runtime.spec.tensor_layout import TensorLayout
@@ -117,22 +117,26 @@ class CpuDevice(LedgerDevice):
     def allocate(self, nbytes: int, where: torch.device | None = None) -> DeviceBuffer:
         return super().allocate(nbytes) if nbytes < MIN_MAPPED_BYTES else self.take(self._mapped(nbytes), nbytes)
 
-    def run(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], out: Sequence[Operand | None]) -> Any:
+    def kernel(self, target: Any, results: Sequence[TensorLayout | None], nbytes: int) -> Callable[..., Any]:
+        plain = super().kernel(target, results, nbytes)
         if target is fused:
-            return fused(*args, empty=self._empty)
+            return functools.partial(plain, empty=self._empty)
         if target is adam or target is sgd:
-            return together([args], **kwargs, empty=self._temporary)
-        nbytes = sum([operand.slot.nbytes for operand in out if operand is not None])
-        if nbytes >= MIN_MAPPED_BYTES:
-            if target is convolutions.FORWARD or target is convolutions.BACKWARD:
-                layouts = [operand and operand.layout for operand in out]
-                if (results := convolutions.in_slices(target, args, layouts, self._empty)) is not None:
-                    return results
-            writer, first = _writer(target), out[0]
-            if writer and first and len(out) == 1 and first.layout.dense and not any(first.layout[3:]):
-                return writer(Buffer(self._mapped(nbytes), nbytes).view(first.layout), *args, **kwargs)
+            return lambda *row, **kwargs: together([row], **kwargs, empty=self._temporary)
+        if nbytes < MIN_MAPPED_BYTES:
+            return plain
+        writer, first = _writer(target), results[0]
+        if writer and first and len(results) == 1 and first.dense and not any(first[3:]):
+            return lambda *args, **kwargs: writer(Buffer(self._mapped(nbytes), nbytes).view(first), *args, **kwargs)
+        in_slices = target is convolutions.FORWARD or target is convolutions.BACKWARD
+
+        def large(*args: Any, **kwargs: Any) -> Any:
+            if in_slices and (made := convolutions.in_slices(target, args, results, self._empty)) is not None:
+                return made[0] if target is convolutions.FORWARD else made
             self._make_way(nbytes)
-        return target(*args, **kwargs)
+            return plain(*args, **kwargs)
+
+        return large
 
     def _temporary(self, like: torch.Tensor) -> torch.Tensor:
         layout = TensorLayout.of(torch.empty_like(like, device="meta"))

@@ -55,9 +55,9 @@ class CudaDevice(Device):
         self.allocator.taken(buffer)
         return buffer
 
-    def adopt(self, storage: torch.UntypedStorage) -> DeviceBuffer:
+    def adopt(self, storage: torch.UntypedStorage, nbytes: int) -> DeviceBuffer:
         self.allocator.adopted(storage)
-        return super().adopt(storage)
+        return super().adopt(storage, nbytes)
 
     def peak_bytes(self) -> int:
         return self.allocator.torch.peaks()[0]

@@ -12,7 +12,7 @@ from partitioner.runtime.backends.allocator import Allocator
 from partitioner.runtime.backends.compaction import PAGE, Compactor
 from partitioner.runtime.backends.cuda_streams import CudaStreams
 from partitioner.runtime.backends.device import Device
-from partitioner.runtime.constants import BETWEEN_BYTES, CREEP_BYTES, MAX_MARGIN_BYTES, SMALL_POOL_BYTES
+from partitioner.runtime.constants import BETWEEN_BYTES, CREEP_BYTES, MAX_MARGIN_BYTES, ROOMY_SHARE, SMALL_POOL_BYTES
 from partitioner.runtime.disk.lanes import MAX_BOUNCE_BYTES
 from partitioner.runtime.memory.buffers import DeviceBuffer, Slot
 from partitioner.runtime.spec.sizes import SMALL_BYTES
@@ -67,6 +67,9 @@ class CudaAllocator(Allocator):
 
     def freeing(self, buffer: DeviceBuffer) -> None:
         self._compactor.freed(buffer)
+
+    def compacts(self, peak_bytes: int) -> bool:
+        return peak_bytes > self._limit() * ROOMY_SHARE
 
     def make_way(self, sizes: Iterable[int], slots: Iterable[Slot]) -> None:
         self._compactor.prepare(sizes, lambda: self._own_buffers(slots))

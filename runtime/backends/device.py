@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,9 +16,12 @@ from partitioner.runtime.backends.streams import Streams
 from partitioner.runtime.constants import CACHE_SHARE, MIN_CACHE_BYTES
 from partitioner.runtime.disk.lanes import Disk
 from partitioner.runtime.distributed.network import Network
-from partitioner.runtime.memory.buffers import DeviceBuffer, HostBuffer, Memory, Operand, Slot, Tally
+from partitioner.runtime.memory.buffers import DeviceBuffer, HostBuffer, Memory, Slot, Tally
 from partitioner.runtime.memory.pool import HostPool
+from partitioner.runtime.spec.ops import OwnOp
 from partitioner.runtime.spec.queues import Queue
+from partitioner.runtime.spec.schemas import OpOverload
+from partitioner.runtime.spec.tensor_layout import TensorLayout
 
 
 class Limits(NamedTuple):
@@ -68,9 +71,12 @@ class Device(abc.ABC):
         """Own a storage that the compute queue has just written."""
         return DeviceBuffer(storage, nbytes, self.own)
 
-    def adopt(self, storage: torch.UntypedStorage) -> DeviceBuffer:
+    def count(self, result: torch.Tensor) -> None:  # noqa: B027
+        """Learn of a kernel's result that gets no buffer, for a back end that measures memory by itself."""
+
+    def adopt(self, storage: torch.UntypedStorage, nbytes: int) -> DeviceBuffer:
         """Own a storage that was on the device already, whatever the budget."""
-        return DeviceBuffer(storage, storage.nbytes(), self.own)
+        return DeviceBuffer(storage, nbytes, self.own)
 
     def borrow(self, storage: torch.UntypedStorage, base: int) -> DeviceBuffer:
         """Use a storage that stays the user's."""
@@ -183,9 +189,12 @@ class Device(abc.ABC):
     def access(self, queue: Queue, reads: Sequence[Memory], writes: Sequence[Memory]) -> None:  # noqa: B027
         """Declare work that is about to be queued, for a back end that checks ordering."""
 
-    def run(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], out: Sequence[Operand | None]) -> Any:
-        """Launch a kernel. `out` says what it is expected to return."""
-        return target(*args, **kwargs)
+    def kernel(self, target: Any, results: Sequence[TensorLayout | None], nbytes: int) -> Callable[..., Any]:
+        """What to call for an op that is expected to return `results`, of `nbytes` in all."""
+        if isinstance(target, OwnOp):
+            return target.__wrapped__
+        function: Callable[..., Any] = target.op if type(target) is OpOverload else target
+        return function
 
     # Host memory, from the calling thread
 

@@ -55,9 +55,14 @@ class LedgerDevice(Device):
         self.access(Queue.COMPUTE, (), (buffer,))
         return buffer
 
-    def adopt(self, storage: torch.UntypedStorage) -> DeviceBuffer:
+    def count(self, result: torch.Tensor) -> None:
+        self.ledger.add(storage := result.untyped_storage())
+        self._check_capacity(storage)
+        self._measure()
+
+    def adopt(self, storage: torch.UntypedStorage, nbytes: int) -> DeviceBuffer:
         self.ledger.add(storage)
-        return super().adopt(storage)
+        return super().adopt(storage, nbytes)
 
     def borrow(self, storage: torch.UntypedStorage, base: int) -> DeviceBuffer:
         self.ledger.remove(storage)  # if it was ours, it now counts as the user's

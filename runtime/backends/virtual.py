@@ -7,7 +7,7 @@ clock per queue finds it anyway. The CPU's and the disk's queues run on real thr
 from __future__ import annotations
 
 import gc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,7 +18,7 @@ from partitioner.runtime.backends.ledger import LedgerDevice
 from partitioner.runtime.backends.streams import Streams
 from partitioner.runtime.disk.spill import Extent
 from partitioner.runtime.kernels.updates import together
-from partitioner.runtime.memory.buffers import Buffer, DeviceBuffer, HostBuffer, Memory, Operand
+from partitioner.runtime.memory.buffers import Buffer, DeviceBuffer, HostBuffer, Memory
 from partitioner.runtime.spec.errors import DeviceFault, format_bytes
 from partitioner.runtime.spec.ops import adam, sgd
 from partitioner.runtime.spec.queues import Event, Queue
@@ -143,9 +143,12 @@ class VirtualDevice(LedgerDevice):
         super().access(queue, reads, writes)
         self.streams.check(queue, reads, writes)
 
-    def run(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], out: Sequence[Operand | None]) -> Any:
-        if target is adam or target is sgd or target is together:
-            for row in args[0] if target is together else [args]:
-                together([row], **kwargs, empty=_registers)
-            return None
-        return target(*args, **kwargs)
+    def kernel(self, target: Any, results: Sequence[TensorLayout | None], nbytes: int) -> Callable[..., Any]:
+        if target is adam or target is sgd:
+            return lambda *row, **kwargs: _one_by_one([row], **kwargs)
+        return _one_by_one if target is together else super().kernel(target, results, nbytes)
+
+
+def _one_by_one(rows: Sequence[Sequence[Any]], **kwargs: Any) -> None:
+    for row in rows:
+        together([row], **kwargs, empty=_registers)

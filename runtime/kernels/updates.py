@@ -38,6 +38,7 @@ def hand_over(param: torch.Tensor, newer: torch.Tensor, *unused: None) -> None:
     param.copy_(newer)
 
 
+@ops.together.kernel
 def together(
     rows: Sequence[Sequence[Any]], one_pass: bool = False, empty: Callable[[torch.Tensor], torch.Tensor] | None = None
 ) -> None:

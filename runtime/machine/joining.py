@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from partitioner.runtime.kernels.updates import together
 from partitioner.runtime.memory.buffers import Operand, Slot
+from partitioner.runtime.spec.joined import joined_call, joined_writes, same_number
 from partitioner.runtime.spec.ops import adam, sgd
 from partitioner.runtime.spec.updates import HYPER, SCALE
 
@@ -36,18 +36,10 @@ def merged(calls: Sequence[JoinedCall]) -> JoinedCall:
     first = calls[0]
     if len(calls) == 1:
         return first
-    origins: dict[Slot, Slot] = {}  # of each last version, since a flag is written by every item
-    for old, new in (pair for call in calls for pair in call.writes):
-        origins[new] = origins.pop(old, old)
-    writes = [(old, new) for new, old in origins.items()]
-    first = first._replace(writes=writes, scratch=sum(call.scratch for call in calls))
-    if first.target in (adam, sgd):
-        return first._replace(target=together, args=([list(call.args) for call in calls],))
-    columns = zip(*(call.args for call in calls), strict=True)
-    args = tuple(
-        [item for one in column for item in one] if type(column[0]) is list else column[0] for column in columns
-    )
-    return first._replace(args=args, out=[operand for call in calls for operand in call.out])
+    target, args = joined_call(first.target, [call.args for call in calls])
+    out = [operand for call in calls for operand in call.out]
+    writes = joined_writes(pair for call in calls for pair in call.writes)
+    return first._replace(target=target, args=args, out=out, writes=writes, scratch=sum(one.scratch for one in calls))
 
 
 def _alike(one: JoinedCall, other: JoinedCall) -> bool:
@@ -58,7 +50,7 @@ def _alike(one: JoinedCall, other: JoinedCall) -> bool:
             return list(map(_dtype, ours)) == list(map(_dtype, theirs))
         if type(ours) is Operand:
             return ours == theirs or (ours.layout == theirs.layout and (ours.slot, theirs.slot) in one.writes)
-        return ours is theirs or (isinstance(ours, int | float | tuple) and ours == theirs)
+        return same_number(ours, theirs)
 
     if len(one.args) != len(other.args) or list(one.kwargs or ()) != list(other.kwargs or ()):
         return False

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from partitioner.runtime.memory.buffers import Buffer, DeviceBuffer, HostBuffer,
 from partitioner.runtime.spec.arguments import HERE, ShapeOf
 from partitioner.runtime.spec.draws import Draw
 from partitioner.runtime.spec.errors import DeviceFault, UnsupportedError
+from partitioner.runtime.spec.first_run import FirstRun
 from partitioner.runtime.spec.flags import Flags
 from partitioner.runtime.spec.queues import Queue
 from partitioner.runtime.spec.tensor_layout import TensorLayout, rounded
@@ -38,6 +40,7 @@ class Machine(Transfers):
         self.blocking = False  # it is a CPU op, and we are waiting for it
         self.strides: list[tuple[int, int, TensorLayout]] = []  # (step, output, its real layout) where we were wrong
         self.watches: Mapping[int, Watch] = {}  # what to launch a step inside, by its position
+        self.seen = FirstRun()
         self._joined: list[joining.JoinedCall] = []
 
     def flags(self, flags: Flags) -> None:
@@ -49,7 +52,7 @@ class Machine(Transfers):
         if copy is None:
             raise DeviceFault("a schedule reuses a 16-bit copy that no update wrote")
         target.host = copy[1]
-        self.finished.append(op)
+        self.finished += 1
 
     def launch(
         self,
@@ -78,30 +81,48 @@ class Machine(Transfers):
                 reads.append(buffer)
                 bound[position] = buffer.result if buffer.layout is layout else buffer.view(layout)
             elif type(arg) is not int:
-                bound[position] = _bind_one(arg, self._filled, device.native, reads)
+                bound[position] = bind_one(arg, self._filled, device.native, reads)
         kwargs = _bind((), kwargs, self._filled, device.native, reads)[1] if kwargs else {}
         device.access(Queue.COMPUTE, reads, [on_device(old) for old, _ in writes] if writes else ())
-        watch = self.watches.get(len(self.finished))
+        watch = self.watches.get(self.finished)
+        results = [operand and operand.layout for operand in out]
+        kernel = device.kernel(target, results, sum([operand.slot.nbytes for operand in out if operand]))
         if draw is None and watch is None:
-            returned = self._insisting(device.run, target, tuple(bound), kwargs, out)
+            returned = self._insisting(lambda: kernel(*bound, **kwargs))
         else:
-            returned = self._insisting(self._run_inside, draw, watch, target, tuple(bound), kwargs, out)
+            returned = self._insisting(self._run_inside, draw, watch, target, kernel, bound, kwargs)
         for old, new in writes:
             new.device, old.device = old.device, None
         if out:
-            results = [returned] if type(returned) is torch.Tensor else _flatten(returned)
-            taken = [buffer.storage for buffer in reads]
-            for index, tensor in enumerate(results[: len(out)]):
-                if (operand := out[index]) is not None:
-                    operand[0].device = self._own(tensor, *operand, taken, target, index)
+            self._own_all(returned, out, [buffer.storage for buffer in reads], target)
         self.current = None
-        self.finished.append(op)
+        self.finished += 1
 
-    def _run_inside(self, draw: Draw | None, watch: Watch | None, *call: Any) -> Any:
-        target, args, *_ = call
+    def _own_all(self, returned: Any, out: Outputs, taken: list[torch.UntypedStorage], target: object) -> None:
+        listed = type(returned) is not torch.Tensor
+        results = _flatten(returned) if listed else [returned]
+        regular = not listed or (returned is not None and all(map(operator.is_, results, returned)))
+        for index, tensor in enumerate(results[: len(out)]):
+            if (operand := out[index]) is not None:
+                buffer = operand.slot.device = self._own(tensor, *operand, taken, target, index)
+                regular &= buffer.layout is not None and not operand.slot.on_cpu
+        if listed:
+            self.seen.listed.add(self.finished)
+        if not regular or len(results) < len(out):
+            self.seen.irregular.add(self.finished)
+
+    def _run_inside(
+        self,
+        draw: Draw | None,
+        watch: Watch | None,
+        target: object,
+        kernel: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+    ) -> Any:
         shapes = [(arg, arg.shape) for arg in args if type(arg) is torch.Tensor]
         with draw.active() if draw else contextlib.nullcontext(), watch() if watch else contextlib.nullcontext():
-            returned = self.device.run(*call)
+            returned = kernel(*args, **kwargs)
         if any(arg.shape != shape for arg, shape in shapes):
             raise UnsupportedError(
                 f"{target} resized an argument that was not empty, which its fake kernel does not do. Resize it before "
@@ -130,7 +151,8 @@ class Machine(Transfers):
         for run in joining.runs(calls):
             one = joining.merged(run)
             Machine.launch(self, one.op, one.target, one.args, one.kwargs, one.out, one.writes, scratch=one.scratch)
-            self.finished += [call.op for call in run[1:]]
+            self.seen.launches[self.finished - 1] = len(run)
+            self.finished += len(run) - 1
         del self.strides[strides:]  # they name no one step's result
 
     def start(
@@ -160,7 +182,7 @@ class Machine(Transfers):
         for old, new in writes:
             new.device, old.device = old.device, None
         self.current = None
-        self.finished.append(op)
+        self.finished += 1
 
     def call(
         self, target: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], written: Sequence[Slot]
@@ -248,7 +270,7 @@ class Machine(Transfers):
         for old, new in writes:
             new.host, old.host = old.host, None
         self.current = None
-        self.finished.append(op)
+        self.finished += 1
 
     def _own(
         self,
@@ -288,7 +310,7 @@ class Machine(Transfers):
                 "Correct the op's fake kernel, or call it outside the compiled step."
             )
         if real.stride != layout.stride and not real.same_order(layout):
-            self.strides.append((len(self.finished), index, real))
+            self.strides.append((self.finished, index, real))
             return False
         return real[3:] == layout[3:]
 
@@ -307,18 +329,18 @@ def _bind(
     reads: list[Buffer],
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Turn operands into tensors on one side, and list their buffers in `reads`."""
-    bound = tuple([_bind_one(arg, side, where, reads) for arg in args])
-    return bound, {name: _bind_one(arg, side, where, reads) for name, arg in (kwargs or {}).items()}
+    bound = tuple([bind_one(arg, side, where, reads) for arg in args])
+    return bound, {name: bind_one(arg, side, where, reads) for name, arg in (kwargs or {}).items()}
 
 
-def _bind_one(arg: Any, side: Callable[[Slot], Buffer], where: torch.device, reads: list[Buffer]) -> Any:
+def bind_one(arg: Any, side: Callable[[Slot], Buffer], where: torch.device, reads: list[Buffer]) -> Any:
     kind = type(arg)
     if kind is Operand:
         buffer = side(arg.slot)
         reads.append(buffer)
         return buffer.view(arg.layout)
     if kind is list:
-        return [_bind_one(item, side, where, reads) for item in arg]
+        return [bind_one(item, side, where, reads) for item in arg]
     if kind is ShapeOf:
         return torch.empty_strided(arg.layout.shape, arg.layout.stride, dtype=arg.layout.dtype, device="meta")
     if kind is torch.Tensor and where is CPU:

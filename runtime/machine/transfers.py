@@ -33,7 +33,7 @@ class Transfers:
         self.device = device
         device.runs += 1
         self._run = device.runs
-        self.finished: list[int] = []  # an op's number for each step that has been issued
+        self.finished = 0  # steps that have been issued
         self.slots: Sequence[Slot] = ()  # all of the schedule's
         self.may_retry = True  # after an out-of-memory error, the rest can be planned again
         self._tearing = False  # a write in tiles is under way, which an error would leave half done
@@ -222,7 +222,7 @@ class Transfers:
                 piece.host = whole.host.window(start, piece.nbytes)
             else:
                 piece.disk = _on_disk(whole).window(start, piece.nbytes)
-        self.finished.append(op)
+        self.finished += 1
 
     def close(self, op: int, wholes: Sequence[Slot], writes: Writes) -> None:
         """The compute queue has waited for every piece."""
@@ -231,7 +231,7 @@ class Transfers:
         self._note(event, [slot.host for slot in wholes if slot.host], [old.host for old, _ in writes if old.host])
         for old, new in writes:
             new.host, new.disk, old.host, old.disk = old.host, old.disk, None, None
-        self.finished.append(op)
+        self.finished += 1
 
     def _filled(self, slot: Slot) -> DeviceBuffer:
         if slot in self.unfilled:

@@ -32,7 +32,7 @@ class OwnOp:
 
 
 # Optimizers' updates, in `updates.py`
-adam, sgd, hand_over = map(OwnOp, ["adam", "sgd", "hand_over"])
+adam, sgd, together, hand_over = map(OwnOp, ["adam", "sgd", "together", "hand_over"])
 
 # Parts of ops that run a piece at a time, in `pieces.py`
 label_weight, reduce_loss, norm_of_norms = map(OwnOp, ["label_weight", "reduce_loss", "norm_of_norms"])

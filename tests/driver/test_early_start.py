@@ -8,28 +8,26 @@ import torch
 from partitioner.driver.plans import history
 from partitioner.passes.ir.op_info import facts
 from partitioner.runtime.kernels.updates import together
-from partitioner.runtime.machine.machine import Machine
-from support import AMPLE, SCALED, assert_same, mlp, on_cpu, plain_step
+from support import AMPLE, SCALED, assert_same, before_each_kernel, mlp, on_cpu, plain_step
 
 SLOW = dataclasses.replace(SCALED, flops32=1e9, memory_bytes_per_second=1e9, cpu_bytes_per_second=1e6)
 CLOSE = dataclasses.replace(SLOW, flops32=1e10, link_bytes_per_second=1e6, record_seconds=2e-4)
 
 
-def count_launches(monkeypatch):
+def count_launches(monkeypatch, target):
     """Of ops, however many of them share a kernel."""
-    launched, launch = [], Machine.launch
+    launched = []
 
-    def counted(machine, op, target, args, *rest, **options):
-        launch(machine, op, target, args, *rest, **options)
-        launched.extend(args[0] if target is together or facts(target).per_item else [op])
+    def count(op, args):
+        launched.extend(map(id, args[0] if op is together or facts(op).per_item else [op]))
 
-    monkeypatch.setattr(Machine, "launch", counted)
+    before_each_kernel(monkeypatch, target.owner().device, count)
     return launched
 
 
 @pytest.mark.parametrize("budget", [AMPLE, 2_400_000])
 def test_ops_run_before_forward_is_recorded(target, monkeypatch, budget):
-    launched, seen = count_launches(monkeypatch), []
+    launched, seen = count_launches(monkeypatch, target), []
 
     def train(wrap):
         torch.manual_seed(0)
@@ -54,7 +52,7 @@ def test_ops_run_before_forward_is_recorded(target, monkeypatch, budget):
 
 def launches_by_the_first_layers_backward(target, monkeypatch, budget):
     """The share of a steady step's ops that have been launched by then, and the step."""
-    launched, seen = count_launches(monkeypatch), []
+    launched, seen = count_launches(monkeypatch, target), []
 
     def train(wrap):
         torch.manual_seed(0)

@@ -15,7 +15,7 @@ import partitioner
 from partitioner.options import parse_budget
 from partitioner.runtime.kernels import updates_cpu
 from partitioner.runtime.machine.machine import Machine
-from support import AMPLE, assert_same, check_like_eager, mlp, on_cpu, plain_step
+from support import AMPLE, assert_same, before_each_kernel, check_like_eager, mlp, on_cpu, plain_step
 
 
 def trainer(target, kind=torch.optim.AdamW):
@@ -272,17 +272,16 @@ def test_running_out_of_memory_plans_the_rest_again(target, monkeypatch, fails_a
         step(*batch)
         return state()
 
-    launch, launches, failures = Machine.launch, [], []
+    launches, failures = [], []
 
-    def flaky(self, op, *args, **kwargs):
+    def flaky(op, args):
         launches.append(op)
         if failures == [len(launches)]:
-            self.current = failures.clear() or op
+            failures.clear()
             raise torch.OutOfMemoryError
-        launch(self, op, *args, **kwargs)
 
     want = run(lambda step: step)
     failures.clear()
-    monkeypatch.setattr(Machine, "launch", flaky)
+    before_each_kernel(monkeypatch, target.owner().device, flaky)
     assert_same(run(lambda step: target.compile(step, budget + target.fixed_bytes() + 20_000)), want, exact=False)
     assert not failures

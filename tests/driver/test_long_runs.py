@@ -59,7 +59,7 @@ def test_plans_and_shapes_of_earlier_lengths_stay_inside_their_share(virtual, mo
     model = mlp(1)
     train = plain_step(model, torch.optim.AdamW(model.parameters()))
     step = partitioner.compile(train, device="virtual", host_budget="64MiB")
-    for rows in range(2, 40):
+    for rows in range(2, 60):
         step(torch.ones(rows, 64), torch.ones(rows, dtype=torch.long))
     virtual.calls.caches.share_out(kept := virtual.accounts.last.planner)
     assert room / 2 < kept.kept_ops * caches.OP_BYTES + virtual.recorder.shapes.count * caches.SHAPE_BYTES <= room

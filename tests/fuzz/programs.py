@@ -70,7 +70,7 @@ def generate(seed):
     fields = {
         "width": width,
         "classes": classes,
-        "rows": [rows - rng.choice([0, 1, 2]) * varies for varies in [rng.random() < 0.3] * 5],
+        "rows": [rows - rng.choice([0, 1, 2, 3]) * varies for varies in [rng.random() < 0.5] * 6],
         "optimizers": ", ".join("optim." + rng.choice(lines.OPTIMIZERS).format(part) for part in parts),
         "loss": rng.choice(lines.LOSS),
         "backward": rng.choice(lines.BACKWARD),

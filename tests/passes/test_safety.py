@@ -7,7 +7,7 @@ import torch
 
 import partitioner
 from partitioner.driver.plans import planner
-from partitioner.driver.plans.planner import Runnable
+from partitioner.driver.plans.runnable import Runnable
 from partitioner.passes.schedule.emit import emit
 from partitioner.passes.schedule.instructions import Action, Move, Wait
 from partitioner.passes.schedule.verify import ScheduleError, verify
@@ -57,8 +57,8 @@ def run_unverified(compiled, schedule, inputs):
             slots[name].device = device.take(zeros.untyped_storage(), zeros.nbytes)
     code = emit(schedule)
     try:
-        Runnable(dataclasses.replace(compiled, code=code), 0, 0).run(
-            Machine(device), [slots[n] for n in code.slots], inputs, ()
+        Runnable(dataclasses.replace(compiled, code=code), 0, 0).run_checked(
+            Machine(device), lambda name, _: slots[name], inputs, ()
         )
         if not all(slots[name].present for name in schedule.program.live):
             raise DeviceFault("a value that the user can reach is gone")

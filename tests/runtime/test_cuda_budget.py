@@ -1,7 +1,6 @@
 """The budget on CUDA, as the allocator and the driver see it."""
 
 import gc
-import itertools
 import os
 import warnings
 
@@ -14,7 +13,17 @@ import partitioner
 from partitioner.passes.ir import scratch
 from partitioner.runtime.backends.cuda_streams import CudaStreams
 from partitioner.trace.tensors.tensor import version_of
-from support import AMPLE, assert_same, mlp, needs_the_stand_in, on_cpu, plain_step, run_python, steps_of
+from support import (
+    AMPLE,
+    assert_same,
+    before_each_kernel,
+    mlp,
+    needs_the_stand_in,
+    on_cpu,
+    plain_step,
+    run_python,
+    steps_of,
+)
 
 pytestmark = pytest.mark.gpu
 MIB = 1 << 20
@@ -314,18 +323,16 @@ def test_a_gpu_that_shares_the_hosts_memory_has_one_budget():
 
 
 def test_room_that_was_given_up_is_shown_and_taken_back(cuda, monkeypatch):
-    from partitioner.runtime.machine.machine import Machine
+    failures = []
 
-    launch, failures = Machine.launch, itertools.chain([True], itertools.repeat(False))
+    def flaky(*_):
+        if failures:
+            raise failures.pop()
 
-    def flaky(machine, *args, **kwargs):
-        if next(failures):
-            raise torch.OutOfMemoryError
-        launch(machine, *args, **kwargs)
-
+    before_each_kernel(monkeypatch, cuda.owner().device, flaky)
     step, x = cuda.compile(lambda x: x.sin().sum()), torch.ones(8, device="cuda")
     step(x)
-    monkeypatch.setattr(Machine, "launch", flaky)
+    failures.append(torch.OutOfMemoryError)
     step(x)
     assert "32.0 MiB since the allocator ran short" in str(step.plan)
     gc.collect()

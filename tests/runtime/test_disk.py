@@ -23,7 +23,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 import partitioner
-from partitioner.driver.plans.planner import Runnable
+from partitioner.driver.plans.runnable import Runnable
 from partitioner.passes.ir.program import Step
 from partitioner.passes.schedule.instructions import Action, Move
 from partitioner.runtime import system

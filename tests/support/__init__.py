@@ -210,3 +210,14 @@ def distance(model, other):
 def through_a_file(state):
     torch.save(state, file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def before_each_kernel(monkeypatch, device, hook):
+    """Call `hook(target, args)` first, in checked code and in straight code. Do this before a step is first called."""
+    find = device.kernel
+
+    def hooked(target, *results):
+        kernel = find(target, *results)
+        return lambda *args, **kwargs: (hook(target, args), kernel(*args, **kwargs))[1]
+
+    monkeypatch.setattr(device, "kernel", hooked)

@@ -69,7 +69,7 @@ class Rehearsal:
 
     @property
     def least_bytes(self) -> int:
-        return self._outside + max(entry.floor_bytes for _, entry, _ in self._work)
+        return self._outside + max(entry.floor[0] for _, entry, _ in self._work)
 
     @property
     def room(self) -> int:
@@ -86,6 +86,8 @@ class Rehearsal:
 
     def plan(self, budget: int | None = None) -> Plan:
         account = replace(self.account, budget=budget or self.account.budget)
+        for work in self._work:
+            work.entry.lower()
         check_floor(
             account, self._recorder.device, self._work, self._outside, 0, self._recorder.ownership.notes.values()
         )
@@ -124,17 +126,17 @@ class Rehearsal:
             cells = {name: segment.versions[name].cell() for name in graph.values if name not in graph.producer}
             used = {version.cell() for version in segment.versions.values()}
             idle, idle_host = (sum(h[side] for cell, h in held.items() if cell not in used) for side in (0, 1))
-            room = max(entry.floor_bytes, budget - self._outside - self.reserve_bytes(budget))
+            room = max(entry.floor[0], budget - self._outside - self.reserve_bytes(budget))
             share, forms, kept = entry.share(room, idle), entry.forms, 0
             if in_flight > 1:
                 share = among(in_flight, share, kept := kept_bytes(forms))
-            if (entry, share) not in done:
+            if (entry.planned, share) not in done:
                 if changes := account.precision.decide(graph, cells, share, len(self._work) + extra, taken, priced):
                     forms = Forms(with_changes(graph, changes), host_room)
                 policy = planner.solver.policy(forms, share)
                 places = steady_places(forms.graphs[policy.form or PLAIN], policy, host_room)
-                done[entry, share] = compile_form(forms, places, policy, share, costs, host_room, whole=True)
-            compiled = done[entry, share]
+                done[entry.planned, share] = compile_form(forms, places, policy, share, costs, host_room, whole=True)
+            compiled = done[entry.planned, share]
             values, places = compiled.schedule.program.values, compiled.schedule.places
             for name, cell in cells.items():
                 if cell is not None and cell not in held:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection
 import torch
 
 from partitioner.driver.plans.account import Account
-from partitioner.driver.plans.planner import Runnable
+from partitioner.driver.plans.runnable import Runnable
 from partitioner.driver.plans.segments import place_of
 from partitioner.passes.compile import Compiled, compile_graph
 from partitioner.passes.cost.model import Costs
@@ -80,7 +80,7 @@ def _run(device: Device, compiled: Compiled, victims: list[Slot]) -> None:
         device.disk.file.reserve(compiled.footprint.disk_growth_bytes)
     machine = Machine(device)
     try:
-        Runnable(compiled, 0, 0).run(machine, [victims[i] for i in compiled.code.slots], (), ())
+        Runnable(compiled, 0, 0).run_checked(machine, lambda name, _: victims[name], (), ())
     except BaseException as error:
         machine.abandon(error)
         raise

@@ -15,17 +15,20 @@ from partitioner.driver.execute.eviction import evict, evict_from_host, other_ho
 from partitioner.driver.execute.meter import Meter
 from partitioner.driver.execute.reference import Reference
 from partitioner.driver.plans.account import Account, Request, SegmentWork, check_floor, split
+from partitioner.driver.plans.entries import PlanEntry
 from partitioner.driver.plans.kernel_trials import runs_once
-from partitioner.driver.plans.planner import PlanEntry
+from partitioner.driver.plans.runnable import Runnable
 from partitioner.driver.plans.segments import Segment
 from partitioner.passes.ir.graph import Phase
 from partitioner.passes.ir.op_info import facts
 from partitioner.passes.ir.program import Program
+from partitioner.passes.solver.variants import PLAIN
 from partitioner.passes.tiling.apply import FRAMES
 from partitioner.passes.tiling.single_op import tears
 from partitioner.report.parts import Part
 from partitioner.runtime import private
 from partitioner.runtime.machine.machine import Machine
+from partitioner.runtime.machine.straight import StraightMachine
 from partitioner.runtime.machine.timing import TimedMachine
 from partitioner.runtime.spec.errors import BudgetError, UnsupportedError, format_bytes
 from partitioner.runtime.spec.flags import Flags
@@ -124,12 +127,16 @@ class Executor:
             try:
                 self._run_segment(account, segment, entry, spare_bytes, may_retry)
                 self._close(account, segment, entry, later)
+            except BudgetError:
+                if not segment.started:
+                    recovery.cancel_from(self.recorder, self._first_pending())
+                raise
             except OSError as error:
                 if not segment.started:  # the disk failed while we made room
                     self._stop_at(self._first_pending(), error, interrupted=False)
                 raise
             finally:
-                del segment, later  # a traceback must not keep their memory
+                del segment, entry, later  # a traceback must not keep their memory
 
     def _end_run(self, close: bool) -> None:
         tape = self.tape
@@ -139,45 +146,52 @@ class Executor:
         self.recorder.journal.forget_before(min((r.time for r in tape.waiting()), default=tape.last_sync))
 
     def _room(self, account: Account, entry: PlanEntry, taken: int) -> int:
-        return max(entry.floor_bytes, account.budget - taken - account.reserve_bytes(self.device))
+        return entry.at_least_floor(account.budget - taken - account.reserve_bytes(self.device))
 
-    def _run_segment(self, account: Account, segment: Segment, entry: PlanEntry, spare: int, may_retry: bool) -> None:
-        device, planner = self.device, account.planner
+    def _make_ready(self, account: Account, segment: Segment, entry: PlanEntry, spare: int) -> tuple[Runnable, Part]:
+        """Find or make a segment's schedule, and move out what is in its way."""
+        device, planner, unit = self.device, account.planner, segment.unit
         outside = device.outside_bytes()
         self._meter.start(account, outside)
         room = self._room(account, entry, outside + spare)
-        values = entry.graph.values
-        places = {name: place for name, place in segment.places().items() if name in values}
-        idle = device.own.nbytes - sum(values[name].size for name, place in places.items() if place.device)
+        values, named = segment.recording.values, entry.planned.nearest.graphs[PLAIN].values
+        places = {name: place for name, place in segment.places().items() if name in named}
+        idle = device.own.nbytes - sum([values[name].size for name, place in places.items() if place.device])
 
         share = functools.partial(entry.share, room)
         policy = planner.policy(segment, entry, share, idle)
         used = {segment.slot(name, 0) for name in places}
         host_room = max(device.host_room - other_host_bytes(device, used), device.host_room // MIN_HOST_SHARE)
         runnable = planner.runnable(entry, places, policy, share(idle), host_room, segment.whole)
-        compiled = runnable.compiled
-        program, footprint = compiled.schedule.program, compiled.footprint
-        slots = [segment.slot(name, program.values[name].nbytes) for name in compiled.code.slots]
+        if runnable is None:  # it has been lowered now, and its floor is higher than its relative's had suggested
+            self._check_floor(account, [SegmentWork(segment, entry, ())], spare)
+            return self._make_ready(account, segment, entry, spare)
+        footprint = runnable.footprint
         if (excess := idle - max(0, room - footprint.peak_bytes)) > 0:
             idle -= evict(device, account, excess, used)
         if (excess := other_host_bytes(device, used) + footprint.host_peak_bytes - device.host_room) > 0:
             evict_from_host(device, account, excess, used)
         if footprint.disk_growth_bytes:
             device.disk.file.reserve(footprint.disk_growth_bytes)
-        unit = segment.unit
-        machine = (TimedMachine if planner.options.measure else Machine)(device, lambda i: unit.records[i].blame())
-        if len(compiled.schedule.instructions) > 1 or not account.parts:
-            stamps = machine.stamps if isinstance(machine, TimedMachine) else None
-            others = idle + outside, other_host_bytes(device, used)
-            account.parts.append(Part(compiled, *others, unit.number, unit.seen, stamps=stamps))
+        others = idle + outside, other_host_bytes(device, used)
+        return runnable, Part(runnable.compiled, *others, unit.number, unit.seen, resized=runnable.resized)
+
+    def _run_segment(self, account: Account, segment: Segment, entry: PlanEntry, spare: int, may_retry: bool) -> None:
+        device, options, unit = self.device, account.planner.options, segment.unit
+        runnable, part = self._make_ready(account, segment, entry, spare)
+        program = runnable.compiled.schedule.program
+        machine = (TimedMachine if options.measure else StraightMachine)(device, lambda i: unit.records[i].blame())
+        if len(runnable.compiled.schedule.instructions) > 1 or not account.parts:
+            account.parts.append(part._replace(stamps=machine.stamps) if isinstance(machine, TimedMachine) else part)
             unit.seen = 0
-        check = Reference(segment, device) if planner.options.verify and not runnable.verified else None
+        check = Reference(segment, device) if options.verify and not runnable.verified else None
         flags = Flags(*private.current_flags())
+        compacts = device.allocator.compacts(part.other_bytes + runnable.footprint.peak_bytes)
         segment.started = True
         try:
             machine.watches, machine.may_retry = account.trials.watches(program), may_retry
             with device.allocator.limited():
-                runnable.run(machine, slots, segment.unit.inputs, segment.unit.draws)
+                runnable.run(machine, segment.slot, unit.inputs, unit.draws, entry.planned.sizes.calls, compacts)
         except BaseException as error:
             self._recover(segment, program, machine, error)
             if isinstance(error, torch.OutOfMemoryError) and (short := device.allocator.shortfall(error)):
@@ -187,7 +201,6 @@ class Executor:
             misled = _drawn_after(self._correct_strides(unit, program, machine), unit)
             self._mark_run(segment, segment.records, set(program.recipes))
         finally:
-            slots.clear()  # a traceback must not keep the temporaries
             private.set_flags(flags)
             self._note_places(segment)
             self._meter.read(account)
@@ -199,7 +212,7 @@ class Executor:
             )
         if check is not None:
             runnable.verified = True
-            check.compare(program, functools.partial(self.make_room, account), account.budget - outside)
+            check.compare(program, functools.partial(self.make_room, account), account.budget - device.outside_bytes())
 
     def _correct_strides(self, unit: Unit, program: Program, machine: Machine) -> list[Record]:
         """The ops whose kernels laid out a result in another order than a fake kernel, or a small trial, foretold."""
@@ -236,7 +249,7 @@ class Executor:
         unit = segment.unit
         if not segment.closing:
             return
-        expectation = entry.expectation if segment.whole else None
+        expectation = entry.planned.expectation if segment.whole else None
         if not segment.whole and not unit.broken and unit.records:
             expectation = account.planner.expectations.remember(unit, segment.whole_unit(later))
             own = {version for ref in unit.versions if (version := ref())}
@@ -252,7 +265,7 @@ class Executor:
 
     def _recover(self, segment: Segment, program: Program, machine: Machine, error: BaseException) -> None:
         worker_error = machine.abandon(error)
-        unit, ran, rest = segment.unit, program.steps[: len(machine.finished)], program.steps[len(machine.finished) :]
+        unit, ran, rest = segment.unit, program.steps[: machine.finished], program.steps[machine.finished :]
         finished = {index for step in ran for index in step.op.completes}
         # The parts of a rewritten op may have made some of its results. No other schedule can read what is reordered.
         partial = (version for record in segment.records if record.index not in finished for version in record.makes)

@@ -23,7 +23,7 @@ class PinnedWatch:
         pool, need = self._pool, self._pool.take_most_live()
         if not parts:
             return
-        kind = hash(tuple(id(part.compiled.graphs[0]) for part in parts if part.unit >= 0))
+        kind = hash(tuple(id(part.resized or part.compiled.graphs[0]) for part in parts if part.unit >= 0))
         # Without the solver, a step that is seen for the first time moves everything and recomputes nothing.
         longest = max((part.compiled for part in parts), key=lambda compiled: len(compiled.schedule.instructions))
         telling = longest.solved or sum(kind == k for k, _ in self._steps) > 1

@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from partitioner.driver.plans.entries import PlanEntry
 from partitioner.driver.plans.headroom import Headroom
 from partitioner.driver.plans.history import Conditions
 from partitioner.driver.plans.kernel_trials import KernelTrials
 from partitioner.driver.plans.lossy import Precision
-from partitioner.driver.plans.planner import PlanEntry, Planner
+from partitioner.driver.plans.planner import Planner
 from partitioner.driver.plans.segments import Segment, prune_recipes
 from partitioner.plan import Plan, Stats
 from partitioner.report.parts import Part
@@ -110,15 +111,16 @@ def check_floor(
     spare_bytes: int,
     notes: Iterable[str],
 ) -> None:
-    tightest = max((entry for _, entry, _ in work), key=lambda entry: entry.floor_bytes)
-    needs = tightest.floor_bytes + spare_bytes
-    if needs + outside_bytes > account.budget:
+    room = account.budget - outside_bytes - spare_bytes
+    if floors := [entry.floor for _, entry, _ in work if entry.at_least_floor(room) > room]:
+        floor, cause = max(floors, key=lambda need: need[0])
+        needs = floor + spare_bytes
         margin = device.allocator.margin_bytes(needs)
         minimum = needs + outside_bytes + margin
         ours = ", such as libraries' workspaces and the allocator's own room" if device.allocator.fragments else ""
         parts = f" ({format_bytes(minimum)}, with {format_bytes(margin)} for the allocator's pages)" if margin else ""
         raise BudgetError(
-            f"no plan fits a budget of {format_bytes(account.budget)}: {tightest.floor_cause} needs "
+            f"no plan fits a budget of {format_bytes(account.budget)}: {cause} needs "
             f"{format_bytes(needs)} at once, beside {format_bytes(outside_bytes)} of inputs and other memory that "
             f"cannot be moved{ours}. Use a smaller batch, or a budget of at least {minimum:,} bytes{parts}."
             + "".join(f" Also, {note}" for note in list(notes)[:1]),

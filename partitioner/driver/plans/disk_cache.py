@@ -69,7 +69,7 @@ class Solver:
         return whole if whole and whole.form != CHUNKED_LOSS else self._solution(forms, room).policy
 
     def price(self, forms: Forms, room: int) -> Outcome:
-        if forms.least_floor()[0] > room:
+        if forms.least_floor[0] > room:
             return Outcome(float("inf"), False)
         _, seconds, unbeatable = self._solution(forms, room)
         return Outcome(seconds, unbeatable or min(map(forms.resident_bytes, forms.graphs)) <= room)

@@ -172,7 +172,7 @@ class Ownership:
         else:
             storage = private.storage(native)
             cell = Cell(self._keeper, Value(storage.nbytes(), native.dtype, weight=weight))
-            cell.version.device = device.adopt(storage)
+            cell.version.device = device.adopt(storage, storage.nbytes())
             device.note(cell.version)
             wrapper = wrap(cell, TensorLayout.of(native))
         wrapper._cell.home = tensor.device
