@@ -21,7 +21,8 @@ from partitioner.trace.generators import Stream
 from partitioner.trace.journal import Journal
 from partitioner.trace.origins import Origins
 from partitioner.trace.replicas import Replicas
-from partitioner.trace.shapes import Result, Same, Shapes, Signature, map_leaves
+from partitioner.trace.shapes import Shapes, map_leaves
+from partitioner.trace.signatures import Result, Same, Signature
 from partitioner.trace.tape import Record, Staged, Tape, Unit
 from partitioner.trace.tensors.lossy import Lossy
 from partitioner.trace.tensors.mirrors import Mirrors

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import logging
-import weakref
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,81 +16,13 @@ from partitioner.runtime.spec.arguments import HERE, ShapeOf
 from partitioner.runtime.spec.errors import UnsupportedError
 from partitioner.runtime.spec.ops import raw_kernel
 from partitioner.runtime.spec.tensor_layout import TensorLayout
+from partitioner.trace.analogies import Analogies
 from partitioner.trace.origins import user_line
+from partitioner.trace.signatures import Result, Same, Signature
 from partitioner.trace.strides import Order, Strides, TrialCall, in_order, order_of
 
 MAX_SIGNATURES = 100_000
 _FAKE_LOG = logging.getLogger("torch._subclasses.fake_tensor")
-
-
-@dataclass(frozen=True, slots=True)
-class Result:
-    """A result of an op that has a storage of its own."""
-
-    layout: TensorLayout
-    value: Value
-
-
-@dataclass(frozen=True, slots=True)
-class Same:
-    """A result that is one of the op's arguments."""
-
-    argument: str
-
-
-@dataclass(frozen=True, eq=False)
-class Signature:
-    """An op with everything but its data. In `args` and `kwargs` a `Ref` names an operand by position."""
-
-    target: Any
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    flags: tuple[Any, ...]
-    returns: Any  # the op's result, with `Result` or `Same` for each tensor
-    results: tuple[Result | None, ...]  # the same, flattened
-    structure: int  # equal for the same op on other sizes
-
-    @cached_property
-    def layouts(self) -> tuple[TensorLayout, ...]:
-        """Of its operands and its results."""
-        leaves = _leaves([*self.args, *self.kwargs.values(), *self.results])
-        return tuple([leaf.layout for leaf in leaves if type(leaf) in (Ref, ShapeOf, Result)])
-
-    @cached_property
-    def outline(self) -> Outline:
-        """All that is left of it without its sizes and its other numbers."""
-        parts = [*self.args, *self.kwargs.values(), *self.results]
-        return _OUTLINES.setdefault((self.target, self.flags, *self.kwargs, _outline(parts)), Outline())
-
-    def is_like(self, other: Signature) -> bool:
-        """Of two with one outline. A signature that was forgotten is learned again as another object."""
-        return self is other or (
-            self.layouts == other.layouts and (self.args, self.kwargs) == (other.args, other.kwargs)
-        )
-
-
-class Outline:
-    """What the signatures that differ only in sizes and numbers have in common. Only its identity matters."""
-
-
-_OUTLINES: weakref.WeakValueDictionary[Hashable, Outline] = weakref.WeakValueDictionary()
-
-
-def _leaves(items: list[Any]) -> list[Any]:
-    return [leaf for item in items for leaf in (_leaves(item) if type(item) is list else [item])]
-
-
-def _outline(item: Any) -> Any:
-    """Kernels and passes treat sizes of 0 and 1 apart, and look at the order of strides, so those are kept."""
-    kind = type(item)
-    if kind is list:
-        return tuple(map(_outline, item))
-    if kind in (Ref, ShapeOf, Result):
-        dtype, shape, stride, offset, *bits = item.layout
-        order = sorted(range(len(shape)), key=lambda dim: stride[dim] * (shape[dim] > 1))
-        sizes = [min(size, 2) for size in shape]
-        return kind, item.value if kind is Ref else None, dtype, offset < 0, *bits, *sizes, *order
-    return kind if kind in (int, float) else (kind, item)
 
 
 def flatten(tree: Any) -> list[Any]:
@@ -119,6 +49,7 @@ class Shapes:
         self.known: dict[Hashable, Signature | None] = {}
         self.refusal = ""  # what a fake kernel last raised
         self._strides = Strides(native)
+        self._analogies = Analogies()
         self._views: dict[Hashable, Any] = {}
 
     @property
@@ -167,6 +98,26 @@ class Shapes:
             self.known[key] = Signature(target, args, kwargs, flags, None, (None,), hash(target))
             return self.known[key]
         call = TrialCall(target, args, kwargs)
+        if (layout := self._analogies.result(call, inputs, flags)) is not None:
+            returns = Result(layout, Value(layout.end_bytes, layout.dtype))
+        else:
+            try:
+                returns = self._from_kernels(call, flags, inputs, returned)
+            except Resized:
+                raise
+            except Exception as error:
+                self.refusal = f"{facts(target).name}: {str(error).strip().partition(chr(10))[0][:300]}"
+                return None  # not remembered: the error may be due to a number that the key leaves out
+            if type(returns) is Result:
+                self._analogies.note(call, inputs, flags, returns.layout)
+        structure = hash((target, *(layout.dtype for layout in call.layouts)))
+        self.known[key] = Signature(target, args, kwargs, flags, returns, _results(returns), structure)
+        return self.known[key]
+
+    def _from_kernels(
+        self, call: TrialCall, flags: tuple[Any, ...], inputs: list[Any], returned: tuple[str | None, ...]
+    ) -> Any:
+        """What the fake kernel returns, in the order that the real one has shown."""
 
         def predict(small: TrialCall) -> list[TensorLayout | None]:
             return _layouts(self._predict(small, inputs, returned))
@@ -175,20 +126,12 @@ class Shapes:
         try:
             with private.unrecorded():
                 returns = self._predict(call, inputs, returned)
-                for position, order in self._strides.corrections(
-                    call, inputs, _layouts(returns), flags, predict
-                ).items():
-                    returns = _reordered(returns, position, order)
-        except Resized:
-            raise
-        except Exception as error:
-            self.refusal = f"{facts(target).name}: {str(error).strip().partition(chr(10))[0][:300]}"
-            return None  # not remembered: the error may be due to a number that the key leaves out
+                wrong = self._strides.corrections(call, inputs, _layouts(returns), flags, predict)
         finally:
             _FAKE_LOG.disabled = logged
-        structure = hash((target, *(layout.dtype for layout in call.layouts)))
-        self.known[key] = Signature(target, args, kwargs, flags, returns, _results(returns), structure)
-        return self.known[key]
+        for position, order in wrong.items():
+            returns = _reordered(returns, position, order)
+        return returns
 
     def _predict(self, call: TrialCall, inputs: list[Any], returned: tuple[str | None, ...]) -> Any:
         operands: list[tuple[torch.Tensor, TensorLayout]] = []
@@ -219,6 +162,7 @@ class Shapes:
         """Remember the strides that the real kernel gave, so that later calls see eager's, at any size."""
         if wrong.results[position] is None or not real.dense:
             return
+        self._analogies.clear()
         self._strides.correct(TrialCall(wrong.target, wrong.args, wrong.kwargs), wrong.flags, position, real)
         returns = _reordered(wrong.returns, position, order_of(real))
         right = replace(wrong, returns=returns, results=_results(returns))

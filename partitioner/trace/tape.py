@@ -12,7 +12,7 @@ from partitioner.passes.ir.graph import Phase, Value
 from partitioner.passes.ir.op_info import facts
 from partitioner.runtime.spec.draws import Draw
 from partitioner.trace.origins import Origin
-from partitioner.trace.shapes import Signature
+from partitioner.trace.signatures import Signature
 from partitioner.trace.tensors.storage import Version
 
 MIN_RECOGNISED = 16  # records, to tell which earlier unit one resembles

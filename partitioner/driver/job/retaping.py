@@ -19,7 +19,8 @@ from partitioner.runtime.spec.ops import STARTS, all_reduce, all_to_all, send
 from partitioner.runtime.spec.tensor_layout import TensorLayout, rounded
 from partitioner.trace.origins import Origin
 from partitioner.trace.recorder import Recorder
-from partitioner.trace.shapes import MAX_SIGNATURES, Result, Signature
+from partitioner.trace.shapes import MAX_SIGNATURES
+from partitioner.trace.signatures import Result, Signature
 from partitioner.trace.tape import Record, Staged, Tape, Unit
 from partitioner.trace.tensors import contents
 from partitioner.trace.tensors.storage import Cell, Version
