@@ -36,6 +36,7 @@ class CompileOptions(TypedDict, total=False):
     verify: bool
     measure: bool
     fuse: bool
+    replay: bool
     layout: Layout | None
     host_budget: int | str | None
     spill_dir: str | os.PathLike[str] | None
@@ -82,7 +83,10 @@ def compile(target: Any = None, /, **options: Any) -> Any:
         delay_after: The number of exact updates before "delayed_update" starts. The default is 40.
         fuse: Compile the ops between matmuls and transfers with Inductor, and update each weight in one pass.
         layout: How the processes that torchrun started share the step, such as `Layout(shard=4, tensor=2)`.
-        verify: Run each new schedule a second time, op by op, and raise if the results differ.
+        replay: Answer a call of PyTorch's that has been seen before from a cache, without its dispatcher or autograd.
+            It is on by default, and changes only the time that Python takes.
+        verify: Run each new schedule a second time, op by op, and raise if the results differ. Also record each
+            call that could have been replayed, and raise if its ops differ.
         measure: Time each op and transfer, so that a saved trace shows the real step beside the predicted one.
 
     Returns:

@@ -65,6 +65,7 @@ class Options:
     measure: bool
     fuse: bool
     layout: Layout | None = None
+    replay: bool = True
     # For a dry run of a job that is not there.
     links: Links = USUAL_LINKS
     rank: int | None = None
@@ -108,12 +109,13 @@ def parse_options(
     measure: Any = False,
     fuse: Any = False,
     layout: Any = None,
+    replay: Any = True,
 ) -> Options:
     allowed, kept = _parse_lossy(allow, "allow"), _parse_lossy(keep, "keep")
     allowed |= {option: patterns.union(allowed.get(option, ())) for option, patterns in kept.items()}
     if delay_after is not None and (type(delay_after) is not int or delay_after < 0):
         raise ValueError(f"delay_after={delay_after!r} is not a number of updates, such as {DELAY_AFTER}.")
-    for name, flag in (("verify", verify), ("measure", measure), ("fuse", fuse)):
+    for name, flag in (("verify", verify), ("measure", measure), ("fuse", fuse), ("replay", replay)):
         if not isinstance(flag, bool):
             raise TypeError(f"{name} must be True or False, not {flag!r}.")
     _check_layout(layout, allowed, verify)
@@ -134,6 +136,7 @@ def parse_options(
         measure,
         fuse,
         layout,
+        replay,
     )
 
 

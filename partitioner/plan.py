@@ -39,6 +39,7 @@ class Stats:
         bytes_to_host: The bytes that it sent there.
         bytes_sent: The bytes that it sent to other processes.
         plans_built: The number of schedules that have been built. It stops growing once steps are steady.
+        ops_replayed: The ops of the latest call that replay put on the tape, without the dispatcher.
     """
 
     peak_bytes: int = 0
@@ -49,6 +50,7 @@ class Stats:
     bytes_sent: int = 0
     reserved_peak_bytes: int = 0
     resident_peak_bytes: int = 0
+    ops_replayed: int = 0
 
 
 def writer_for(path: Path) -> Callable[[data.Report], bytes]:

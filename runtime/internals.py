@@ -21,6 +21,9 @@ _TENSOR_WORDS, _STORAGE_BYTES = 24, 72  # less than the size of a `TensorImpl`, 
 _POINTER_FLAGS = 3  # in a row: whether to check at all, then to refuse writable and read-only pointers
 _IMMUTABLE_TYPE = 1 << 8
 MISSING = object()
+# All of the process's addresses. Writing through these takes a tenth of the time that making a `ctypes` value does.
+_BYTES = memoryview((ctypes.c_uint8 * (1 << 57)).from_address(0)).cast("B")
+_WORDS = _BYTES.cast("Q")
 
 
 class _Probe(torch.Tensor):
@@ -56,6 +59,10 @@ def set_python_dispatch(tensor: torch.Tensor, on: bool) -> None:
     keys.value = keys.value | bits if on else keys.value & ~bits
 
 
+def add_dispatch_keys(tensor: torch.Tensor, bits: int) -> None:
+    _WORDS[(tensor._cdata + _dispatch_keys()[0]) >> 3] |= bits
+
+
 @functools.cache
 def _read_only_flag() -> int:
     """Where a storage keeps the flag that refuses read-only pointers: just after the one for writable pointers."""
@@ -77,7 +84,7 @@ def _read_only_flag() -> int:
 def forbid_pointers(wrapper: torch.Tensor) -> None:
     """Make C++ that asks for its memory raise, instead of getting null. Only CUDA builds have a call for all of it."""
     _C._set_throw_on_mutable_data_ptr(wrapper)
-    ctypes.c_bool.from_address(_C._storage_address(wrapper) + _read_only_flag()).value = True
+    _BYTES[_C._storage_address(wrapper) + _read_only_flag()] = True
 
 
 def suspend_pointers(tensor: torch.Tensor) -> Callable[[], object]:

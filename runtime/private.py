@@ -49,10 +49,10 @@ class RecordingMode(DispatchMode):
     """The one kind of mode that `recording` looks for."""
 
 
-def make_wrapper(cls: type, layout: TensorLayout, device: torch.device) -> Any:
+def make_wrapper(cls: type, layout: TensorLayout, device: torch.device, requires_grad: bool = False) -> Any:
     """A tensor of class `cls` without storage. Asking for its pointer raises instead of giving null."""
     dtype, shape, stride, offset, conj, neg = layout
-    wrapper = _make_wrapper(cls, shape, stride, offset, None, dtype, torch.strided, device)
+    wrapper = _make_wrapper(cls, shape, stride, offset, None, dtype, torch.strided, device, False, requires_grad)
     internals.forbid_pointers(wrapper)
     return set_view_bits(wrapper, layout) if conj or neg else wrapper
 
@@ -215,10 +215,21 @@ def current_raw_stream(index: int) -> int:
     return int(_C._cuda_getCurrentRawStream(index))
 
 
-@contextlib.contextmanager
-def no_modes() -> Iterator[None]:
-    with _disable_current_modes(), _C.DisableTorchFunction():
-        yield
+class no_modes:
+    """Inside, no dispatch mode or function mode sees anything. It is a class because it is entered so often."""
+
+    __slots__ = ("_guards", "_modes")
+
+    def __enter__(self) -> None:
+        self._modes = [_C._pop_torch_dispatch_stack(None) for _ in range(_C._len_torch_dispatch_stack())]
+        self._guards = [_C.DisableTorchFunction()]
+        self._guards[0].__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        while self._guards:
+            self._guards.pop().__exit__(*error)
+        for mode in reversed(self._modes):
+            _C._push_on_torch_dispatch_stack(mode)
 
 
 def _dispatch_modes() -> list[Any]:
@@ -227,7 +238,10 @@ def _dispatch_modes() -> list[Any]:
 
 def recording() -> bool:
     """Whether an op called here would be recorded."""
-    return bool(_C._len_torch_dispatch_stack()) and any(isinstance(mode, RecordingMode) for mode in _dispatch_modes())
+    if not _C._len_torch_dispatch_stack():
+        return False
+    lowest = _C._get_dispatch_stack_at(0)
+    return isinstance(lowest, RecordingMode) or any(isinstance(mode, RecordingMode) for mode in _dispatch_modes())
 
 
 def other_modes() -> bool:
@@ -260,11 +274,17 @@ def underneath(mode: DispatchMode) -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def unrecorded() -> Iterator[None]:
+class unrecorded(no_modes):
     """Run real ops as written: no mode, autograd, autocast, inference mode or `torch.func` transform."""
-    with no_modes(), torch.inference_mode(False), torch.no_grad(), _C._DisableAutocast(), _C._DisableFuncTorch():
-        yield
+
+    __slots__ = ()
+
+    def __enter__(self) -> None:
+        super().__enter__()
+        for guard in (_C._InferenceMode(False), _C._DisableAutocast(), _C._DisableFuncTorch()):
+            guard.__enter__()
+            self._guards.append(guard)
+        _C._set_grad_enabled(False)  # the first of those puts it back
 
 
 def saved_tensors_hooks() -> Any:

@@ -23,6 +23,7 @@ from partitioner.driver.weights.savers import loading_into
 from partitioner.runtime import private
 from partitioner.trace.hooks.modes import Gates
 from partitioner.trace.hooks.patches import around
+from partitioner.trace.replay.redo import check_not_spent
 from partitioner.trace.replicas import nodes_behind
 from partitioner.trace.tensors.entries import source_of
 from partitioner.trace.tensors.storage import Cell
@@ -34,6 +35,7 @@ _SENT: weakref.WeakKeyDictionary[Cell, torch.Tensor] = weakref.WeakKeyDictionary
 
 def backward(original: Any, roots: Any, *args: Any, **kwargs: Any) -> Any:
     """A backward pass that leads into a compiled forward pass is compiled too."""
+    check_not_spent(roots, args[3] if len(args) > 3 else kwargs.get("inputs", ()))
     run = functools.partial(_marking_gradients, original, roots, *args, **kwargs)
     if not any_in_call():
         for owner in list(OWNERS.values()):

@@ -144,6 +144,7 @@ class Owner:
 
     @private.hidden_from_dynamo
     def rebind(self, tensor: torch.Tensor, source: torch.Tensor) -> None:
+        self.recorder.call.catch_up("a change of a tensor's data")
         with self._lock, private.unrecorded():
             undo = self.recorder.ownership.rebind(tensor, source, in_call=self.caller is not None)
             if self.caller is not None:
@@ -165,5 +166,6 @@ class Owner:
 
     @private.hidden_from_dynamo
     def give_back(self, tensor: Managed) -> None:
+        self.recorder.call.catch_up("a change of a tensor's data")
         with self._lock, private.unrecorded():
             become(tensor, self.recorder.ownership.lent_view(tensor))

@@ -19,9 +19,19 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from partitioner.driver import between_calls, probes
 from partitioner.driver.weights import savers
-from partitioner.runtime import private
+from partitioner.runtime import private, private_autograd
 from partitioner.trace import guard, sparse
-from partitioner.trace.hooks import checkpointing, foreign, optimizers, readers, recurrent, states, threads, torchscript
+from partitioner.trace.hooks import (
+    checkpointing,
+    foreign,
+    optimizers,
+    readers,
+    recurrent,
+    replaying,
+    states,
+    threads,
+    torchscript,
+)
 from partitioner.trace.hooks.modes import Gates
 from partitioner.trace.hooks.patches import Kind, Patch, PatchTable
 from partitioner.trace.tensors.entries import StateEntry
@@ -87,6 +97,10 @@ def rows() -> list[Patch]:
         Patch(IN_CALL, "torch.optim.sgd", "sgd", optimizers.sgd, optimizers.SGD_KNOWS),
         Patch(IN_CALL, *private.checkpoint_generator(), checkpointing.checkpoint, checkpointing.KNOWS),
         Patch(FUNCTION, functional, "embedding_bag", sparse.embedding_bag, sparse.BAG_KNOWS),
+        Patch(IN_CALL, *private_autograd.APPLY_ENTRY, replaying.apply_function),
+        Patch(IN_CALL, torch.ScriptFunction, "__call__", replaying.call_script),
+        Patch(IN_CALL, torch.ScriptMethod, "__call__", replaying.call_script),
+        Patch(IN_CALL, torch, "clear_autocast_cache", replaying.clear_casts),
         # Other people's kernels and compilers
         Patch(IN_CALL, "triton.runtime.jit:KernelInterface", "__getitem__", foreign.triton_launcher),
         Patch(IN_CALL, *private.COMPILER_ENTRY, foreign.compiler),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -24,6 +25,8 @@ class CallState:
     copied_bytes: int = 0  # of CPU tensors that were copied as they were recorded, and still wait on the tape
     regions: list[CheckpointRegion] = field(default_factory=list)  # the checkpointed functions that are running
     refusal: BudgetError | None = None  # it has dropped ops that eager would have run, so the call must fail
+    catch_up: Callable[[str], None] = str  # type: ignore[assignment]  # gives replayed calls their real history
+    replayed: int = 0  # ops
 
     optimizers: dict[int, torch.optim.Optimizer] = field(default_factory=dict)  # that have stepped, by their ids
     updating: torch.optim.Optimizer | None = None  # the one whose step is running

@@ -15,7 +15,8 @@ from partitioner.runtime.spec.tensor_layout import TensorLayout
 from partitioner.trace import immediate, sparse
 from partitioner.trace.origins import user_line
 from partitioner.trace.recorder import Recorder
-from partitioner.trace.shapes import Resized, flatten, map_leaves, meta_tensor
+from partitioner.trace.rows import RowRecorder
+from partitioner.trace.shapes import OutResized, flatten, map_leaves, meta_tensor
 from partitioner.trace.tensors.tensor import Managed, is_whole, read, repoint, wrap, written_tensors
 
 _STAND_INS = {aten._efficientzerotensor.default: aten.zeros.default}  # that one returns no memory
@@ -98,7 +99,7 @@ def _record(recorder: Recorder, op: Any, known: Facts, args: tuple[Any, ...], kw
     call = recorder.arguments.take_apart(known, args, kwargs)
     try:
         signature = recorder.signature(op, known, call)
-    except Resized as resized:
+    except OutResized as resized:
         for i in call.written:
             _resize(recorder, call.tensors[i], resized.layouts[i])
         return _record(recorder, op, known, args, kwargs)
@@ -221,6 +222,7 @@ def _reshape_in_place(recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs
     tensor = args[0]
     name = facts(op).name
     if not isinstance(tensor, Managed):
+        recorder.call.catch_up("a change of shape")
         recorder.ownership.stop_watching(tensor)  # its version moves, though nothing is written
         if name == "set_" and isinstance(args[-1], Managed):
             recorder.keeper.rebind(tensor, args[-1])
@@ -245,6 +247,7 @@ def _reshape_in_place(recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs
 
 def _resize(recorder: Recorder, tensor: torch.Tensor, layout: TensorLayout) -> None:
     """Give a tensor another layout, and a larger storage if that needs one."""
+    recorder.call.catch_up("a change of shape")
     if not isinstance(tensor, Managed):
         if tuple(tensor.shape) != layout.shape:
             immediate.settled(recorder, tensor).resize_(layout.shape).as_strided_(layout.shape, layout.stride)
@@ -274,16 +277,24 @@ def _item_by_item(recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs: di
             return [arg[i]]
         return arg[i : i + 1] if name == "scalars" and isinstance(arg, torch.Tensor) else arg
 
-    names = facts(op).arguments
-    results = [
-        dispatch(
-            recorder,
-            op,
-            tuple(item(arg, i, name) for name, arg in zip(names, args, strict=False)),
-            {name: item(arg, i, name) for name, arg in kwargs.items()},
-        )
-        for i in range(count)
-    ]
+    def record(i: int) -> None:
+        own = tuple(item(arg, i, name) for name, arg in zip(names, args, strict=False))
+        results.append(dispatch(recorder, op, own, {name: item(arg, i, name) for name, arg in kwargs.items()}))
+
+    names, results, rows = facts(op).arguments, list[Any](), RowRecorder(recorder)
+    # Each is a list with an item for each row, or one tensor for all. A list of numbers makes each row its own case.
+    columns = [arg for arg in (*args, *kwargs.values()) if type(arg) in (list, tuple) or isinstance(arg, torch.Tensor)]
+    alike = "scalars" not in names and all(isinstance(arg, torch.Tensor) or len(arg) == count for arg in columns)
+    for i in range(count):
+        if not alike:
+            record(i)
+        elif repeated := rows.record(
+            [c if isinstance(c, torch.Tensor) else c[i] for c in columns], functools.partial(record, i)
+        ):
+            signature, cells = repeated
+            made = [wrap(cell, one.layout) for cell, one in zip(cells, filter(None, signature.results), strict=True)]
+            results.append(None if results[0] is None else made)
+    recorder.keep_short()
     return None if results[0] is None else flatten(results)
 
 

@@ -7,7 +7,7 @@ import itertools
 import os
 import sys
 from collections import Counter
-from types import FrameType
+from types import CodeType, FrameType
 
 import torch
 
@@ -21,6 +21,8 @@ _OURS = tuple(
     for part in ("trace", "driver", "runtime", "optim", "nn", "api.py", "steps.py", "module_calls.py", "integrations")
 )
 _LIBRARY = (os.path.dirname(torch.__file__) + os.sep, *_OURS)
+MAX_LINES = 10_000
+_LINES: dict[tuple[int, int], tuple[str, CodeType]] = {}  # each keeps its code, so that its id stays its own
 
 
 def is_ours(path: str) -> bool:
@@ -39,9 +41,16 @@ def user_line(skipped: int = 0) -> str:
     """The innermost line on the stack that is neither PyTorch's nor ours. `skipped` callers are known to be ours."""
     frame: FrameType | None = sys._getframe(1 + skipped)
     while frame is not None:
-        name = users_file(frame.f_code.co_filename)
+        code = frame.f_code
+        name = users_file(code.co_filename)
         if name is not None:
-            return f"{name}:{frame.f_lineno}"
+            # Python finds a line by reading its function's table from the start.
+            known = _LINES.get(place := (id(code), frame.f_lasti))
+            if known is None:
+                if len(_LINES) >= MAX_LINES:
+                    _LINES.clear()
+                known = _LINES[place] = f"{name}:{frame.f_lineno}", code
+            return known[0]
         frame = frame.f_back
     return ""
 
@@ -54,6 +63,7 @@ class Origins:
         self.modules: dict[torch.nn.Module, str] = {}  # with their names
         self._roots: Counter[str] = Counter()
         self._forward: dict[int, Origin] = {}
+        self.replayed: Origin | None = None  # of the call that is being replayed, forward or backward
 
     def enter(self, module: torch.nn.Module) -> bool:
         """Returns whether the module is new to this call, and so not inside one seen before."""
@@ -74,7 +84,16 @@ class Origins:
         if self.stack:
             self.stack.pop()
 
+    def here(self) -> Origin:
+        return self.stack[-1] if self.stack else "", user_line(skipped=2)
+
+    def assign(self, origin: Origin) -> None:
+        """To the node that autograd made last."""
+        self._forward[private.autograd_number()] = origin
+
     def current(self, backward: bool) -> Origin:
+        if self.replayed is not None:
+            return self.replayed
         number = private.autograd_number()
         if backward and number in self._forward:
             return self._forward[number]

@@ -112,7 +112,7 @@ class Reach:
 
     def _visit_function(self, function: types.FunctionType) -> None:
         if _is_followed(function.__globals__.get("__name__")):
-            names = _names_in(function.__code__)
+            names = names_in(function.__code__)
             self._follow(function.__globals__, names)
             new, self._names = names - self._names, self._names | names
             for scope, _ in self._scopes if new else ():
@@ -138,9 +138,9 @@ def _is_followed(module: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def _names_in(code: types.CodeType) -> frozenset[str]:
+def names_in(code: types.CodeType) -> frozenset[str]:
     """With its strings, which it may hand to `getattr`."""
-    inner = (_names_in(constant) for constant in code.co_consts if isinstance(constant, types.CodeType))
+    inner = (names_in(constant) for constant in code.co_consts if isinstance(constant, types.CodeType))
     return frozenset(code.co_names).union((c for c in code.co_consts if isinstance(c, str)), *inner)
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ from partitioner.trace.origins import Origins
 from partitioner.trace.replicas import Replicas
 from partitioner.trace.shapes import Shapes, map_leaves
 from partitioner.trace.signatures import Result, Same, Signature
-from partitioner.trace.tape import Record, Staged, Tape, Unit
+from partitioner.trace.tape import Precedent, Record, Staged, Tape, Unit
 from partitioner.trace.tensors.lossy import Lossy
 from partitioner.trace.tensors.mirrors import Mirrors
 from partitioner.trace.tensors.ownership import Ownership
@@ -34,6 +35,7 @@ from partitioner.trace.tensors.tensor import Managed, on_host, wrap
 MAX_UNIT_OPS = 100_000
 MAX_COPIED_BYTES = 1 << 30
 STILL_OPEN = 1 << 62  # the end of an optimizer step that has not returned
+_NO_DRAW = None, None
 
 
 class Recorder:
@@ -51,6 +53,8 @@ class Recorder:
         self.arguments = ArgumentReader(keeper, self.ownership, self.mirrors, self.lossy, self.copy_in)
         self.stream = Stream(self.device.generator())
         self.call = CallState()
+        # Storages with views that replay has left without a common version counter.
+        self.aliased: weakref.WeakSet[Cell] = weakref.WeakSet()
         # These two last as long as a unit, which may span calls.
         self.origins = Origins()
         self.parameters: dict[int, torch.Tensor] = {}  # that have been seen, by their ids
@@ -134,6 +138,8 @@ class Recorder:
     def record(
         self, signature: Signature, facts: Facts, call: OpCall, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
+        if call.written and not call.own and self.aliased:
+            self._tell_aliases([call.cells[i] for i in call.written])
         backward = private.in_backward()
         unit = self._unit(call, backward)
         operands = [cell.version for cell in call.cells]
@@ -153,10 +159,7 @@ class Recorder:
         written = tuple({call.cells[i]: i for i in call.written}.values()) if call.written else ()
         for i in written:
             cell = call.cells[i]
-            self.lossy.watcher.before_change(cell)
-            cell.version = Version(cell, cell.version.value)
-            made.append(cell.version)
-            self.note_write(cell)
+            made.append(self._write(cell))
             if cell.loan is not None and not self.staging:
                 self.conduct.on_plain_write(cell, call.tensors[i])
         time, versions, count = self.tape.tick(), (*operands, *made), len(operands)
@@ -174,12 +177,83 @@ class Recorder:
                 draw.generator.set_state(draw.after)
         for i in written:
             self._after_write(call.cells[i])
+        self.keep_short()
+        return returns
+
+    def repeat(self, like: Precedent, cells: list[Cell], inputs: Sequence[Any], phase: Phase, made: list[Any]) -> bool:
+        """`record`, for an op like an earlier one. It adds the cells of its results to `made`.
+
+        It declines unless the unit is in that `phase` already and the operands are ordinary.
+        """
+        tape, call = self.tape, self.call
+        unit, versions = tape.units[-1], []
+        signature, written, random = like
+        if unit.phase is not phase:
+            return False
+        for cell in cells:
+            version = cell.version
+            if cell.loan is not None or cell.mirrored or version.value.coding is not None:
+                return False
+            versions.append(version)
+        for i in written:
+            if cells[i].newer is not None or cells[i] in self.aliased or cells.count(cells[i]) > 1:
+                return False
+        for result in signature.results:
+            if result is not None:
+                cell = Cell(self.keeper, result.value)
+                self.lossy.watcher.on_result(cell)
+                made.append(cell)
+                versions.append(cell.version)
+                call.cells.append(cell.version.cell)
+        draw, undo = self._next_draw(self.stream.generator) if random else _NO_DRAW
+        for region in call.regions:
+            region.on_op(cells, written, versions[len(cells) :])
+        for i in written:
+            versions.append(self._write(cells[i]))
+        tape.time += 1
+        unit.seen += 1
+        origin: Any = self.origins.replayed
+        record = Record(unit, tape.time, signature, tuple(versions), len(cells), written, origin, random, phase)
+        unit.append(record, inputs, draw)
+        if undo is not None:
+            self.journal.add(undo)
+        return True
+
+    def precedent(self, began: int, operands: Sequence[Version]) -> Record | None:
+        """The last record, if it can be repeated: making it from these is all that has happened since `began`."""
+        unit = self.tape.units[-1]
+        if not unit.records or (record := unit.records[-1]).time != began + 1 or record.reads != tuple(operands):
+            return None
+        usual = not any(isinstance(item, torch.Tensor | torch.Generator) for item in unit.inputs[-1])
+        once = len(set(operands)) == len(operands) or not record.written  # else it does not say which are written
+        return record if usual and once and self.tape.time == record.time + record.random else None
+
+    def _write(self, cell: Cell) -> Version:
+        self.lossy.watcher.before_change(cell)
+        cell.version = Version(cell, cell.version.value)
+        self.note_write(cell)
+        return cell.version
+
+    def before_backward_op(self) -> None:
+        unit = self.tape.units[-1]
+        if len(unit.records) >= unit.start_at and unit.phase is Phase.BACKWARD and private.in_backward():
+            self.keeper.start_early()
+
+    def keep_short(self) -> None:
+        unit = self.tape.units[-1]
         if len(unit.records) + len(unit.staged) > MAX_UNIT_OPS or self.call.copied_bytes > MAX_COPIED_BYTES:
             self.call.copied_bytes = 0
             self.tape.start_unit(unit.phase)
             self.keeper.finish_all()
             self.call.cells = [cell for cell in self.call.cells if cell() is not None]
-        return returns
+
+    def _tell_aliases(self, written: list[Cell]) -> None:
+        """So that autograd raises, as in eager, if backward needs what is about to be overwritten."""
+        for cell in written:
+            if cell in self.aliased:
+                self.call.catch_up("a write")
+                views = (reference() for reference in cell.wrappers)
+                torch.autograd.graph.increment_version([t for t in views if isinstance(t, Managed) and t._cell is cell])
 
     def _result(self, made: list[Version], result: Result) -> Managed:
         cell = Cell(self.keeper, result.value)
@@ -225,7 +299,9 @@ class Recorder:
             rate = args[facts.dropout] if facts.dropout < len(args) else kwargs.get("dropout_p", 0.0)
             if rate == 0:
                 return None, None
-        generator = next((item for item in call.inputs if type(item) is torch.Generator), self.stream.generator)
+        return self._next_draw(next((i for i in call.inputs if type(i) is torch.Generator), self.stream.generator))
+
+    def _next_draw(self, generator: torch.Generator) -> tuple[Draw, Callable[[], object]]:
         undo = self.before_draw(generator)
         return self.stream.draw() if self.stream.owns(generator) else Draw(generator, None), undo
 

@@ -22,6 +22,7 @@ from partitioner.trace.signatures import Result, Same, Signature
 from partitioner.trace.strides import Order, Strides, TrialCall, in_order, order_of
 
 MAX_SIGNATURES = 100_000
+SCRIPT_WEIGHT = 6  # a script with its backward pass takes the RAM of about so many signatures
 _FAKE_LOG = logging.getLogger("torch._subclasses.fake_tensor")
 
 
@@ -51,14 +52,16 @@ class Shapes:
         self._strides = Strides(native)
         self._analogies = Analogies()
         self._views: dict[Hashable, Any] = {}
+        self.scripts: dict[Hashable, Any] = {}  # replay's, which name signatures
 
     @property
     def count(self) -> int:
-        return len(self.known) + len(self._views)
+        return len(self.known) + len(self._views) + SCRIPT_WEIGHT * len(self.scripts)
 
     def clear(self) -> None:
         self.known.clear()
         self._views.clear()
+        self.scripts.clear()
 
     def view(self, op: Any, layout: TensorLayout, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The layout, or layouts, of a view."""
@@ -103,7 +106,7 @@ class Shapes:
         else:
             try:
                 returns = self._from_kernels(call, flags, inputs, returned)
-            except Resized:
+            except OutResized:
                 raise
             except Exception as error:
                 self.refusal = f"{facts(target).name}: {str(error).strip().partition(chr(10))[0][:300]}"
@@ -155,7 +158,7 @@ class Shapes:
         with self._mode:
             returns = _describe(_real_dtypes(target, args, (facts(target).fake or target)(*args, **kwargs)), returned)
         if any(tuple(tensor.shape) != layout.shape for tensor, layout in operands):
-            raise Resized([TensorLayout.of(tensor) for tensor, _ in operands])
+            raise OutResized([TensorLayout.of(tensor) for tensor, _ in operands])
         return returns
 
     def correct(self, wrong: Signature, position: int, real: TensorLayout) -> None:
@@ -163,6 +166,7 @@ class Shapes:
         if wrong.results[position] is None or not real.dense:
             return
         self._analogies.clear()
+        self.scripts.clear()
         self._strides.correct(TrialCall(wrong.target, wrong.args, wrong.kwargs), wrong.flags, position, real)
         returns = _reordered(wrong.returns, position, order_of(real))
         right = replace(wrong, returns=returns, results=_results(returns))
@@ -184,7 +188,7 @@ def _reordered(returns: Any, position: int, order: Order) -> Any:
     return map_leaves(lambda leaf: new if leaf is old else leaf, returns)
 
 
-class Resized(Exception):
+class OutResized(Exception):
     """An op gave an `out=` argument another shape."""
 
     def __init__(self, layouts: list[TensorLayout]) -> None:

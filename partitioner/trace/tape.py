@@ -6,7 +6,7 @@ import array
 import itertools
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from partitioner.passes.ir.graph import Phase, Value
 from partitioner.passes.ir.op_info import facts
@@ -17,6 +17,14 @@ from partitioner.trace.tensors.storage import Version
 
 MIN_RECOGNISED = 16  # records, to tell which earlier unit one resembles
 _UNIT_NUMBERS = itertools.count()
+
+
+class Precedent(NamedTuple):
+    """What a record has in common with those of the same op on other tensors of the same layouts."""
+
+    signature: Signature
+    written: tuple[int, ...]
+    random: bool
 
 
 class Taped:
@@ -37,6 +45,10 @@ class Taped:
         """A note for an error, which surfaces far from the line that caused it."""
         where = ", ".join(filter(None, self.origin))
         return f"partitioner: raised by {facts(self.signature.target).name}, recorded at {where}"
+
+    @property
+    def as_precedent(self) -> Precedent:
+        return Precedent(self.signature, self.written, self.random)
 
     @property
     def reads(self) -> tuple[Version, ...]:
@@ -72,7 +84,14 @@ class Record(Taped):
         self.time, self.signature, self.versions, self.operands = time, signature, versions, operands
         self.written, self.origin, self.random, self.phase = written, origin, random, phase
         self.index = len(unit.records)
-        self.names = unit.names(versions)
+        names, number = [], unit.number
+        for version in versions:
+            if version.unit != number:
+                version.unit, version.name = number, len(unit.values)
+                unit.values.append(version.value)
+                unit.versions.append(weakref.ref(version))
+            names.append(version.name)
+        self.names = tuple(names)
         self.stage = -1  # which run of its unit ran it
         self.key = self.index, signature, self.names, phase
 
@@ -124,16 +143,6 @@ class Unit:
         self.start_at = MIN_RECOGNISED  # records, from which the driver may want to run them early
         self.shaped_by_data = False
         self.broken = False  # an error cut it short
-
-    def names(self, versions: tuple[Version, ...]) -> tuple[int, ...]:
-        names, number = [], self.number
-        for version in versions:
-            if version.unit != number:
-                version.unit, version.name = number, len(self.values)
-                self.values.append(version.value)
-                self.versions.append(weakref.ref(version))
-            names.append(version.name)
-        return tuple(names)
 
     def append(self, record: Record, inputs: Sequence[Any], draw: Draw | None) -> None:
         self.records.append(record)

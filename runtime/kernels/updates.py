@@ -110,8 +110,9 @@ def _like_eager(updates: Sequence[Update], empty: Callable[[torch.Tensor], torch
         if h.foreach:
             private.foreach(name)(*operands, **options)
             return
-        for row in zip(*(x if type(x) is list else [x] * len(updates) for x in operands), strict=True):
-            getattr(row[0], name)(*row[1:], **options)
+        method = getattr(torch.Tensor, name)
+        for row in zip(*[x if type(x) is list else [x] * len(updates) for x in operands], strict=True):
+            method(*row, **options)
 
     params, grads, firsts, seconds, *_, thirds = map(list, zip(*updates, strict=True))
     scratch = list(map(empty, params))  # all memory is taken before anything is written

@@ -14,6 +14,7 @@ SCRIPT = Path(__file__).with_name("script.txt").read_text()
 INDENTS = {"forward": 12, "setup": 4, "before_update": 8, "after_update": 8, "between": 12}
 # Width, classes and rows, with their odds. The last has a loss that is cut in pieces, and takes ten times as long.
 SIZES = {(16, 10, 8): 40, (64, 10, 64): 40, (160, 50, 128): 19, (128, 2200, 128): 1}
+LATE = ("forward", "before_update")
 PLAIN = {
     "optimizers": "optim.SGD(params, 0.02)",
     "loss": lines.LOSS[0],
@@ -57,6 +58,10 @@ class Program:
         return "\n".join([*(f"    {section}: {line}" for section, line in self.lines), f"    {self.fields}"])
 
 
+def _late(rng, line, odds=0.6):
+    return f"if i in {rng.choice([(2, 3, 4, 5), (3,), (2, 4, 5)])}:\n    {line}" if rng.random() < odds else line
+
+
 def generate(seed):
     rng = random.Random(seed)
 
@@ -91,5 +96,10 @@ def generate(seed):
     fields["gap"] = 0 if "fused" in fields["optimizers"] else 1
     if not fields["gap"]:
         chosen = tuple(item for item in chosen if not (".data.t()" in item[1] or "conv.to(" in item[1]))
+    if (odds := random.Random(~seed)).random() < 0.5:  # most of it begins once replay has, and some of it ends again
+        chosen = tuple((part, _late(odds, line) if part in LATE else line) for part, line in chosen)
+        fields["backward"] = f"{_late(odds, fields['backward'], 1)}\nelse: loss.backward()".replace(
+            "\n", "\n" + " " * 8
+        )
     device, entry = "virtual" if seed % 3 else "cpu", rng.choice(["step", "step", "placed", "model"])
     return Program(fields, chosen, device, entry, rng.choice([None, 1 << 16, 1 << 20]) if seed % 3 else None)

@@ -1,5 +1,6 @@
-"""What we assume of PyTorch's private interfaces: a test for each function of the three modules that use them."""
+"""What we assume of PyTorch's private interfaces: a test for each function of the four modules that use them."""
 
+import collections
 import inspect
 import sys
 
@@ -7,10 +8,11 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from partitioner.runtime import internals, private
+from partitioner.runtime import internals, private, private_autograd
 from partitioner.runtime.spec import schemas
 from partitioner.runtime.spec.flags import Flags
 from partitioner.runtime.spec.tensor_layout import TensorLayout
+from support import run_python
 
 pytestmark = pytest.mark.versions
 aten = torch.ops.aten
@@ -40,7 +42,7 @@ class NoFunctions(TorchFunctionMode):
         raise AssertionError
 
 
-@pytest.mark.parametrize("module", [private, internals, schemas])
+@pytest.mark.parametrize("module", [private, private_autograd, internals, schemas])
 def test_every_function_is_tested(module):
     tests, prefix = inspect.getsource(sys.modules[__name__]), module.__name__.rpartition(".")[2]
     names = [name for name, f in vars(module).items() if inspect.isfunction(f) and f.__module__ == module.__name__]
@@ -453,3 +455,89 @@ def test_wrap_value_clipping():
     finally:
         body.cell_contents = before
     assert seen == [([], 2.0)]
+
+
+def test_the_net_catches_an_op_before_autograd_does():
+    run_python("""
+        from partitioner.runtime import internals, private_autograd
+
+        net = private_autograd.catch_in_the_net(lambda op, *args: op(other, *args[1:]))
+        caught, other = torch.ones(2, requires_grad=True), torch.zeros(2, requires_grad=True)
+        internals.add_dispatch_keys(caught, private_autograd.NET_BITS)
+        caught.square().sum().backward()
+        assert caught.grad is None and other.grad is not None
+        with private_autograd.past_the_net():
+            assert caught.sum() == 2
+    """)
+
+
+@pytest.mark.parametrize(
+    ("mode", "ordinary"),
+    [
+        (torch.no_grad, True),
+        (torch.inference_mode, True),
+        (lambda: torch.autocast("cpu"), True),
+        (lambda: torch.backends.mkldnn.flags(enabled=False), True),
+        (private.below_autograd, True),
+        (lambda: torch.autograd.set_detect_anomaly(True), False),
+        (torch.autograd.forward_ad.dual_level, False),
+        (Ops, False),
+    ],
+)
+def test_settings_tell_modes_apart(mode, ordinary):
+    assert not private_autograd.is_ordinary()
+    with Ops():
+        before = private_autograd.settings("cpu")
+        with mode():
+            assert private_autograd.settings("cpu") != before and private_autograd.is_ordinary() == ordinary
+        assert private_autograd.settings("cpu") == before
+
+
+def test_attention_settings():
+    before = private_autograd.attention_settings()
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        assert private_autograd.attention_settings() != before
+
+
+def test_function_modes_and_autocast_blocks():
+    with torch.device("meta"), NoFunctions() as mode:
+        assert private_autograd.function_modes() == [mode]
+        with private.no_function_modes():
+            assert private_autograd.function_modes() == []
+    with torch.autocast("cpu", enabled=False):
+        assert private_autograd.inside_autocast()
+    assert not private_autograd.inside_autocast()
+
+
+def test_building_a_graph_in_any_state():
+    leaf, packed = torch.ones(2, requires_grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(packed.append, print):
+        with torch.inference_mode(), Ops() as ops, private_autograd.building_a_graph():
+            view = leaf.exp()[0]
+        assert view.grad_fn and private_autograd.is_view(view) and not (packed or ops.seen)
+        leaf.exp()
+    assert len(packed) == 1
+
+
+def test_as_the_mode():
+    with Ops() as ops:
+        private_autograd.as_the_mode(torch.ones, 2)
+        torch.zeros(2)
+    assert [op for op, *_ in ops.seen] == [aten.zeros.default]
+
+
+def test_hooks_versions_and_the_engine():
+    leaf = torch.ones(2, requires_grad=True)
+    leaf.register_hook(torch.neg), leaf.register_post_accumulate_grad_hook(print)
+    assert [list(hooks.values()) for hooks in private_autograd.hooks_of(leaf)] == [[torch.neg], [print]]
+    result = leaf * 1
+    private_autograd.give_hooks(result, collections.OrderedDict({0: lambda grad: grad * 3}))
+    private_autograd.run_backward([result], [torch.ones(2)])
+    private_autograd.set_version(leaf, 7)
+    assert leaf.grad.tolist() == [-3, -3] and private.version(leaf) == 7
+
+
+def test_name_nodes():
+    function = type("Some", (torch.autograd.Function,), {"forward": staticmethod(lambda ctx, x: x * 2)})
+    private_autograd.name_nodes(function, "Other")
+    assert "grad_fn=<Other>" in repr(function.apply(torch.ones(1, requires_grad=True)))

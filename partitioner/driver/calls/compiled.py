@@ -30,6 +30,7 @@ from partitioner.runtime.spec.errors import BudgetError, UnsupportedError
 from partitioner.trace.guard import Guard
 from partitioner.trace.hooks.modes import Gates
 from partitioner.trace.origins import users_file
+from partitioner.trace.replay.calls import Terms
 
 _LOG = logging.getLogger(__name__)
 
@@ -80,8 +81,12 @@ class CompiledCalls:
 
     def record(self, step: Callable[[], Any]) -> Any:
         """Run the step's Python with the gates open, and the lock free for other threads."""
+        recorder, account = self._recorder, self._accounts.current
+        options = account.planner.options
+        replays = options.replay and not (recorder.staging or recorder.conduct.undone)
+        terms = Terms(account.patience, options.verify) if replays else None
         try:
-            with Gates(self._recorder, self._lock).recording(), self._lock.released():
+            with Gates(recorder, self._lock, terms).recording(), self._lock.released():
                 return step()
         except RuntimeError as error:
             if not str(error).startswith(private.NO_POINTER):
@@ -201,6 +206,7 @@ class CompiledCalls:
         device, recorder, stats = self._device, self._recorder, account.stats
         stats.resident_peak_bytes = system.peak_resident_bytes()
         stats.bytes_to_device, stats.bytes_to_host = device.bytes_to_device, device.bytes_to_host
+        stats.ops_replayed = recorder.call.replayed
         stats.bytes_sent = device.network.bytes_sent if device.network else 0
         del account.parts[:-MAX_PARTS]
         if not account.parts:

@@ -31,6 +31,8 @@ def _host_bytes(slot: Slot) -> int:
 
 def other_host_bytes(device: Device, slots: Collection[Slot]) -> int:
     """What the host holds beside `slots`."""
+    if not device.pool.in_use():
+        return 0
     if 2 * device.pool.in_use() <= device.host_room:  # far from the limit, work in flight may as well count
         return max(0, device.pool.in_use() - sum(map(_host_bytes, slots)))
     return sum(_host_bytes(slot) for slot in device.held if slot not in slots)

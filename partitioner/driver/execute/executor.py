@@ -230,7 +230,7 @@ class Executor:
         unit.stages += 1
         unit.pending = [record for record in unit.pending if record.stage < 0]
         candidates, unit.recipes = unit.recipes + ran, []
-        for record in sorted(candidates, key=lambda record: record.index):
+        for record in sorted(candidates, key=lambda record: record.index) if recipes else candidates:
             if record.index in recipes:
                 unit.recipes.append(record)
             else:
@@ -238,7 +238,8 @@ class Executor:
 
     def _note_places(self, segment: Segment) -> None:
         for version in segment.versions.values():
-            if version.present and not version.value.lent:
+            present = version.device is not None or version.host is not None or version.disk is not None
+            if present and not version.value.lent:
                 self.device.note(version)
             if version.packed is not None and version.packed.present:
                 segment.unit.packed.append(weakref.ref(version))

@@ -19,6 +19,7 @@ from partitioner.report.parts import Part
 from partitioner.runtime.backends.device import Device, Limits
 from partitioner.runtime.constants import FRAGMENT_SHARE
 from partitioner.runtime.spec.errors import BudgetError, format_bytes
+from partitioner.trace.replay.patience import Patience
 from partitioner.trace.tape import Record, Tape, Unit
 from partitioner.trace.tensors.storage import Version
 
@@ -39,6 +40,7 @@ class Account:
     grows: bool = False  # it is for work of our own, whose budget rises to whatever an op needs
     began: float = 0.0  # when the step in progress did
     headroom: Headroom = field(default_factory=Headroom)
+    patience: Patience = field(default_factory=Patience)
     parts: list[Part] = field(default_factory=list)  # of the step in progress
 
     @property
@@ -80,26 +82,29 @@ class SegmentWork(NamedTuple):
 def split(tape: Tape, request: Request, planner: Planner, first: int = 0) -> list[SegmentWork]:
     """The segments that a request needs, in order, from the `first` on."""
     staged = {version.piece or version for op in tape.staged() for version in op.reads}
-    awaited = staged.union(version for record in tape.pending() for version in record.reads)
-    for unit in tape.units:
-        prune_recipes(unit, awaited)
-    del awaited
+    if any(unit.recipes for unit in tape.units):
+        awaited = staged.union(version for record in tape.pending() for version in record.reads)
+        for unit in tape.units:
+            prune_recipes(unit, awaited)
+        del awaited
     if request.only:
         selection = [request.only]
     elif request.everything:
         selection = [(unit, list(unit.pending)) for unit in tape.units]
     else:
         selection = tape.select(request.needed, request.draws) or [(tape.units[0], [])]
-    chosen = {record for _, records in selection for record in records}
-    later = {version for record in tape.pending() if record not in chosen for version in record.reads}
-    later.update(request.needed, staged)
+    later = {*request.needed, *staged}
+    if request.only or not request.everything:
+        chosen = {record for _, records in selection for record in records}
+        later.update([version for record in tape.pending() if record not in chosen for version in record.reads])
     earlier = {version for unit, records in selection[:-1] for r in unit.recipes + records for version in r.makes}
     work: list[SegmentWork] = []
     for unit, records in reversed(selection[first:]):
         needed, closing = ((), True) if work else (request.needed, request.close)
         segment = Segment(unit, records, later, earlier, needed, request.deliver, closing)
         work.append(SegmentWork(segment, planner.entry(segment), later))
-        later = later | {version for record in records for version in record.reads}
+        if unit is not selection[first][0]:
+            later = later | {version for record in records for version in record.reads}
     return work[::-1]
 
 

@@ -15,6 +15,8 @@ from partitioner.trace.fx import Recording
 from partitioner.trace.tape import Record, Unit
 from partitioner.trace.tensors.storage import Version
 
+_ON_DEVICE = Place(True, False, None, False)
+
 
 def obtainable(version: Version) -> bool:
     return version.present or (version.packed is not None and version.packed.present)
@@ -74,33 +76,41 @@ class Segment:
         for record in everything:
             slots.update(zip(record.names, record.versions, strict=True))
             made.update(record.names[record.operands :])
-        names = {version: name for name, version in slots.items()}
         packed_only = [v for ref in unit.packed if (v := ref()) and not v.present and (v.alive or v in later)]
+        names = {version: name for name, version in slots.items()} if packed_only or needed else {}
         for version in (*packed_only, *needed):
             if version not in names:
                 names[version] = version.name if version.unit == unit.number else len(unit.values) + len(names)
                 slots[names[version]] = version
         self.versions = slots
         values: dict[int, Value] = {}
-        for name, version in slots.items():
-            values[name] = version.value
-            if version.value.lent and (cell := version.cell()) and cell.loan:
+        given: list[Hashable] = []
+        wanted: list[int] = []
+        lost: set[int] = set()
+        for name, version in slots.items():  # one loop, since this runs for every value of every step
+            value, cell = version.value, version.cell()
+            if value.lent and cell and cell.loan:
                 version.nbytes = cell.loan.nbytes
-                values[name] = replace(version.value, nbytes=version.nbytes)
+                value = replace(value, nbytes=version.nbytes)
+            values[name] = value
+            if name not in made:
+                given += name, value.nbytes, value.lent, value.weight
+                if version.device is None and not (obtainable(version) or version in earlier):
+                    lost.add(name)
             if version.packed is not None and version.packed.present:
                 values[packed(name)] = Value(version.packed.nbytes, torch.uint8)
-        wanted = [(name, v) for name, v in slots.items() if v.alive or v in later]
-        live = frozenset([name for name, v in wanted if name in made or obtainable(v) or v in earlier])
-        lost = {name for name, v in slots.items() if name not in made and not (obtainable(v) or v in earlier)}
+                given += packed(name), version.packed.nbytes
+            if (cell is not None and (cell.version.piece or cell.version) is version) or version in later:
+                wanted.append(name)
+        live = frozenset(wanted) - lost
         # The first record that reads what an earlier error left without a value.
         self.stranded = next((r for r in records if not lost.isdisjoint(r.names)), None) if lost else None
         asked = frozenset(names[version] for version in needed) & live
         self.recording = Recording(
             everything, len(unit.recipes), values, live, live if closing else asked, asked if deliver else frozenset()
         )
-        given = tuple([(name, v.nbytes, v.lent, v.weight) for name, v in values.items() if name not in made])
         ends = live, self.recording.needed, self.recording.deliver
-        self.key: Hashable = tuple([record.key for record in everything]), len(unit.recipes), given, ends
+        self.key: Hashable = tuple([record.key for record in everything]), len(unit.recipes), tuple(given), ends
 
     def slot(self, name: int, nbytes: int) -> Slot:
         if name >= TEMPORARY:
@@ -113,11 +123,13 @@ class Segment:
         return version.packed
 
     def places(self) -> dict[int, Place]:
-        places = {}
+        places, versions = {}, self.versions
         for name, value in self.recording.values.items():
-            slot = self.versions[name] if name >= 0 else self.slot(name, value.nbytes)
-            if slot.present:
+            slot = versions[name] if name >= 0 else self.slot(name, value.nbytes)
+            if slot.host is not None or slot.disk is not None:
                 places[name] = place_of(slot)
+            elif slot.device is not None:
+                places[name] = _ON_DEVICE
         return places
 
     def whole_unit(self, later: Collection[Version]) -> Recording:

@@ -19,6 +19,7 @@ from partitioner.runtime.spec.draws import Draw
 from partitioner.trace.hooks import patches
 from partitioner.trace.hooks.modes import Gates
 from partitioner.trace.regions import CheckpointRegion
+from partitioner.trace.replay.nodes import Frame
 
 KNOWS = frozenset(["fn", "args", "kwargs", "preserve_rng_state", "determinism_check", "early_stop"])
 
@@ -30,6 +31,8 @@ def checkpoint(gates: Gates, original: Any, *args: Any, **kwargs: Any) -> Iterat
     if private.in_backward() or not torch.is_grad_enabled():
         yield from theirs
         return
+    if recorder.call.regions:  # the one around it is about to hear of what this one saves
+        recorder.call.catch_up("a checkpoint inside another")
     try:
         with recorder.stream.promising() as states:
             next(theirs)
@@ -45,6 +48,8 @@ def checkpoint(gates: Gates, original: Any, *args: Any, **kwargs: Any) -> Iterat
         finally:
             running.remove(region)
         region.repeatable &= generators == _python_generators()
+        if frame.unheard and not region.unchanged():
+            recorder.call.catch_up("a checkpointed function that must run again")
         frame.check()
         next(theirs, None)
     finally:
@@ -66,33 +71,42 @@ class _Saved:
         self.tensor: torch.Tensor | None = tensor.detach()
 
 
-class _Frame:
+class _Frame(Frame):
     """One call of a checkpointed function. Backward gets our saved tensors if running it again would give the same."""
 
     def __init__(self, gates: Gates, region: CheckpointRegion, states: list[tuple[torch.Tensor, Draw]]) -> None:
+        super().__init__()
         self._keeper, self._region, self._states = gates.recorder.keeper, region, states
+        self._catch_up = gates.recorder.call.catch_up
         self._pack, self._unpack = private.saved_tensors_hooks()
         self._saved: weakref.WeakSet[_Saved] = weakref.WeakSet()
         self._checked_in: int | None = None  # which backward pass
 
     def pack(self, tensor: torch.Tensor) -> _Saved:
+        if self.unheard:
+            self._catch_up("an op that was not replayed, in a checkpoint,")
         self._saved.add(saved := _Saved(self._pack(tensor), tensor))
         return saved
 
+    def is_repeatable(self) -> bool:
+        return self._region.unchanged()
+
     def check(self) -> None:
         """Let go of the saved tensors, unless a second run would give the same ones and change nothing."""
+        if not self._saved:
+            return
         with private.no_function_modes():
             kept = [(saved.tensor, saved.version) for saved in self._saved if saved.tensor is not None]
             if not (self._region.unchanged() and all(private.version(tensor) == old for tensor, old in kept)):
                 for saved in self._saved:
                     saved.tensor = None
 
-    def unpack(self, saved: _Saved) -> torch.Tensor:
+    def unpack(self, saved: Any) -> torch.Tensor:
         if self._checked_in != private.backward_number():
             self._checked_in = private.backward_number()
             self.check()
         if saved.tensor is not None:
-            return saved.tensor
+            return saved.tensor  # type: ignore[no-any-return]
         if self._states:
             self._keeper.finish_draws()
         with private.unrecorded():

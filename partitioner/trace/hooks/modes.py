@@ -20,18 +20,24 @@ from torch.overrides import TorchFunctionMode
 
 from partitioner.passes.ir.graph import Phase
 from partitioner.passes.ir.op_info import KNOWN, facts
-from partitioner.runtime import private
+from partitioner.runtime import private, private_autograd
 from partitioner.runtime.spec import schemas
 from partitioner.trace.dispatch import dispatch, tensors_in, view
 from partitioner.trace.guard import Guard
 from partitioner.trace.hooks import foreign, recurrent
 from partitioner.trace.hooks.patches import PatchTable
 from partitioner.trace.recorder import Recorder
+from partitioner.trace.replay import safe
+from partitioner.trace.replay.calls import Replay, Terms
+from partitioner.trace.replay.placeholders import Placeholder
+from partitioner.trace.replay.safe import Effect
 from partitioner.trace.tensors import entries
 from partitioner.trace.tensors.entries import StateEntry
 from partitioner.trace.tensors.tensor import Managed, is_delayed
 
 _EMPTY = torch.ops.aten.empty.memory_format
+_DESCRIBES, _GRADIENT, _PURE, _IN_PLACE = Effect.DESCRIBES, Effect.GRADIENT, Effect.PURE, Effect.IN_PLACE
+_OURS = Managed, Placeholder
 _OPEN: weakref.WeakSet[Gates] = weakref.WeakSet()
 
 
@@ -74,9 +80,7 @@ class _Ops(private.RecordingMode):
             if known.view and isinstance(args[0], Managed):  # it changes nothing that the lock guards
                 return view(self.recorder, op, args, kwargs or {})
             with self.lock:
-                unit = self.recorder.tape.units[-1]
-                if len(unit.records) >= unit.start_at and unit.phase is Phase.BACKWARD and private.in_backward():
-                    self.recorder.keeper.start_early()
+                self.recorder.before_backward_op()
                 result = self.recorder.record_usual(op, known, args, kwargs)
                 return dispatch(self.recorder, op, args, kwargs or {}) if result is NotImplemented else result
 
@@ -89,18 +93,35 @@ class _Functions(TorchFunctionMode):
         self.gates, self.recorder, self.patched = gates, gates.recorder, gates.table.functions
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if self.gates.forked:
+        kwargs, gates = kwargs or {}, self.gates
+        if gates.forked:
             return func(*args, **kwargs)
+        kind, replay = safe.kind_of(func, kwargs), gates.replay
+        if kind is _DESCRIBES and args and type(args[0]) in _OURS:
+            with private.no_function_modes():
+                return func(*args, **kwargs)
+        if kind is _GRADIENT and id(args[0]) in self.recorder.parameters:
+            return func(*args)
+        self.recorder.device.streams.leave_side_stream()
+        if replay is not None and kind is not None:
+            if kind is _PURE or kind is _IN_PLACE:
+                with private.no_function_modes():
+                    result = replay.call(func, kind is _IN_PLACE, args, kwargs)
+            else:
+                result = replay.other(func, kind, args, kwargs)
+            if result is not NotImplemented:
+                return result
         if private.being_traced():
             foreign.refuse_tracing()
-        self.recorder.device.streams.leave_side_stream()
-        for tensor in tensors_in(args, kwargs):
+        tensors = tensors_in(args, kwargs)
+        for tensor in tensors:
             if id(tensor) not in self.recorder.parameters and is_parameter(tensor):
-                self.gates.see_parameter(tensor)
+                gates.see_parameter(tensor)
+        if replay is not None:
+            replay.before_real(func, kind, tensors)
         if func.__hash__ is None or func not in self.patched:
             return func(*args, **kwargs)
-        return self.gates.table.call(self.patched[func], func, args, kwargs)
+        return gates.table.call(self.patched[func], func, args, kwargs)
 
 
 def is_parameter(tensor: torch.Tensor) -> bool:
@@ -114,8 +135,11 @@ class Gates:
 
     table: ClassVar[PatchTable]
 
-    def __init__(self, recorder: Recorder, lock: Guard) -> None:
+    def __init__(self, recorder: Recorder, lock: Guard, terms: Terms | None = None) -> None:
         self.recorder, self.lock = recorder, lock
+        # Someone else's function mode, once it is below ours, would not hear of a replayed call.
+        replays = terms is not None and not private_autograd.function_modes()
+        self.replay = Replay(recorder, lock, self.see_parameter, terms) if terms and replays else None
         self._thread = threading.get_ident()
         self.forked = False  # a DataLoader's worker inherits the gates, and must compute as usual
         self.real_indices = False  # inside `readers.real_sizes`
@@ -139,9 +163,16 @@ class Gates:
             stack.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
             # A device's backward pass otherwise runs on a thread of its own.
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            if self.replay is not None:
+                self.recorder.call.catch_up = self.replay.graph.catch_up
+                stack.callback(self.replay.end)
             stack.enter_context(_Functions(self))
             stack.enter_context(private.underneath(_Ops(self)))
             yield
+
+    def hears_calls(self) -> bool:
+        """Whether a call made here would reach our function mode, as one in the step's own Python does."""
+        return any(type(mode) is _Functions for mode in private_autograd.function_modes())
 
     def see_parameter(self, param: torch.Tensor, label: str = "") -> None:
         with self.lock:
@@ -176,7 +207,7 @@ class Gates:
         if recorder.origins.enter(module):
             foreign.refuse_wrappers(recorder.origins.modules)
             recorder.conduct.on_sight(module)
-            for part in module.modules():
+            for part in recorder.origins.modules:
                 recurrent.unflatten(part)
             recorder.lossy.choices.on_sight(module)
             for name, param in module.named_parameters(prefix=recorder.origins.stack[-1]):

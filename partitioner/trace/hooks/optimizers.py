@@ -7,6 +7,7 @@ is given as a tensor, such as `lr`, is read.
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -20,6 +21,7 @@ from partitioner.runtime.kernels.updates_cpu import PARAM_DTYPES
 from partitioner.runtime.spec.coding import MIN_CODED_NUMEL
 from partitioner.runtime.spec.updates import AdamStep, SgdStep, Update
 from partitioner.trace.recorder import Recorder
+from partitioner.trace.rows import RowRecorder
 from partitioner.trace.tensors.tensor import Managed, is_whole, wrap
 
 _ADAM_NUMBERS = ("lr", "beta1", "beta2", "eps", "weight_decay")
@@ -125,14 +127,10 @@ def _record_sgd(recorder: Recorder, original: Callable[..., None], *lists: Any, 
 
 
 def _supported(recorder: Recorder, param: torch.Tensor, *others: torch.Tensor | None) -> bool:
-    return (
-        isinstance(param, Managed)
-        and param._cell.keeper is recorder.keeper
-        and param.dtype in PARAM_DTYPES
-        and all(
-            t is None or (isinstance(t, Managed) and (t.dtype, t.shape) == (param.dtype, param.shape)) for t in others
-        )
-    )
+    if not isinstance(param, Managed) or param._cell.keeper is not recorder.keeper or param.dtype not in PARAM_DTYPES:
+        return False
+    like = param._layout[:2]
+    return all([t is None or (isinstance(t, Managed) and t._layout[:2] == like) for t in others])
 
 
 def record_updates(recorder: Recorder, updates: Sequence[Update]) -> None:
@@ -143,16 +141,25 @@ def record_updates(recorder: Recorder, updates: Sequence[Update]) -> None:
         weights = (p for group in optimizer.param_groups for p in group["params"] if isinstance(p, Managed))
         lossy.hand_over(dict.fromkeys(p._cell for p in weights if p._cell.newer is not None))
     recorder.call.handed_over = True
-    for update in updates:
-        recorded = _with_choices(recorder, update) if isinstance(update.weight, Managed) else update
-        recorder.record_own(update.target, *recorded)
-        written = update.param, update.first, update.second, update.shown, update.third
+    rows: dict[Any, RowRecorder] = {}
+    written: list[torch.Tensor | None] = []
+    try:
+        for update in updates:
+            recorded = _with_choices(recorder, update) if lossy.choices.allowed or lossy.delayed else update
+            if (alike := rows.get(kind := type(update.h))) is None:
+                alike = rows[kind] = RowRecorder(recorder)
+            usual_way = functools.partial(recorder.record_own, update.target, *recorded)
+            alike.record([item for item in recorded if item is not update.h], usual_way, [update.h])
+            written += update.param, update.first, update.second, update.shown, update.third
+    finally:
         torch.autograd.graph.increment_version([tensor for tensor in written if tensor is not None])
+    recorder.keep_short()
 
 
 def _with_choices(recorder: Recorder, update: Update) -> Update:
     lossy, weight = recorder.lossy, update.weight
-    assert isinstance(weight, Managed)
+    if not isinstance(weight, Managed):
+        return update
     cell, choices = weight._cell, lossy.choices
     if choices.allowed:
         count = int(update.h.step) if isinstance(update.h, AdamStep) else cell.updates + 1

@@ -12,6 +12,7 @@ import enum
 import functools
 import inspect
 import sys
+import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -88,10 +89,12 @@ class PatchTable:
 
     def _replacement(self, row: Patch, owner: Any) -> Any:
         original = _original(owner, row.name)
+        if of_class := isinstance(raw := inspect.getattr_static(owner, row.name), types.ClassMethodDescriptorType):
+            original = raw  # which takes the class as its first argument
         known = self._replacements.get((owner, row.name))
         if known is None or known[0] is not original:
             gated = functools.wraps(original)(lambda *args, **kwargs: self.call(row, original, args, kwargs))
-            known = self._replacements[owner, row.name] = original, gated
+            known = self._replacements[owner, row.name] = original, classmethod(gated) if of_class else gated
         return known[1]
 
     def _places(self, kind: Kind) -> Iterator[tuple[Patch, Any]]:

@@ -11,6 +11,7 @@ import itertools
 from collections import deque
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from partitioner.runtime import private
@@ -89,7 +90,7 @@ class Fingerprints:
             arrived, pairs = self._due.popleft()
             self._device.streams.synchronize(arrived)
             with private.unrecorded():
-                line = next((line for then, now, line in pairs if not all(map(torch.equal, then, now))), None)
+                line = next((line for then, now, line in pairs if not all(map(_same, then, now))), None)
             if line is not None:
                 self._reads.clear()
                 raise UnsupportedError(
@@ -109,6 +110,10 @@ class Fingerprints:
         for cell, reads in self._reads.items():
             for read in reads:
                 read.sums = _sums(cell, read)
+
+
+def _same(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return np.array_equal(one.numpy(), other.numpy())  # ten times as fast as `torch.equal` on bytes
 
 
 def _sums(cell: Cell, read: _Read) -> list[torch.Tensor] | None:

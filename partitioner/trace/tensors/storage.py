@@ -24,7 +24,9 @@ class Version(Slot):
     __slots__ = ("cell", "name", "piece", "spread", "staged", "unit", "value")
 
     def __init__(self, cell: Cell, value: Value) -> None:
-        Slot.__init__(self, value.nbytes)
+        # As `Slot` begins, written out because there is one of these for each result of each op.
+        self.nbytes, self.on_cpu = value.nbytes, False
+        self.device = self.host = self.disk = self.packed = None
         self.cell = weakref.ref(cell)
         self.value = value
         self.unit = -1  # the last micro-batch that used it

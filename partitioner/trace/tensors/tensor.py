@@ -87,7 +87,7 @@ class Wrapper(torch.Tensor):
 class Managed(Wrapper):
     """One of our tensors. It has a shape and a device like any other, and its bytes are wherever the plan puts them."""
 
-    WRAPPED_ATTRIBUTES = ("_cell", "_layout")
+    WRAPPED_ATTRIBUTES: ClassVar[tuple[str, ...]] = ("_cell", "_layout")
     _cell: Cell
     _layout: TensorLayout
 

@@ -1,0 +1,35 @@
+"""The gates through which replay hears of what no function mode sees."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from partitioner.trace.hooks.modes import Gates
+from partitioner.trace.replay import functions
+
+
+def apply_function(gates: Gates, original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+    """`Function.apply`, which joins its arguments to autograd's graph without any op."""
+    if (replay := gates.replay) is not None:
+        result = functions.apply(replay, function, args) if gates.hears_calls() and not kwargs else NotImplemented
+        if result is not NotImplemented:
+            return result
+        replay.before_real(function, None, [arg for arg in (*args, *kwargs.values()) if isinstance(arg, torch.Tensor)])
+        args = functions.without_husks(args)
+    return original(function, *args, **kwargs)
+
+
+def call_script(gates: Gates, original: Any, *args: Any, **kwargs: Any) -> Any:
+    """TorchScript, whose optimised graphs do the same."""
+    if gates.replay is not None:
+        gates.replay.graph.catch_up("TorchScript")
+    return original(*functions.without_husks(args), **kwargs)
+
+
+def clear_casts(gates: Gates, original: Any) -> None:
+    """At the end of the outermost `autocast` block."""
+    if gates.replay is not None:
+        gates.replay.graph.casts.clear()
+    original()

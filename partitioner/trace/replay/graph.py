@@ -1,0 +1,130 @@
+"""The placeholders of one compiled call, and how they become real tensors when something needs autograd itself."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import weakref
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.utils.hooks import RemovableHandle
+
+from partitioner.runtime import private, private_autograd
+from partitioner.trace.guard import Guard
+from partitioner.trace.origins import user_line
+from partitioner.trace.recorder import Recorder
+from partitioner.trace.replay.casts import Casts, hand_over
+from partitioner.trace.replay.nodes import DeferredNode, Frame, behind
+from partitioner.trace.replay.placeholders import Placeholder, make_real
+from partitioner.trace.replay.redo import Redo, redoing, spent
+from partitioner.trace.replay.scripts import Saved
+from partitioner.trace.shapes import flatten
+from partitioner.trace.tensors.tensor import Managed, point
+
+_LOG = logging.getLogger(__name__)
+
+
+class DeferredGraph:
+    """Until it catches up, autograd has no node for any replayed call."""
+
+    def __init__(self, recorder: Recorder, lock: Guard) -> None:
+        self.recorder, self.lock = recorder, lock
+        self.pending: list[weakref.ref[Placeholder]] = []
+        self.casts = Casts()
+        # Of the nodes that save tensors: those whose backward pass was replayed, and those that were made real.
+        self.served = self.wasted = 0
+        self._frames: weakref.WeakSet[Frame] = weakref.WeakSet()
+
+    def saves_in(self, frame: Frame, node: DeferredNode, saves: Sequence[Saved]) -> None:
+        node.frame = frame
+        if not frame.unheard:
+            self._frames.add(frame)
+        frame.unheard.append((node.number, saves))
+
+    def note_aliases(self, tensor: Managed, result: Any) -> None:
+        """A real tensor that shares a placeholder's memory does not share the version counter that it will have."""
+        others = (leaf for leaf in flatten(result) if isinstance(leaf, Managed) and leaf is not tensor)
+        if any(other._cell is tensor._cell for other in others):
+            self.recorder.aliased.add(tensor._cell)
+
+    def add_hook(self, tensor: Placeholder, hook: Any) -> RemovableHandle:
+        node, output = tensor._edge
+        node.hooks = node.hooks or {}
+        hooks = node.hooks.setdefault(output, OrderedDict())
+        handle = RemovableHandle(hooks)
+        hooks[handle.id] = hook
+        return handle
+
+    def live(self) -> list[Placeholder]:
+        found = [t for reference in self.pending if type(t := reference()) is Placeholder and t._edge is not None]
+        self.pending[:] = map(weakref.ref, found)
+        return found
+
+    def catch_up(self, cause: str) -> None:
+        """Give every placeholder its real history. No op is recorded again, and none of the step's Python runs."""
+        if not self.pending and not self._frames:
+            return
+        with self.lock:
+            live, frames = self.live(), list(self._frames)
+            self.pending.clear()
+            self._frames.clear()
+            if live or frames:
+                with redoing(self.recorder) as redo:
+                    count = self._redo(redo, live, frames)
+                self.wasted += count
+                if count and _LOG.isEnabledFor(logging.DEBUG):
+                    _LOG.debug("%s at %s needs autograd's own graph of %d replayed calls", cause, user_line(), count)
+
+    def _redo(self, redo: Redo, live: list[Placeholder], frames: list[Frame]) -> int:
+        users = {tensor._edge: tensor for tensor in live}
+        casts = {cast._edge[0]: cast for cast in self.casts.ours.values()}
+        self.casts.theirs.update(self.casts.ours)
+        self.casts.ours.clear()
+        nodes = behind([node for node, _ in users])
+        due: dict[int, Any] = {number: (frame, saves) for frame in frames for number, saves in frame.unheard}
+        for frame in frames:
+            frame.unheard.clear()
+        real: dict[DeferredNode, list[Any]] = {}
+        for number, item in sorted({**due, **{node.number: node for node in nodes}}.items()):
+            if number in due and (type(item) is tuple or item.held is None):
+                _pack_in_vain(redo, *due[number])
+            if type(item) is tuple:
+                continue
+            if item in casts:
+                outputs = [hand_over(redo, item.edges[0], casts[item])]
+            else:
+                outputs = _outputs(redo, item, [real[e[0]][e[1]] if type(e) is tuple else e for e in item.edges])
+            real[item] = [self._join(item, i, tensor, users.get((item, i))) for i, tensor in enumerate(outputs)]
+            redo.registers.clear()
+        return sum(bool(node.held) for node in nodes)
+
+    def _join(self, node: DeferredNode, output: int, real: Any, users: Placeholder | None) -> torch.Tensor:
+        if users is not None:
+            if private.holders(users):
+                self.recorder.aliased.add(users._cell)
+            point(real, users._cell, users._layout)
+            make_real(users, real)
+            real = users
+        if node.hooks and output in node.hooks:
+            private_autograd.give_hooks(real, node.hooks[output])
+        return real  # type: ignore[no-any-return]
+
+
+def _outputs(redo: Redo, node: DeferredNode, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+    if node.held is None:
+        outputs = zip(node.made, node.described(), strict=True)
+        return [spent(cell() or redo.empty_cell(layout), layout, name) for cell, (layout, name) in outputs]
+    frame = node.frame
+    with torch.autograd.graph.saved_tensors_hooks(frame.pack, frame.unpack) if frame else contextlib.nullcontext():
+        return node.redo(redo, inputs, lasting=True)
+
+
+def _pack_in_vain(redo: Redo, frame: Frame, saves: Sequence[Saved]) -> None:
+    """A checkpoint counts what is saved, even for nodes that are gone."""
+    for layout, device in saves:
+        tensor = private.make_wrapper(Managed, layout, device)
+        point(tensor, redo.empty_cell(layout), layout)
+        frame.pack(tensor)
