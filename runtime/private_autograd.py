@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch._functorch import pyfunctorch
 from torch.autograd import forward_ad
 
 from partitioner.runtime import private
@@ -106,20 +107,19 @@ def inside_autocast() -> bool:
 @contextlib.contextmanager
 def building_a_graph() -> Iterator[None]:
     """Autograd follows each op, and nothing else sees it, whatever state the caller is in."""
-    hooks = []
-    with (
-        private.unrecorded(),
-        torch.enable_grad(),
-        _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.ADInplaceOrView, False),
-    ):
-        try:
-            while (pair := private.saved_tensors_hooks()) is not None:
-                hooks.append(pair)
-                _C._autograd._pop_saved_tensors_default_hooks()
+    autograd = _C._autograd
+    with contextlib.ExitStack() as stack:
+        if _C._are_functorch_transforms_active():
+            stack.enter_context(pyfunctorch.temporarily_clear_interpreter_stack())
+        if (refusal := autograd._saved_tensors_hooks_get_disabled_error_message()) is not None:
+            autograd._saved_tensors_hooks_enable()
+            stack.callback(autograd._saved_tensors_hooks_disable, refusal)
+        while (pair := private.saved_tensors_hooks()) is not None:
+            autograd._pop_saved_tensors_default_hooks()
+            stack.callback(autograd._push_saved_tensors_default_hooks, *pair)
+        with private.unrecorded(), _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.ADInplaceOrView, False):
+            _C._set_grad_enabled(True)
             yield
-        finally:
-            for pair in reversed(hooks):
-                _C._autograd._push_saved_tensors_default_hooks(*pair)
 
 
 def as_the_mode(function: Callable[..., Any], *args: Any) -> Any:

@@ -98,8 +98,7 @@ def generate(seed):
         chosen = tuple(item for item in chosen if not (".data.t()" in item[1] or "conv.to(" in item[1]))
     if (odds := random.Random(~seed)).random() < 0.5:  # most of it begins once replay has, and some of it ends again
         chosen = tuple((part, _late(odds, line) if part in LATE else line) for part, line in chosen)
-        fields["backward"] = f"{_late(odds, fields['backward'], 1)}\nelse: loss.backward()".replace(
-            "\n", "\n" + " " * 8
-        )
+        backward = _late(odds, fields["backward"], 1) + "\nelse: loss.backward()"
+        fields["backward"] = backward.replace("\n", "\n" + " " * INDENTS["before_update"])
     device, entry = "virtual" if seed % 3 else "cpu", rng.choice(["step", "step", "placed", "model"])
     return Program(fields, chosen, device, entry, rng.choice([None, 1 << 16, 1 << 20]) if seed % 3 else None)

@@ -126,6 +126,10 @@ def with_function(m, h):
     return result * signs
 
 
+def with_sign(m, h):
+    return Reversed.apply(m.a(h)).exp()
+
+
 def penalty(inner):
     def outer(m, h):
         result = inner(m, h)
@@ -137,7 +141,7 @@ def penalty(inner):
 def looked_at(inner):
     def outer(m, h):
         result = inner(m, h)
-        m.notes.append((result.grad_fn.name(), h.is_leaf, result._base is None, h._version))
+        m.notes.append((result.grad_fn.name(), h.is_leaf, private.view_base(result) is None, private.version(h)))
         return result
 
     return outer
@@ -189,6 +193,7 @@ CAUGHT_UP = {
     "TorchScript": lambda m, h: scripted(h),
     "C++": past_function_modes,
     "vmap": lambda m, h: torch.vmap(m.a)(h),
+    "a transform after a checkpoint": lambda m, h: torch.func.vjp(m.b, in_checkpoint(with_sign)(m, h))[1](h)[0],
     "a thread": lambda m, h: on_a_thread(torch.sin, h),
     "someone's hooks": lambda m, h: _packing(m.a, h),
     "a cast, shared with a real call": cast(lambda m, h: m.a(torch.special.i0(m.a(h).float()))),
@@ -199,7 +204,7 @@ CAUGHT_UP = {
     "a look at a view": looked_at(lambda m, h: hooked(h.t(), lambda grad: grad * 3).t()),
     "a look at a function": looked_at(lambda m, h: Reversed.apply(h)),
     "a look inside a checkpoint": in_checkpoint(lambda m, h: (m.a(h).grad_fn, m.a(h).tanh())[1]),
-    "nested checkpoints": in_checkpoint(in_checkpoint(lambda m, h: Reversed.apply(m.a(h)).exp())),
+    "nested checkpoints": in_checkpoint(in_checkpoint(with_sign)),
     "a checkpoint that must run again": turned,
 }
 

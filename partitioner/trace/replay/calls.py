@@ -24,6 +24,7 @@ from partitioner.trace.replay.safe import Effect
 from partitioner.trace.tensors.tensor import Managed
 
 _TO, _REQUIRE = torch.Tensor.to, torch.Tensor.requires_grad_
+_HARMLESS = Effect.DESCRIBES, Effect.READS, Effect.GRADIENT, Effect.DATA, Effect.HOOKS, Effect.LEAVES_GRAPHS_ALONE
 NO_FRAME: Any = object()
 
 
@@ -165,14 +166,7 @@ class Replay:
 
     def before_real(self, function: Any, kind: Effect | None, tensors: Sequence[torch.Tensor]) -> None:
         """A call is about to go to PyTorch. Autograd's nodes must be made in the order of the calls."""
-        if kind in (
-            Effect.DESCRIBES,
-            Effect.READS,
-            Effect.GRADIENT,
-            Effect.DATA,
-            Effect.HOOKS,
-            Effect.LEAVES_GRAPHS_ALONE,
-        ):
+        if kind in _HARMLESS:
             return
         graph, casting = self.graph, torch.is_autocast_enabled(self._recorder.device.reported.type)
         if not casting and not graph.pending:
