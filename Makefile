@@ -47,7 +47,7 @@ bench bench-modelled bench-long: $(VENV)/dev
 
 bench-cuda: $(CUDA_VENV)/installed
 	STANDIN_VALUES=0 $(STAND_IN) $(CUDA_VENV)/bin/python tests/benchmarks/figures.py $@ "on_cuda.py full-card"
-	STANDIN_VALUES=0 STANDIN_MIB=491520 $(STAND_IN) $(CUDA_VENV)/bin/python tests/benchmarks/figures.py $@ "on_cuda.py launches"
+	STANDIN_VALUES=0 STANDIN_MIB=491520 $(STAND_IN) $(CUDA_VENV)/bin/python tests/benchmarks/figures.py $@ "on_cuda.py launches" host_time
 	$(STAND_IN) $(CUDA_VENV)/bin/python tests/benchmarks/figures.py $@ "on_cuda.py trainer"
 
 # It uses whichever of deepspeed, bitsandbytes and liger-kernel are installed. ARGS="--device virtual" rehearses.

@@ -18,12 +18,17 @@ _C: Any = torch._C
 _NET = "TESTING_ONLY_GenericWrapper"
 _NET_KEYS = _C.DispatchKeySet(_C._dispatch_key_parse(_NET))
 NET_BITS: int = _NET_KEYS.raw_repr()
-APPLY_ENTRY = torch.autograd.function._SingleLevelFunction, "apply"  # every `Function.apply` ends in this one
+APPLY: Any = vars(torch.autograd.Function)["apply"]
+# Since 2.14 it is written in C, so a caller who has kept `Some.apply` passes any patch. Before it looks at an argument,
+# though, it asks the class for its `setup_context`.
+APPLY_IS_BUILT_IN = not isinstance(APPLY, classmethod)
+APPLY_ENTRY = torch.autograd.Function if APPLY_IS_BUILT_IN else torch.autograd.function._SingleLevelFunction, "apply"
 # What a `Function` may find on its real `ctx`, or do in its backward pass, that depends on the real graph.
 NAMES_OF_A_REAL_GRAPH = frozenset(
     [name for name in (*vars(_C._FunctionBase), *vars(torch.autograd.graph.Node)) if not name.startswith("__")]
 ) - {"apply", "name", "needs_input_grad", "saved_tensors", "materialize_grads", "to_save", "requires_grad"} | {
     "_forward_cls",
+    "set_output_grad_dtype",
     "queue_callback",
     "_current_graph_task_id",
     "_will_engine_execute_node",

@@ -48,6 +48,7 @@ def _rows(kind: Kind, owner: Any, names: str, gate: Callable[..., Any]) -> list[
 def rows() -> list[Patch]:
     tensor, generator = torch.Tensor, torch.Generator
     newer_readers = "philox_state" * hasattr(generator, "philox_state")
+    built_in_apply = "__getattribute__" * private_autograd.APPLY_IS_BUILT_IN
     return [
         # Our tensors outside a compiled call
         Patch(LASTING, *private.backward_entry(), between_calls.backward),
@@ -98,6 +99,7 @@ def rows() -> list[Patch]:
         Patch(IN_CALL, *private.checkpoint_generator(), checkpointing.checkpoint, checkpointing.KNOWS),
         Patch(FUNCTION, functional, "embedding_bag", sparse.embedding_bag, sparse.BAG_KNOWS),
         Patch(IN_CALL, *private_autograd.APPLY_ENTRY, replaying.apply_function),
+        *_rows(IN_CALL, type(torch.autograd.Function), built_in_apply, replaying.function_attribute),
         Patch(IN_CALL, torch.ScriptFunction, "__call__", replaying.call_script),
         Patch(IN_CALL, torch.ScriptMethod, "__call__", replaying.call_script),
         Patch(IN_CALL, torch, "clear_autocast_cache", replaying.clear_casts),

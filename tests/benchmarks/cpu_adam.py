@@ -5,6 +5,7 @@ python tests/benchmarks/cpu_adam.py [--parameters N] [--rounds N]
 
 import argparse
 import functools
+import itertools
 import statistics
 import time
 
@@ -57,25 +58,27 @@ def contenders(count, threads):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--parameters", type=int, default=1 << 25)
+    parser.add_argument("--parameters", type=int, nargs="*", default=[1 << 25, 1 << 20], help="the last fits a cache")
     parser.add_argument("--rounds", type=int, default=30)
     args = parser.parse_args()
-    print("| threads | update | ms | GB/s | speed against PyTorch's |\n|---|---|---|---|---|")
-    for threads in sorted({1, torch.get_num_threads()}):
+    print("| parameters | threads | update | ms | GB/s | speed against PyTorch's |\n" + "|---" * 6 + "|")
+    for count, threads in itertools.product(args.parameters, sorted({1, torch.get_num_threads()})):
         torch.set_num_threads(threads)
-        steps = contenders(args.parameters, threads)
+        steps = contenders(count, threads)
         times = {name: [] for name in steps}
         for _ in range(args.rounds + 1):
             for name, (step, _) in steps.items():
                 time.sleep(0.02)  # OpenMP's threads spin for a while after their work
+                repeats = max(1, (1 << 24) // count)
                 start = time.perf_counter()
-                step()
-                times[name].append(time.perf_counter() - start)
+                for _ in range(repeats):
+                    step()
+                times[name].append((time.perf_counter() - start) / repeats)
         medians = {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
         for name, seconds in medians.items():
-            rate = steps[name][1] * args.parameters / seconds / 1e9
+            rate = steps[name][1] * count / seconds / 1e9
             speed = medians["torch fused, fp32"] / seconds
-            print(f"| {threads} | {name} | {seconds * 1e3:.1f} | {rate:.1f} | {speed:.2f} |")
+            print(f"| {count:,} | {threads} | {name} | {seconds * 1e3:.3g} | {rate:.1f} | {speed:.2f} |")
 
 
 if __name__ == "__main__":

@@ -5,11 +5,12 @@ import itertools
 import multiprocessing
 import os
 
-from modelled import BATCH, CARDS, GIB, LENGTH, trials
+from modelled import BATCH, GIB, LENGTH, trials
 
 from partitioner.passes.cost.hardware import PROFILES
 from partitioner.workloads import configs
 
+CARDS = ["t4", "rtx4090", "h100"]
 HOSTS = [64 * GIB, 256 * GIB]
 PAPER = "v100-32", 1_500_000_000_000  # ZeRO-Offload's machine
 WIDTHS = ((5, 3072), (12, 4096), (30, 6144), (1000, 8192))  # for up to so many billion parameters

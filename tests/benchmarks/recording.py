@@ -107,10 +107,14 @@ def per_op(make):
 
 def by_length():
     """One model at growing batches, whole steps with an ample budget."""
-    print("\n| eager, ms a step | ours, ms | of eager's time |\n|---|---|---|")
-    for batch in (1, 2, 4, 8, 16):
+    print("\n| eager, ms a step | ours, ms | of eager's time | with `replay=False` |\n|---|---|---|---|")
+    for batch in (1, 4, 32):
         steps = []
-        for wrap in (lambda step: step, partitioner.compile(device="cpu")):
+        for wrap in (
+            lambda step: step,
+            partitioner.compile(device="cpu"),
+            partitioner.compile(device="cpu", replay=False),
+        ):
             model, tokens = GPT(Shape(12, 128, 4, batch, 128), 256).eval(), torch.randint(256, (batch, 128))
             optimizer = torch.optim.AdamW(model.parameters())
 
@@ -120,9 +124,10 @@ def by_length():
                 optimizer.zero_grad()
 
             steps.append(wrap(step))
-        rounds = [[*map(timed, steps)] for _ in range(12)][3:]
-        eager, ours = map(statistics.median, zip(*rounds, strict=True))
-        print(f"| {eager * 1e3:.0f} | {ours * 1e3:.0f} | {ours / eager:.2f} |", flush=True)
+        rounds = [[*map(timed, steps)] for _ in range(WARM_UP + 21)][WARM_UP:]
+        eager, ours, _ = map(statistics.median, zip(*rounds, strict=True))
+        ratios = (f"{statistics.median(times[i] / times[0] for times in rounds):.2f}" for i in (1, 2))
+        print(f"| {eager * 1e3:.0f} | {ours * 1e3:.0f} | {' | '.join(ratios)} |", flush=True)
 
 
 if __name__ == "__main__":

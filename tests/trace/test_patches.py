@@ -114,6 +114,7 @@ CALLS = [
     lambda _: signal.signal(signal.SIGUSR1, signal.getsignal(signal.SIGUSR1)),
     lambda layer: torch.utils.checkpoint.checkpoint(layer, PLAIN, use_reentrant=False),
     lambda layer: layer.zero_grad(),
+    lambda layer: torch.utils.checkpoint.checkpoint(layer, layer.bias, use_reentrant=True),
     lambda _: (torch.jit.script(nn.Tanh())(PLAIN), torch.jit.CompilationUnit("def f(x): return x\n").f(PLAIN)),
     lambda layer: torch.autocast("cpu")(layer)(PLAIN),
     lambda _: torch.quasirandom.SobolEngine(2).fast_forward(1).reset().draw(2),

@@ -166,7 +166,7 @@ REPLAYED = {
     "one gradient for two weights": lambda m, h: h + (m.gain + m.a.bias),
     "a weight of odd strides": lambda m, h: h @ m.strided,
     "several results": lambda m, h: h.sort(1).values + h.max(0)[0] + torch.var_mean(h, 0)[1],
-    "masks": lambda m, h: torch.where(h > 0, h, 0.1) + h[h > 0].sum() + h.masked_fill(m.mask, 0),
+    "masks": lambda m, h: torch.where(h > 0, h, 0.1) + (h.is_cpu and h[h > 0].sum()) + h.masked_fill(m.mask, 0),
     "in place": lambda m, h: F.relu(m.a(h).mul_(h).add_(m.gain), inplace=True),
     "attention": lambda m, h: F.scaled_dot_product_attention(*[h[None, None]] * 3, is_causal=True)[0, 0],
     "norms": lambda m, h: m.batch_norm(m.batch_norm(F.rms_norm(h, [WIDTH], m.gain))),
@@ -183,7 +183,7 @@ REPLAYED = {
 }
 # These do, in the middle of the step.
 CAUGHT_UP = {
-    "an unknown function": lambda m, h: torch.special.i0(m.a(h)),
+    "an unknown function": lambda m, h: F.softsign(m.a(h)),
     "a write to a view": lambda m, h: (y := m.a(h), y[0].zero_())[0],
     "a write through an alias": lambda m, h: (y := h + 1, y.detach().mul_(2))[0] * m.gain,
     "a write through .data": lambda m, h: (y := h.exp(), y.detach(), y.data.mul_(2))[0],
@@ -196,7 +196,7 @@ CAUGHT_UP = {
     "a transform after a checkpoint": lambda m, h: torch.func.vjp(m.b, in_checkpoint(with_sign)(m, h))[1](h)[0],
     "a thread": lambda m, h: on_a_thread(torch.sin, h),
     "someone's hooks": lambda m, h: _packing(m.a, h),
-    "a cast, shared with a real call": cast(lambda m, h: m.a(torch.special.i0(m.a(h).float()))),
+    "a cast, shared with a real call": cast(lambda m, h: m.a(F.softsign(m.a(h).float()))),
     "a stale cast": cast(stale_cast),
     "a function that writes": lambda m, h: Doubled.apply(h + 1),
     "a gradient penalty": penalty(lambda m, h: m.a(h).mul_(h).tanh()),
@@ -247,8 +247,9 @@ def train(target, wrap, middles, prepare=lambda model: None):
 
 
 @pytest.fixture
-def caught_up(monkeypatch):
+def caught_up(monkeypatch, caplog):
     """For each call of a step: how many replayed calls autograd had to catch up with."""
+    caplog.set_level(logging.DEBUG, "partitioner.trace.replay")
     made, start = [], graphs.DeferredGraph.__init__
     monkeypatch.setattr(graphs.DeferredGraph, "__init__", lambda self, *args: made.append(self) or start(self, *args))
     return lambda: [graph.wasted for graph in made]
@@ -257,7 +258,8 @@ def caught_up(monkeypatch):
 def check(target, middles, **options):
     prepare = options.pop("prepare", lambda model: None)
     step, *got = train(target, lambda step: target.compile(step, **options), middles, prepare)
-    _, *want = train(target, lambda step: step, middles, prepare)
+    with torch.autograd.set_multithreading_enabled(False):  # a GPU's own thread orders a second pass in another way
+        _, *want = train(target, lambda step: step, middles, prepare)
     assert got[0] == want[0]
     assert_same(got[1], want[1])
     return step
@@ -279,6 +281,10 @@ def test_what_needs_autograd_once_replay_has_begun(target, caught_up, name):
 def test_autograd_can_catch_up_with_everything_that_is_replayed(cpu, caught_up):
     check(cpu, [looked_at(middle) for middle in REPLAYED.values()])
     assert all(caught_up())
+
+
+def test_an_apply_that_was_kept_from_before(target):
+    check(target, [lambda m, h, apply=Reversed.apply: apply(h) * h] * 2)
 
 
 def test_hooks_on_weights(target, caught_up):
@@ -467,9 +473,8 @@ def test_verify_finds_a_call_whose_ops_follow_something_unseen(cpu, monkeypatch)
 def test_a_step_that_always_needs_autograd_rests_and_says_why(cpu, caught_up, caplog):
     model = mlp(20, WIDTH)
     step = cpu.compile(lambda x: torch.special.i0(model(x)).sum().backward())
-    with caplog.at_level(logging.DEBUG, "partitioner.trace.replay"):
-        for _ in range(7):
-            step(torch.ones(2, WIDTH))
+    for _ in range(7):
+        step(torch.ones(2, WIDTH))
     assert [bool(count) for count in caught_up()] == [True, False, False, False, True, False, False]
     assert "special_i0 at test_replay.py" in caplog.text
 

@@ -21,6 +21,13 @@ def apply_function(gates: Gates, original: Any, function: Any, *args: Any, **kwa
     return original(function, *args, **kwargs)
 
 
+def function_attribute(gates: Gates, original: Any, function: Any, name: str) -> Any:
+    """The first sign of an `apply` that has passed that gate."""
+    if name == "setup_context" and gates.replay is not None and torch.is_grad_enabled():
+        gates.replay.graph.catch_up(f"{function.__name__}.apply")
+    return original(function, name)
+
+
 def call_script(gates: Gates, original: Any, *args: Any, **kwargs: Any) -> Any:
     """TorchScript, whose optimised graphs do the same."""
     if gates.replay is not None:

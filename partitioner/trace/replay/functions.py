@@ -35,6 +35,7 @@ _NOTES = (
     "saved_for_forward",
 )
 _AGAIN = "_partitioner_again"  # the attribute of a `Function` that has its subclass with our forward pass
+_NO_SETUP = Function.setup_context
 _FILLS: list[Callable[[Any], Any]] = []
 
 
@@ -45,16 +46,21 @@ class _Context(FunctionCtx):
 def _with_real_context(function: Any, fill: Callable[[Any], Any], args: Sequence[Any]) -> Any:
     """Make a node that has the function's backward pass, with `fill` in place of its forward pass."""
     if _AGAIN not in vars(function):
-        own = {"forward": staticmethod(lambda ctx, *_: _FILLS.pop()(ctx)), "apply": vars(Function)["apply"]}
-        own |= {"setup_context": staticmethod(Function.setup_context), "__module__": function.__module__}
+        own = {"forward": staticmethod(lambda ctx, *_: _FILLS.pop()(ctx)), "apply": private_autograd.APPLY}
+        own |= {"setup_context": staticmethod(_NO_SETUP), "__module__": function.__module__}
         setattr(function, _AGAIN, type(function)(function.__name__, (function,), own))
     _FILLS.append(fill)
     return getattr(function, _AGAIN).apply(*args)
 
 
+def _setup_of(function: Any) -> Any:
+    """Past the gate that takes this question for the start of a real call."""
+    return type.__getattribute__(function, "setup_context")
+
+
 @functools.lru_cache(maxsize=256)
 def _needs_the_real_graph(function: Any) -> bool:
-    methods = [function.forward, function.backward, function.setup_context]
+    methods = [function.forward, function.backward, _setup_of(function)]
     codes = [getattr(one, "__code__", None) for method in methods for one in (method, inspect.unwrap(method))]
     if None in codes or function.vjp is not Function.vjp or function is vars(function.__base__).get(_AGAIN):
         return True
@@ -70,13 +76,15 @@ def apply(replay: Replay, function: Any, args: tuple[Any, ...]) -> Any:
             return NotImplemented
         if not _take(replay, found, args) or current_frame() is NO_FRAME:
             return NotImplemented
+        if (setup := _setup_of(function)) is not _NO_SETUP and function.forward.__code__.co_argcount != len(args):
+            return NotImplemented  # `setup_context` is owed the defaults too
         context: Any = _Context()
         context.needs_input_grad = tuple([isinstance(arg, torch.Tensor) and arg.requires_grad for arg in args])
     with torch.no_grad():
-        if function.setup_context is Function.setup_context:
+        if setup is _NO_SETUP:
             result = function.forward(context, *args)
         else:
-            function.setup_context(context, args, result := function.forward(*args))
+            setup(context, args, result := function.forward(*args))
     notes = {name: vars(context).pop(name) for name in _NOTES if name in vars(context)}
     with private.no_function_modes():
         if _take(replay, Arguments(), args) and (outputs := _outputs(replay, result, notes)) is not None:

@@ -18,5 +18,7 @@ class Patience:
 
     def learn(self, served: int, wasted: int) -> None:
         """From a call that tried: the nodes whose backward pass was replayed, and those that had to be made real."""
+        if not served and not wasted:  # such as an optimizer's step after a compiled model's call
+            return
         in_vain = wasted >= max(MIN_WASTED_CALLS, served)
         self._rest = self._left = min(max(4 * self._rest, 4), MAX_REST) if in_vain else 0
