@@ -115,3 +115,7 @@ BUCKET_BYTES, BUCKET_SHARE = 25 << 20, 16
 
 # Rewritten graphs that a process remembers.
 MAX_TEMPLATES = 32
+
+# A user hears of planning that has taken this long, and again after ever longer waits. A graph of fewer ops is planned
+# well inside that time, and is not worth a thread to watch it.
+PROGRESS_SECONDS, PROGRESS_OPS = 2.0, 500

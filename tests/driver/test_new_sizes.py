@@ -76,9 +76,7 @@ def train(target, wrap, lengths, loss="plain", micro_batches=1, sync=False, afte
 
 def check(target, budget, lengths=SETTLING + LATER, compiling=(), **options):
     """Returns the step, and how many plans it had built after each call."""
-    options["attends"] = (
-        target.name != "cuda" or budget > LOGITS_BYTES
-    )  # CUDA's scratch would fill less
+    options["attends"] = target.name != "cuda" or budget > LOGITS_BYTES  # CUDA's scratch would fill less
     budget, built = budget + target.fixed_bytes(), []
 
     def after_call(step):

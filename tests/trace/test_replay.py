@@ -466,7 +466,7 @@ def test_verify_finds_a_call_whose_ops_follow_something_unseen(cpu, monkeypatch)
     monkeypatch.setitem(safe.KINDS, moody, safe.Effect.PURE)
     step = cpu.compile(lambda x: moody(x + 1), verify=True)
     step(torch.ones(2))
-    with pytest.raises(AssertionError, match="other ops than would have been replayed"):
+    with pytest.raises(partitioner.UnsupportedError, match="other ops than would have been replayed"):
         step(torch.ones(2))
 
 

@@ -41,7 +41,7 @@ class Accounts:
         limits = budgets.of_card(options, profile) if absent else budgets.of_device(options, device)
         if options.fuse and not absent:
             fusion.prepare(device.native)
-        planner = Planner(options, replace(profile, fuses=options.fuse, links=options.links), stats)
+        planner = Planner(options, replace(profile, fuses=options.fuse, links=options.links), stats, not absent)
         precision, trials = Precision(planner, self._recorder), KernelTrials(None) if absent else self._trials
         return Account(planner, precision, *limits, options.spill_dir, stats, publish, trials, absent)
 

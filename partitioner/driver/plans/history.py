@@ -6,13 +6,13 @@ beginning did. That only ever chooses placement: a wrong expectation costs time,
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from partitioner.driver.constants import MAX_EXPECTATIONS, ROOM_TOLERANCE, SIZE_TOLERANCE
-from partitioner.driver.plans.disk_cache import Solver
 from partitioner.passes.cost.model import Costs
 from partitioner.passes.ir.from_fx import lower
 from partitioner.passes.ir.policy import Policy
@@ -59,14 +59,14 @@ class Expectation:
             self._forms, self._policies = (conditions, build_forms(self.recording, conditions)), []
         return self._forms[1]
 
-    def policy(self, room: int, conditions: Conditions, solver: Solver) -> tuple[Policy, bool]:
+    def policy(self, room: int, conditions: Conditions, solve: Callable[[Forms, int], Policy]) -> tuple[Policy, bool]:
         """A policy for `room`, and whether it had to be solved for."""
         forms = self.forms(conditions)
         low, high = ROOM_TOLERANCE
         for solved_for, policy in self._policies:
             if low * solved_for <= room <= high * solved_for:
                 return policy, False
-        policy = solver.policy(forms, room)
+        policy = solve(forms, room)
         self._policies = [(room, policy), *self._policies[:3]]
         return policy, True
 

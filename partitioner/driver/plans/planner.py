@@ -14,7 +14,7 @@ from partitioner.driver.constants import (
     SIZE_TOLERANCE,
     SMALL_OPS,
 )
-from partitioner.driver.plans import reasons
+from partitioner.driver.plans import progress, reasons
 from partitioner.driver.plans.disk_cache import Solver
 from partitioner.driver.plans.entries import PlanEntry, Planned
 from partitioner.driver.plans.history import Conditions, Expectation, Expectations
@@ -52,7 +52,8 @@ def among(count: int, room: int, kept: int) -> int:
 class Planner:
     """Finds or builds the graph, the policy and the code for each segment of one compiled step."""
 
-    def __init__(self, options: Options, hardware: Hardware, stats: Stats) -> None:
+    def __init__(self, options: Options, hardware: Hardware, stats: Stats, shows_progress: bool = False) -> None:
+        self._shows_progress = shows_progress
         self.options, self.hardware, self.stats = options, hardware, stats
         self.expectations = Expectations()
         self.solver = Solver(options, hardware)
@@ -130,11 +131,17 @@ class Planner:
             expectation.room = among(unit.in_flight, expectation.room, kept_bytes(forms))
         if segment.whole and not self.hardware.fuses and entry.resident_bytes() <= expectation.room:
             return RESIDENT  # whatever a larger batch of the same kind needs
-        policy, solved = expectation.policy(expectation.room, self.conditions, self.solver)
+        policy, solved = expectation.policy(expectation.room, self.conditions, self._solve)
         self.solves += solved
         if solved:
             _LOG.info("solved a micro-batch of %d ops for %s", len(unit.records), format_bytes(expectation.room))
         return policy
+
+    def _solve(self, forms: Forms, room: int) -> Policy:
+        with progress.shown(
+            "choosing what to keep, move and recompute", len(forms.graphs[PLAIN].ops) * self._shows_progress
+        ):
+            return self.solver.policy(forms, room)
 
     def early_starts(self, unit: Unit) -> list[int]:
         expectation = None if unit.shaped_by_data or unit.broken else self.expectations.repeated(unit)
@@ -157,7 +164,8 @@ class Planner:
                 self._say_why(entry, policy, room, known)
                 if known is not None and known.room > room:
                     room = max(entry.floor[0], room - room // CREEP_SHARE)
-                compiled = compile_form(entry.forms, places, policy, room, Costs(self.hardware), host_room, whole)
+                with progress.shown("building a schedule", len(entry.graph.ops) * self._shows_progress):
+                    compiled = compile_form(entry.forms, places, policy, room, Costs(self.hardware), host_room, whole)
                 known = Runnable(compiled, room, host_room)
                 self.stats.plans_built += 1
         variants[key] = known

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from partitioner.runtime import private, private_autograd
+from partitioner.runtime.spec.errors import UnsupportedError
 from partitioner.trace.origins import user_line
 from partitioner.trace.recorder import Recorder
 from partitioner.trace.replay.scripts import Script
@@ -56,7 +57,7 @@ class Library:
 
     def compare(self, known: Script, recorded: Script, alike: bool = True) -> None:
         if self.verifies and recorded.reusable and not (alike and known.agrees_with(recorded)):
-            raise AssertionError(
+            raise UnsupportedError(
                 f"verify=True: the call at {user_line()} was recorded as other ops than would have been replayed. "
                 "Pass replay=False, and please report this."
             )
