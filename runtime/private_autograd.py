@@ -136,14 +136,28 @@ def as_the_mode(function: Callable[..., Any], *args: Any) -> Any:
         _C._push_on_torch_dispatch_stack(mode)
 
 
-def run_backward(roots: Sequence[torch.Tensor], grads: Sequence[torch.Tensor]) -> None:
+def run_backward(roots: Sequence[Any], grads: Sequence[torch.Tensor], retain: bool = False) -> None:
     """The engine itself, past every patch and check in Python."""
     engine = torch.autograd.Variable._execution_engine
-    engine.run_backward(tuple(roots), tuple(grads), False, False, (), allow_unreachable=True, accumulate_grad=True)
+    engine.run_backward(tuple(roots), tuple(grads), retain, False, (), allow_unreachable=True, accumulate_grad=True)
 
 
 def set_version(tensor: torch.Tensor, version: int) -> None:
     _C._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+
+@functools.cache
+def can_save(kind: type) -> bool:
+    """Whether one of autograd's classes of nodes has room for a saved tensor."""
+    return any(name.startswith("_raw_saved_") for name in dir(kind))
+
+
+def has_accumulator(leaf: torch.Tensor) -> bool:
+    """Whether some graph, or some holder of a hook, keeps the node that adds to its `.grad`. That node holds it."""
+    if not (before := private.holders(leaf)):
+        return False
+    node = torch.autograd.graph.get_gradient_edge(leaf).node
+    return node is not None and private.holders(leaf) == before
 
 
 def is_view(tensor: torch.Tensor) -> bool:

@@ -1,11 +1,14 @@
 """The standard `logging` module says why a plan was built, what was evicted and what was refused."""
 
 import logging
+import threading
 
 import pytest
 import torch
 
 import partitioner
+from partitioner.driver import constants
+from partitioner.driver.plans.disk_cache import Solver
 from support import mlp, plain_step
 
 
@@ -37,3 +40,17 @@ def test_a_refusal_between_calls_is_logged(virtual, caplog):
     with pytest.raises(partitioner.UnsupportedError) as raised:
         next(model.parameters()).data_ptr()
     assert caplog.messages[-1] == f"refused: {raised.value}"
+
+
+def test_slow_planning_says_so_while_it_lasts(cpu, caplog, monkeypatch):
+    heard, solve = threading.Event(), Solver.policy
+    monkeypatch.setattr(constants, "PROGRESS_SECONDS", 0.01)
+    monkeypatch.setattr(constants, "PROGRESS_OPS", 1)
+    monkeypatch.setattr(caplog.handler, "filter", lambda record: "choosing" in record.getMessage())
+    monkeypatch.setattr(caplog.handler, "emit", lambda record: heard.set())
+    monkeypatch.setattr(Solver, "policy", lambda *args: heard.wait(60) and solve(*args))
+    model = mlp(12)
+    step = cpu.compile(plain_step(model, torch.optim.SGD(model.parameters())), 400_000)
+    for _ in range(2):
+        step(*cpu.batch())
+    assert heard.is_set()

@@ -541,3 +541,13 @@ def test_name_nodes():
     function = type("Some", (torch.autograd.Function,), {"forward": staticmethod(lambda ctx, x: x * 2)})
     private_autograd.name_nodes(function, "Other")
     assert "grad_fn=<Other>" in repr(function.apply(torch.ones(1, requires_grad=True)))
+
+
+def test_can_save_and_has_accumulator():
+    leaf = torch.ones(2, requires_grad=True)
+    assert private_autograd.can_save(type((leaf * 2).grad_fn)) and not private_autograd.can_save(type(leaf.t().grad_fn))
+    with torch.no_grad():
+        view = leaf[:1]
+    assert private.holders(leaf) and not private_autograd.has_accumulator(leaf)
+    view = leaf[:1]
+    assert view.grad_fn and private_autograd.has_accumulator(leaf)

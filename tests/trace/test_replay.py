@@ -159,6 +159,40 @@ def turned(m, h):
     return result
 
 
+class Tagged(Function):
+    @staticmethod
+    def forward(ctx, x, writes):
+        ctx.save_for_backward(x)
+        ctx.writes = writes
+        return x * 1
+
+    @staticmethod
+    def backward(ctx, grad):
+        if ctx.writes is None:
+            return grad, None
+        (x,) = ctx.saved_tensors
+        return grad * getattr(x, "scale", 1) * (x.mul_(2) if ctx.writes else 1), None
+
+
+def tagged(m, h):
+    h.scale = 3.0
+    return Tagged.apply(h, False)
+
+
+def new_leaf(m, h):
+    leaf = torch.ones_like(h)
+    leaf.requires_grad = True
+    m.kept.append(leaf)
+    return checkpoint(lambda x, y: m.a(x * y), leaf, h, use_reentrant=False)
+
+
+def in_backward(action):
+    def middle(m, h):
+        return hooked(m.a(h).exp(), lambda grad: (action(m, h), m.notes.append("heard"), grad * 3)[2]) + h
+
+    return middle
+
+
 # Each takes the model and an activation. These must not need autograd's own graph.
 REPLAYED = {
     "shared operands": lambda m, h: h * h + h / h.norm() + m.a(h) + m.a(h) * m.gain + m.gain,
@@ -178,6 +212,8 @@ REPLAYED = {
     "hooks": removed_hook,
     "a function": with_function,
     "a function that returns its input": lambda m, h: Reversed.apply(h) * h,
+    "a function that reads an attribute": tagged,
+    "a new leaf, in a checkpoint": new_leaf,
     "a reentrant checkpoint": lambda m, h: checkpoint(m.a, h, use_reentrant=True),
     "a checkpoint": in_checkpoint(lambda m, h: F.dropout(m.a(h), 0.2).tanh()),
 }
@@ -199,6 +235,8 @@ CAUGHT_UP = {
     "a cast, shared with a real call": cast(lambda m, h: m.a(F.softsign(m.a(h).float()))),
     "a stale cast": cast(stale_cast),
     "a function that writes": lambda m, h: Doubled.apply(h + 1),
+    "a hook that adds a hook": in_backward(lambda m, h: h.register_hook(lambda grad: grad * 2)),
+    "a hook that retains a gradient": in_backward(lambda m, h: (h.retain_grad(), m.kept.append(h))),
     "a gradient penalty": penalty(lambda m, h: m.a(h).mul_(h).tanh()),
     "a penalty through a function": penalty(with_function),
     "a look at a view": looked_at(lambda m, h: hooked(h.t(), lambda grad: grad * 3).t()),
@@ -298,6 +336,46 @@ def test_hooks_on_weights(target, caught_up):
     assert not any(caught_up())
 
 
+@pytest.mark.parametrize("wrapped", [lambda middle: middle, cast], ids=["float32", "autocast"])
+def test_hooks_on_weights_come_in_eagers_order(target, wrapped):
+    def prepare(model):
+        for name, param in model.named_parameters():
+            param.register_post_accumulate_grad_hook(lambda _, name=name: model.notes.append(name))
+
+    check(
+        target,
+        [wrapped(lambda m, h: m.b(m.batch_norm(m.a(h)))[:, None].addcmul(m.gain, m.strided))] * 2,
+        prepare=prepare,
+    )
+
+
+def test_a_weight_that_a_function_saves_and_never_reads_may_be_written(cpu):
+    def middle(m, h):
+        result = Tagged.apply(m.b.bias, None)
+        with torch.no_grad():
+            m.b.bias.mul_(0.5)
+        return result + h
+
+    check(cpu, [middle] * 2)
+
+
+def test_a_retained_graph_keeps_the_hook_that_made_it_catch_up(cpu):
+    def run(wrap):
+        torch.manual_seed(0)
+        model = Model()
+
+        @wrap
+        def step(x):
+            loss = CAUGHT_UP["a hook that adds a hook"](model, model.first(x)).sum()
+            loss.backward(retain_graph=True)
+            loss.backward()
+
+        step(torch.randn(ROWS, WIDTH))
+        return len(model.notes), model.first.weight.grad
+
+    assert_same(run(cpu.compile), run(lambda step: step))
+
+
 def test_a_hook_on_an_accumulator_is_honoured(cpu):
     def prepare(model):
         node = torch.autograd.graph.get_gradient_edge(model.gain).node
@@ -349,6 +427,13 @@ def _gradient_afterwards(m, loss):
     torch.autograd.grad(loss, m.gain, allow_unused=True)
 
 
+def _stale_view(use):
+    def finish(m, _):
+        _written(lambda m: m.b.weight)(m, use(m.kept[0], m.b.weight.t()[:ROWS]).sum())
+
+    return finish
+
+
 def _written(pick):
     def write(m, loss):
         with torch.no_grad():
@@ -368,6 +453,13 @@ def _written(pick):
         (_written(lambda m: m.kept[1]), "inplace operation"),
         (lambda m, loss: (m.kept[0].grad_fn, _written(lambda m: m.kept[1])(m, loss)), "inplace operation"),
         (lambda m, loss: (m.gain.detach().add_(1), loss.grad_fn, loss.backward()), "inplace operation"),
+        (_stale_view(torch.mul), "inplace operation"),
+        (_stale_view(lambda h, view: Tagged.apply(view, False)), "inplace operation"),
+        (lambda m, _: (y := m.kept[0] * m.gain[:], m.gain.detach().add_(1), y.grad_fn, y.sum().backward()), "inplace"),
+        (lambda m, _: Tagged.apply(m.kept[0], True).sum().backward(), "inplace operation"),
+        (lambda m, _: hooked(y := m.kept[0].tanh(), lambda grad: y.zero_()).sum().backward(), "inplace operation"),
+        (lambda m, _: _second_pass(m, (m.gain * 2).sum()), "second time"),
+        (lambda m, loss: (checkpoint(m.kept[0].mul, m.gain, use_reentrant=True).sum() + loss).backward(), "second"),
         (lambda m, loss: m.kept[0].backward(), "scalar outputs"),
         (lambda m, loss: hooked(loss, lambda grad: grad.double()).backward(), "changed the type"),
     ],
@@ -499,3 +591,10 @@ def test_python_calls_for_each_op_do_not_creep_back(cpu):
 
     (few, few_ops), (many, many_ops) = count(2), count(6)
     assert (many - few) / (many_ops - few_ops) < 115
+
+
+def test_a_gradient_that_cannot_be_passed_on_is_refused(cpu):
+    model, middle = Model(), lambda h: on_a_thread(Reversed.apply, h)
+    with pytest.raises(partitioner.UnsupportedError, match="Pass replay=False"):
+        cpu.compile(lambda x: middle(model.first(x)).sum().backward())(torch.ones(ROWS, WIDTH))
+    check(cpu, [lambda m, h: middle(h)], replay=False)

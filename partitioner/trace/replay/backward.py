@@ -15,7 +15,7 @@ from partitioner.trace.replay import gradients, player
 from partitioner.trace.replay.gradients import PassedGradient, users_code
 from partitioner.trace.replay.graph import DeferredGraph
 from partitioner.trace.replay.library import Library
-from partitioner.trace.replay.nodes import CallNode, DeferredNode, behind
+from partitioner.trace.replay.nodes import CallNode, DeferredNode, Watched, behind
 from partitioner.trace.replay.observer import Observer
 from partitioner.trace.replay.placeholders import Placeholder
 from partitioner.trace.replay.redo import anchor, redoing
@@ -54,18 +54,19 @@ class BackwardPass:
                 if type(edge) is not tuple:
                     self._leaves[id(edge)] = edge
                     self._waiting[id(edge)] = self._waiting.get(id(edge), 0) + 1
-        self._sums: dict[Hashable, PassedGradient] = {}  # by edge, or by a leaf's id
+        self._sums: dict[Any, PassedGradient] = {}  # by edge, or by a leaf's id
         self._setting: Hashable = None
+        self._heard: DeferredNode | None = None  # whose hooks have made the graph catch up
 
     def obstacle(self) -> str:
         """Why only autograd itself can run it, if so."""
         if any(node.held is None for node in self._nodes):
             return "a second backward pass"
-        if any(map(private.holders, self._leaves.values())):
+        if any(map(private_autograd.has_accumulator, self._leaves.values())):
             return "a weight that is part of another graph too"
         if frames := {node.frame for node in self._nodes if node.frame}:
             hooked = any(map(any, map(private_autograd.hooks_of, self._leaves.values())))
-            if hooked or any(node.hooks or _written_since(node) for node in self._nodes):
+            if hooked or any(node.hooks or _written_since(node.watched) for node in self._nodes):
                 return "a hook or a write, beside a checkpoint,"
             if not all(frame.is_repeatable() for frame in frames):
                 return "a checkpointed function that must run again"
@@ -80,25 +81,54 @@ class BackwardPass:
         private_autograd.run_backward([start], [one])
 
     def _run(self) -> None:
-        recorder, nodes, origins = self._recorder, self._nodes, self._recorder.origins
-        with private.no_function_modes(), self._graph.lock:
+        graph, nodes, origins = self._graph, self._nodes, self._recorder.origins
+        with private.no_function_modes(), graph.lock:
+            graph.due = nodes
             try:
-                while nodes:
+                while nodes and not graph.real_edges:
                     origins.replayed = nodes[-1].origin
-                    self._through(nodes.pop())
-                    recorder.keep_short()
+                    if nodes[-1].hooks and self._hear(nodes[-1]):
+                        break
+                    self._through(nodes[-1])
+                    nodes.pop()
+                    self._recorder.keep_short()
+                if graph.real_edges:
+                    self._hand_over()
             finally:
-                origins.replayed = None
+                origins.replayed, graph.due, graph.real_edges = None, [], {}
                 self._sums.clear()
                 nodes.clear()
+
+    def _hear(self, node: DeferredNode) -> bool:
+        """Run the hooks on its outputs. Returns whether one of them has made the graph catch up."""
+        hooks, node.hooks = node.hooks or {}, None  # autograd's node must not run them again in this pass
+        try:
+            for output, own in hooks.items():
+                if (gradient := self._hooked(own, self._sums.pop((node, output), None))) is not None:
+                    self._sums[node, output] = gradient
+        finally:
+            node.hooks = hooks
+        if self._graph.real_edges:
+            self._heard = node
+        return self._heard is not None
+
+    def _hand_over(self) -> None:
+        """The user's code has needed autograd's own graph, and may have changed it. So autograd runs the rest."""
+        edges, self._graph.due = self._graph.real_edges, []
+        roots = [edges[key] if type(key) is tuple else self._leaves[key] for key in self._sums]
+        with users_code(self._recorder, self._graph.lock):
+            if roots:
+                private_autograd.run_backward(roots, [one.tensor() for one in self._sums.values()], self._retain)
+            for output, hooks in ((self._heard and self._heard.hooks) or {}).items():  # for a later pass
+                edge = edges[self._heard, output]
+                edge.node.register_prehook(functools.partial(_as_tensor_hooks, hooks, edge.output_nr))
 
     def _through(self, node: DeferredNode) -> None:
         sums, edges = self._sums, node.edges
         given = [sums.pop((node, i), None) for i in range(len(node.made))]
-        if node.hooks:
-            for output, hooks in node.hooks.items():
-                given[output] = self._hooked(hooks, given[output])
-        if node.watched and _written_since(node):
+        scripted = type(node) is CallNode
+        # What a `Function` has saved as it is, autograd checks if that is read.
+        if node.watched and _written_since([item for item in node.watched if scripted or item[0] is None]):
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an inplace operation: "
                 f"a tensor that {node.described()[0][1]} had saved, at {node.origin[1]}"
@@ -107,17 +137,21 @@ class BackwardPass:
             passed = self._by_script(node, given) if any(given) else ()
         else:
             passed = self._by_the_user(node, given)
-        if not self._retain and (node.held or node.frame):
+        if not self._retain and node.frees():
             node.free()
         for slot, gradient in passed:
             edge = edges[slot]
             key = edge if type(edge) is tuple else id(edge)
             sums[key] = self._add(sums[key], gradient) if key in sums else gradient
-        for edge in edges:
-            if type(edge) is not tuple:
-                self._waiting[id(edge)] -= 1
-                if not self._waiting[id(edge)]:
-                    self._arrive(edge, sums.pop(id(edge), None))
+        slots = [slot for slot, edge in enumerate(edges) if type(edge) is not tuple]
+        if len(slots) > 1:  # each arrives when the last of its gradients has
+            order = {slot: place for place, (slot, _) in enumerate(passed)}
+            slots.sort(key=lambda slot: order.get(slot, len(passed)))
+        for slot in slots:
+            key = id(edges[slot])
+            self._waiting[key] -= 1
+            if not self._waiting[key] and not self._graph.real_edges:
+                self._arrive(edges[slot], sums.pop(key, None))
 
     def _hooked(self, hooks: Any, gradient: PassedGradient | None) -> PassedGradient | None:
         self._setting = None
@@ -259,5 +293,12 @@ def _registers(observer: Observer, script: Script) -> Any:
     return {use.register: tensor if use.layout is None else tensor._cell for use, tensor in tensors.items()}
 
 
-def _written_since(node: DeferredNode) -> bool:
-    return any(private.version(tensor) != version for _, tensor, version in node.watched)
+def _written_since(watched: Sequence[Watched]) -> bool:
+    return any([private.version(tensor) != version for _, tensor, version in watched])
+
+
+def _as_tensor_hooks(hooks: Any, output: int, grads: tuple[Any, ...]) -> tuple[Any, ...]:
+    grad = grads[output]
+    for hook in list(hooks.values()):
+        grad = grad if (result := hook(grad)) is None else result
+    return *grads[:output], grad, *grads[output + 1 :]

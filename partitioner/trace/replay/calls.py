@@ -23,7 +23,8 @@ from partitioner.trace.replay.placeholders import Placeholder, spread_the_net
 from partitioner.trace.replay.safe import Effect
 from partitioner.trace.tensors.tensor import Managed
 
-_TO, _REQUIRE = torch.Tensor.to, torch.Tensor.requires_grad_
+_TO = torch.Tensor.to
+_REQUIRING = torch.Tensor.requires_grad_, torch.Tensor.requires_grad.__set__  # type: ignore[attr-defined]
 _HARMLESS = Effect.DESCRIBES, Effect.READS, Effect.GRADIENT, Effect.DATA, Effect.HOOKS, Effect.LEAVES_GRAPHS_ALONE
 NO_FRAME: Any = object()
 
@@ -126,9 +127,12 @@ class Replay:
             return self._backward(args, kwargs)
         if kind is Effect.HOOKS and len(args) == 2 and type(args[0]) is Placeholder and args[0]._edge is not None:
             return self.graph.add_hook(*args)
-        if function is _REQUIRE and type(args[0]) in (Managed, Placeholder):
+        if function in _REQUIRING and type(tensor := args[0]) in (Managed, Placeholder):
             wanted = (*args[1:], *kwargs.values(), True)[0]
-            return args[0] if args[0].requires_grad is wanted else NotImplemented
+            if function is _REQUIRING[0] and tensor.requires_grad is wanted:
+                return tensor
+            if wanted is True and type(tensor) is Managed and not self.graph.watches(tensor):
+                return function(*args, **kwargs)  # no node knows of it
         if kind is Effect.DATA and isinstance(args[0], Managed):
             if type(args[0]) is Placeholder:
                 self.graph.catch_up(".data")

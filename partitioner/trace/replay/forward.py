@@ -18,7 +18,7 @@ from partitioner.trace.replay.learning import Lesson
 from partitioner.trace.replay.library import Library, Switches
 from partitioner.trace.replay.nodes import CallNode, Frame
 from partitioner.trace.replay.observer import Observer
-from partitioner.trace.replay.placeholders import Placeholder, placeholder
+from partitioner.trace.replay.placeholders import Placeholder, placeholder, versioned
 from partitioner.trace.replay.player import play, tensor_of
 from partitioner.trace.replay.scripts import Call, ScriptOp, Use
 from partitioner.trace.tensors.storage import Cell
@@ -117,6 +117,8 @@ class Forward:
                     made[use.number]._edge = node, i
                 else:
                     made[use.number] = placeholder(cell, use.layout, (node, i), graph.pending)  # type: ignore[arg-type]
+                    if use.root < len(tensors) and (viewed := versioned(tensors[use.root])) is not None:
+                        made[use.number]._viewed = viewed
         results = []
         for place, use in enumerate(call.script.results):
             if type(use) is Use and use.number not in made:
@@ -125,8 +127,11 @@ class Forward:
             results.append(made[use.number] if type(use) is Use else use)
         if call.retained or call.saves:
             node.held = [registers[i] for i in call.retained]
-            if call.watched:
-                node.watched = [(number, made[number], private.version(made[number])) for number in call.watched]
+            node.watched = [
+                (number if real is made[number] else None, real, private.version(real))
+                for number in call.watched
+                if (real := versioned(made[number])) is not None
+            ]
             if frame is not None:
                 graph.saves_in(frame, node, call.saves)
         return results[0] if call.container is None else call.container(results)

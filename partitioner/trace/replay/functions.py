@@ -21,7 +21,7 @@ from partitioner.trace.reach import names_in
 from partitioner.trace.replay.calls import NO_FRAME, Replay, current_frame
 from partitioner.trace.replay.keys import Arguments
 from partitioner.trace.replay.nodes import DeferredNode
-from partitioner.trace.replay.placeholders import Placeholder, placeholder
+from partitioner.trace.replay.placeholders import Placeholder, placeholder, versioned
 from partitioner.trace.replay.redo import Redo, anchor, as_they_were, stand_in
 from partitioner.trace.replay.scripts import Saved
 from partitioner.trace.tensors.tensor import Managed, point, wrap
@@ -151,7 +151,10 @@ class FunctionNode(DeferredNode):
     layouts: list[TensorLayout]  # by slot
     results: list[Saved | None] | None  # those that are tensors. None for one that came without a tuple.
     outputs: list[_Output]
-    saved: list[tuple[str, Any]]  # "slot" or "output" with its number, or "other" with the tensor
+    saved: list[Any]  # each tensor itself, since a backward pass may look at its attributes, or an output's number
+
+    def frees(self) -> bool:
+        return bool(self.saved)
 
     def free(self) -> None:
         super().free()
@@ -161,8 +164,7 @@ class FunctionNode(DeferredNode):
         return [(output.layout, f"{self.function.__name__}Backward") for output in self.outputs]
 
     def stand_ins(self, redo: Redo) -> list[torch.Tensor]:
-        held = {item: cell for (kind, item), cell in zip(self.saved, self.held or (), strict=True) if kind == "slot"}
-        return [stand_in(held.get(i) or redo.empty_cell(layout), layout) for i, layout in enumerate(self.layouts)]
+        return [stand_in(redo.empty_cell(layout), layout) for layout in self.layouts]
 
     def redo(self, redo: Redo, inputs: Sequence[torch.Tensor], lasting: bool) -> list[torch.Tensor]:
         def fill(real: Any) -> Any:
@@ -173,8 +175,7 @@ class FunctionNode(DeferredNode):
                 else:
                     outputs.append(wrap(made() or redo.empty_cell(layout), layout))
             real.__dict__, real.materialize_grads = vars(self.context), self.materializes
-            tensors = {"slot": inputs, "output": outputs}
-            real.save_for_backward(*[item if kind == "other" else tensors[kind][item] for kind, item in self.saved])
+            real.save_for_backward(*[outputs[item] if type(item) is int else item for item in self.saved])
             if self.results is None:
                 return outputs[0]
             results: list[Any] = [one and private.make_wrapper(Managed, *one) for one in self.results]
@@ -218,10 +219,11 @@ def _deferred(
     node.results = [_described(item) for item in results] if type(result) is tuple else None
     node.outputs = [_Output(place, t._layout, _viewed(slots, t)) for place, t in zip(places, outputs, strict=True)]
     saved = notes.get("to_save", ())
-    node.saved = [_role(tensor, slots, outputs) for tensor in saved]
+    node.saved = [_role(tensor, args, outputs) for tensor in saved]
     node.held = [tensor._cell if isinstance(tensor, Managed) else None for tensor in saved]
-    real = [item for kind, item in node.saved if kind == "other" and item is not None and type(item) is not Placeholder]
-    node.watched = [(None, tensor, private.version(tensor)) for tensor in real]
+    tensors = [(i, item, versioned(item)) for i, item in enumerate(node.saved) if isinstance(item, torch.Tensor)]
+    watched = [(i if real is t else None, real) for i, t, real in tensors if real is not None]
+    node.watched = [(i, real, private.version(real)) for i, real in watched]
     if saved and (frame := current_frame()) is not None:
         graph.saves_in(frame, node, list(filter(None, map(_described, saved))))
     for i, (place, tensor) in enumerate(zip(places, outputs, strict=True)):
@@ -230,6 +232,8 @@ def _deferred(
             vars(results[place]).update(
                 {k: v for k, v in vars(tensor).items() if k not in Placeholder.WRAPPED_ATTRIBUTES}
             )
+        if (slot := node.outputs[i].slot) is not None:
+            results[place]._viewed = versioned(slots[slot])
         recorder.aliased.add(tensor._cell)
     return tuple(results) if type(result) is tuple else results[0]
 
@@ -242,10 +246,7 @@ def _viewed(slots: Sequence[Any], output: Managed) -> int | None:
     return next((i for i, t in enumerate(slots) if t._cell is output._cell and t.dtype is output.dtype), None)
 
 
-def _role(tensor: Any, slots: Sequence[Any], outputs: Sequence[Any]) -> tuple[str, Any]:
-    """A leaf is saved as itself, since a backward pass may look at its attributes."""
-    for kind, tensors in (("slot", slots if type(tensor) is Placeholder else ()), ("output", outputs)):
-        for i, other in enumerate(tensors):
-            if other is tensor:
-                return kind, i
-    return "other", tensor
+def _role(tensor: Any, args: Sequence[Any], outputs: Sequence[Any]) -> Any:
+    if any(tensor is arg for arg in args):
+        return tensor
+    return next((i for i, output in enumerate(outputs) if output is tensor), tensor)

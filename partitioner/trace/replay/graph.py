@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.autograd.graph import get_gradient_edge
 from torch.utils.hooks import RemovableHandle
 
 from partitioner.runtime import private, private_autograd
@@ -36,6 +37,8 @@ class DeferredGraph:
         self.casts = Casts()
         # Of the nodes that save tensors: those whose backward pass was replayed, and those that were made real.
         self.served = self.wasted = 0
+        self.due: list[DeferredNode] = []  # of the backward pass that is running: the nodes that it has yet to finish
+        self.real_edges: dict[Any, Any] = {}  # autograd's own for their outputs, if the graph has caught up since
         self._frames: weakref.WeakSet[Frame] = weakref.WeakSet()
 
     def saves_in(self, frame: Frame, node: DeferredNode, saves: Sequence[Saved]) -> None:
@@ -63,6 +66,11 @@ class DeferredGraph:
         self.pending[:] = map(weakref.ref, found)
         return found
 
+    def watches(self, tensor: torch.Tensor) -> bool:
+        """Whether some node has saved this real tensor."""
+        nodes = behind([one._edge[0] for one in self.live()])
+        return any(tensor is saved for node in nodes for _, saved, _ in node.watched)
+
     def catch_up(self, cause: str) -> None:
         """Give every placeholder its real history. No op is recorded again, and none of the step's Python runs."""
         if not self.pending and not self._frames:
@@ -83,7 +91,7 @@ class DeferredGraph:
         casts = {cast._edge[0]: cast for cast in self.casts.ours.values()}
         self.casts.theirs.update(self.casts.ours)
         self.casts.ours.clear()
-        nodes = behind([node for node, _ in users])
+        nodes = behind([*(node for node, _ in users), *self.due])
         due: dict[int, Any] = {number: (frame, saves) for frame in frames for number, saves in frame.unheard}
         for frame in frames:
             frame.unheard.clear()
@@ -98,6 +106,8 @@ class DeferredGraph:
             else:
                 outputs = _outputs(redo, item, [real[e[0]][e[1]] if type(e) is tuple else e for e in item.edges])
             real[item] = [self._join(item, i, tensor, users.get((item, i))) for i, tensor in enumerate(outputs)]
+            if self.due:
+                self.real_edges.update({(item, i): get_gradient_edge(tensor) for i, tensor in enumerate(real[item])})
             redo.registers.clear()
         return sum(bool(node.held) for node in nodes)
 

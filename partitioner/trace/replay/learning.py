@@ -104,12 +104,15 @@ class Lesson:
         sources += [step.results for step in steps if step.cached]
         call.sources = tuple([i for i, use in enumerate(sources) if use in read and tensors[use.number].requires_grad])
         call.slots = tuple([sources[i] for i in call.sources])
+        nodes: set[Any] = {type(tensor.grad_fn) for tensor in tensors[self._count :]}
+        nodes.update(type(tensors[use.number].grad_fn) for use in call.outputs)
+        call.frees = bool(self._saved) or any(map(private_autograd.can_save, nodes))  # hooks do not hear of numbers
         call.saves = tuple([Saved(_layout(tensor), tensor.device) for tensor in self._saved])
         saved = [observer.uses[id(tensor)] for tensor in self._saved if id(tensor) in observer.uses]
         plain = [use for use in read if use.layout is None]
         call.retained = tuple(sorted({use.register for use in (*saved, *plain)}))
         roots = {use.root for use in saved}
-        given = [i for i, tensor in enumerate(self._given) if i in roots and type(tensor) is not Placeholder]
+        given = [i for i in range(self._count) if i in roots]
         call.watched = (*given, *[use.number for use in constants if use.root in roots])
 
 

@@ -21,7 +21,9 @@ from partitioner.trace.tensors.storage import Cell
 from partitioner.trace.tensors.tensor import wrap
 
 _NUMBERS = itertools.count()
-Watched = tuple[Any, torch.Tensor, int]  # a tensor's number in its call, the tensor, and its version at the time
+# A real tensor that must not be written, with its version at the time. The first item is its number in the call if
+# autograd is to save this very tensor, and None if it is only a view of it that is saved.
+Watched = tuple[int | None, torch.Tensor, int]
 
 
 class Frame(abc.ABC):
@@ -59,6 +61,10 @@ class DeferredNode(abc.ABC):
         self.held, self.edges, self.watched, self.frame = None, [], (), None
 
     @abc.abstractmethod
+    def frees(self) -> bool:
+        """Whether its backward pass can run only once."""
+
+    @abc.abstractmethod
     def described(self) -> list[tuple[TensorLayout, str]]:
         """Each output's layout, and the name of its `grad_fn`."""
 
@@ -77,6 +83,9 @@ class CallNode(DeferredNode):
     __slots__ = ("call",)
     call: Call
 
+    def frees(self) -> bool:
+        return self.call.frees
+
     def described(self) -> list[tuple[TensorLayout, str]]:
         return [(use.layout, name) for use, name in zip(self.call.outputs, self.call.names, strict=True) if use.layout]
 
@@ -89,7 +98,7 @@ class CallNode(DeferredNode):
         call, watched = self.call, self.watched if lasting else ()
         registers = {use.register: made() for use, made in zip(call.outputs, self.made, strict=True)}
         registers.update(zip(call.retained, self.held or (), strict=True))
-        tensors = {number: tensor for number, tensor, _ in watched}
+        tensors = {number: tensor for number, tensor, _ in watched if number is not None}
         for use, tensor in zip(call.slots, inputs, strict=True):
             tensors[use.number] = tensor
             redo.registers[id(tensor)] = tensor, use.register

@@ -24,8 +24,9 @@ from partitioner.trace.tensors.tensor import Managed, point
 class Placeholder(Managed):
     """One of our tensors whose history is a `DeferredNode`. To C++ it is a leaf that requires a gradient."""
 
-    WRAPPED_ATTRIBUTES = (*Managed.WRAPPED_ATTRIBUTES, "_edge")
+    WRAPPED_ATTRIBUTES = (*Managed.WRAPPED_ATTRIBUTES, "_edge", "_viewed")
     _edge: Any  # its node, and which output of that it is. None in a husk.
+    _viewed: torch.Tensor | None = None  # the leaf that it is a view of, whose version it shares
     _real: Managed  # of a husk, which is what C++ still holds of a placeholder that has become real
 
     @classmethod
@@ -72,11 +73,17 @@ def placeholder(cell: Cell, layout: TensorLayout, edge: Any, pending: list[weakr
     return tensor
 
 
+def versioned(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The real tensor whose version tells of a write to this one. A write to any other makes the graph catch up."""
+    return tensor._viewed if type(tensor) is Placeholder else tensor
+
+
 def make_real(tensor: Placeholder, real: Managed) -> None:
     """The user's object takes the real tensor's place, and `real` is left as the husk."""
     held = private.holders(tensor)
     private.swap(tensor, real)
     del tensor._edge
+    vars(tensor).pop("_viewed", None)
     vars(real).update(_edge=None, _real=tensor)
     if held:
         torch.Tensor.register_hook(real, _refuse)  # type: ignore[no-untyped-call]

@@ -88,7 +88,8 @@ class Call:
     slots: tuple[Use, ...] = ()  # the tensors that it passes gradients to
     sources: tuple[int, ...] = ()  # of those, among its arguments and then its cached casts
     saves: tuple[Saved, ...] = ()
+    frees: bool = False  # its backward pass can run only once, unless the graph is retained
     retained: tuple[int, ...] = ()  # the registers that backward reads
-    watched: tuple[int, ...] = ()  # the numbers of real tensors that must not be written until then
+    watched: tuple[int, ...] = ()  # the numbers of the arguments and results that must not be written until then
     views_an_argument: bool = False  # with a result that has no gradient. Only PyTorch can make such a view.
     backwards: dict[Hashable, Backward] = field(default_factory=dict)
