@@ -211,7 +211,7 @@ def test_ctrl_c_at_any_moment_leaves_a_whole_update_or_none():
 
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
-        total = min(run(0) for _ in range(4)) * 98 // 100
+        total = min(run(0) for _ in range(10)) * 98 // 100
         for calls in range(1, total, total // 150):
             before = on_cpu(model.state_dict())
             with pytest.raises(KeyboardInterrupt):
