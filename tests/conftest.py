@@ -27,6 +27,8 @@ torch.set_num_threads(1)  # the tensors are small, and the tests run side by sid
 def pytest_collection_modifyitems(config, items):
     if ON_OTHER_DEVICE:
         items[:] = [item for item in items if {"target", "tiered"} & set(item.fixturenames)]
+        # Its plain tensors are a subclass, which replay leaves alone, and its kernels lead to other plans.
+        items[:] = [item for item in items if item.path.stem not in ("test_replay", "test_new_sizes")]
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))

@@ -29,7 +29,7 @@ def test_samples_match_eager_or_are_refused(cases, count):
 def test_samples_match_eager_on_cpu_with_every_op_in_tiles_that_can_be(monkeypatch):
     rng, tiled = random.Random(0), set()
 
-    def always(splitter, op, room):
+    def always(splitter, op, room, choices):
         tilings = splitter.tilings(op, splitter.builder)
         tiled.update(tiling.axis.target for tiling in tilings)
         return rng.choice(tilings).write(splitter.builder, 3) if tilings else [op]
