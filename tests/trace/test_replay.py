@@ -5,6 +5,7 @@ import gc
 import logging
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -226,7 +227,7 @@ CAUGHT_UP = {
     "a frozen weight": lambda m, h: (m.b(h), m.b.weight.requires_grad_(False))[0],
     "new data": lambda m, h: (h * m.gain, setattr(m.gain, "data", m.gain.data * 2))[0],
     "retain_grad": lambda m, h: (h.retain_grad(), m.kept.append(h))[0] or h,
-    "TorchScript": lambda m, h: scripted(h),
+    "TorchScript": lambda m, h: (scripted if h.is_cpu else F.softsign)(h),  # the stand-in cannot run its fused kernels
     "C++": past_function_modes,
     "vmap": lambda m, h: torch.vmap(m.a)(h),
     "a transform after a checkpoint": lambda m, h: torch.func.vjp(m.b, in_checkpoint(with_sign)(m, h))[1](h)[0],
@@ -321,6 +322,13 @@ def test_what_needs_autograd_once_replay_has_begun(target, caught_up, name):
 def test_autograd_can_catch_up_with_everything_that_is_replayed(cpu, caught_up):
     check(cpu, [looked_at(middle) for middle in REPLAYED.values()])
     assert all(caught_up())
+
+
+def test_statistics_that_another_thread_could_read_are_replayed(target, caught_up):
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        check(target, [REPLAYED["norms"]] * 2)
+    assert not any(caught_up())
 
 
 def test_an_apply_that_was_kept_from_before(target):

@@ -189,7 +189,11 @@ class Replay:
 def _moves(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether a call of `to` names a device in a way that keys do not check."""
     named = (*args[1:2], kwargs.get("device"))
-    return any(type(item) in (str, int, torch.Tensor) for item in named) or type(args[0]) is torch.Tensor
+    return any(type(item) in (str, int) or _is_plain(item) for item in named) or _is_plain(args[0])
+
+
+def _is_plain(item: Any) -> bool:
+    return isinstance(item, torch.Tensor) and not isinstance(item, Managed)
 
 
 def _suits(gradient: Any, root: Placeholder) -> bool:

@@ -12,8 +12,10 @@ from partitioner.runtime.spec.tensor_layout import TensorLayout
 from partitioner.trace.recorder import Recorder
 from partitioner.trace.replay.placeholders import Placeholder
 from partitioner.trace.tensors.tensor import Managed
+from partitioner.trace.tensors.watching import Awaited
 
 _AS_THEY_ARE = frozenset([int, str, type(None), type(...), torch.memory_format])
+_TENSORS = frozenset([Placeholder, Managed, torch.Tensor, torch.nn.Parameter, Awaited])
 _SEQUENCES = frozenset([tuple, list, torch.Size])
 # What a tensor is to autograd. They are no arguments, so no key can be read in two ways.
 _PLACEHOLDER, _CONSTANT, _INFERRED, _LEAF, _REAL, _AGAIN = (object() for _ in range(6))
@@ -48,7 +50,7 @@ class KeyReader:
             kind = type(item)
             if kind in _AS_THEY_ARE:
                 key.append(item)
-            elif kind is Placeholder or kind is Managed or kind is torch.Tensor or kind is torch.nn.Parameter:
+            elif kind in _TENSORS:
                 if id(item) in found.numbers:
                     key += _AGAIN, found.numbers[id(item)]
                     continue
