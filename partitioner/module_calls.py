@@ -10,11 +10,12 @@ from typing import Any
 import torch
 
 from partitioner.runtime import private
+from partitioner.trace.reach import OfNoEffect
 
 Run = Callable[[torch.nn.Module, tuple[Any, ...], dict[str, Any]], Any]
 
 
-class _Route:
+class _Route(OfNoEffect):
     """It refers to its module weakly, so that dropping a model frees its memory at once."""
 
     def __init__(self, module: torch.nn.Module, run: Run, yields: bool) -> None:

@@ -41,6 +41,10 @@ _CACHED = type(functools.cache(int))
 _UNNAMED = frozenset(["forward", "__call__", "__getitem__", "__getattr__", "__iter__", "__enter__", "__init__"])
 
 
+class OfNoEffect:
+    """An object of ours that a step can reach, and that leads to our own state, which a snapshot must not keep."""
+
+
 class Reach:
     """A snapshot of the Python objects that some code can get at."""
 
@@ -77,7 +81,7 @@ class Reach:
 
     def _visit(self, item: Any) -> None:
         kind = type(item)
-        if issubclass(kind, _OF_NO_EFFECT):
+        if issubclass(kind, (OfNoEffect, *_OF_NO_EFFECT)):
             return
         if issubclass(kind, _OUT_OF_SIGHT) or (issubclass(kind, _ARRAYS) and _nbytes(item) > MAX_ARRAY_BYTES):
             self._whole = False

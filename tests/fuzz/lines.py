@@ -106,19 +106,6 @@ FORWARD = [
     "{a} = checkpoint(lambda t: self.bn(t).tanh(), {b}, use_reentrant=False)",
     "{a} = checkpoint(self.lin[{k}], {b}.tanh(), use_reentrant=False, context_fn=selective)",
     "with torch.autograd.graph.saved_tensors_hooks(lambda t: t * 2, lambda t: t / 2): {a} = self.lin[{k}]({b}).tanh()",
-    "{a} = Gated.apply({b}, self.gain)[0]",
-    "{a} = checkpoint(lambda t: Gated.apply(self.lin[{k}](t), self.gain)[0], {b}, use_reentrant=False)",
-    "v = [{a}, {b}, x]; {a} = torch.cat(v)[::3]; v.pop(); {a} = {a} + torch.stack(v).mean(0)",
-    "if self.gain.requires_grad: keep(self.gain.register_hook(lambda g: g * 0.9))",
-    "if {b}.grad_fn: {b}.grad_fn.register_prehook(lambda gs: note(len(gs)))",
-    "if {b}.requires_grad: {b}.retain_grad()",
-    "{a} = self.lin[{k}]({b}); self.lin[{k}].bias.requires_grad_(i % 2 == 0)",
-    "{a} = {b} * self.gain; self.gain.data = self.gain.data * 0.9",
-    "{a} = self.lin[{k}]({b}); {a} += {b}; {a} = F.relu({a}, inplace=True)",
-    "with torch.no_grad(): note({b}[1:].softmax(-1).max())",
-    "with torch.inference_mode(): note(self.lin[{k}]({b}).sum().item())",
-    "with torch.autocast('cpu'): {a} = {a} + 1e-3 * self.lin[{k}](self.lin[{j}](self.lin[{k}]({b}))).float()",
-    "with torch.nn.attention.sdpa_kernel(MATH): {a} = F.scaled_dot_product_attention(*[{b}[None, None]] * 3)[0, 0]",
     # torch.func and nested tensors
     "{a} = torch.vmap(lambda row: self.lin[{k}](row).sin())({b})",
     "{a} = {a} + torch.vmap(torch.func.grad(lambda row: self.lin[{k}](row).tanh().sum()))({b})",
@@ -150,6 +137,22 @@ FORWARD = [
     "with contextlib.suppress(RuntimeError): self.gain.mul_(2)",
     "with contextlib.suppress(torch.linalg.LinAlgError): {a} = {b} * torch.linalg.cholesky(x[:1, :1].clone()).sum()",
     "with contextlib.suppress(torch.linalg.LinAlgError): note(torch.linalg.inv(x[:2, :2].clone().fill_(i % 2).triu()))",
+]
+# More for forward, aimed at replay. They are drawn apart, so that a seed that once showed a fault keeps its lines.
+REPLAY = [
+    "{a} = Gated.apply({b}, self.gain)[0]",
+    "{a} = checkpoint(lambda t: Gated.apply(self.lin[{k}](t), self.gain)[0], {b}, use_reentrant=False)",
+    "v = [{a}, {b}, x]; {a} = torch.cat(v)[::3]; v.pop(); {a} = {a} + torch.stack(v).mean(0)",
+    "if self.gain.requires_grad: keep(self.gain.register_hook(lambda g: g * 0.9))",
+    "if {b}.grad_fn: {b}.grad_fn.register_prehook(lambda gs: note(len(gs)))",
+    "if {b}.requires_grad: {b}.retain_grad()",
+    "{a} = self.lin[{k}]({b}); self.lin[{k}].bias.requires_grad_(i % 2 == 0)",
+    "{a} = {b} * self.gain; self.gain.data = self.gain.data * 0.9",
+    "{a} = self.lin[{k}]({b}); {a} += {b}; {a} = F.relu({a}, inplace=True)",
+    "with torch.no_grad(): note({b}[1:].softmax(-1).max())",
+    "with torch.inference_mode(): note(self.lin[{k}]({b}).sum().item())",
+    "with torch.autocast('cpu'): {a} = {a} + 1e-3 * self.lin[{k}](self.lin[{j}](self.lin[{k}]({b}))).float()",
+    "with torch.nn.attention.sdpa_kernel(MATH): {a} = F.scaled_dot_product_attention(*[{b}[None, None]] * 3)[0, 0]",
 ]
 LOSS = [
     *["F.cross_entropy(out, y)"] * 3,

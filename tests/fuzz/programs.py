@@ -65,7 +65,7 @@ def _late(rng, line, odds=0.6):
 def generate(seed):
     rng = random.Random(seed)
 
-    def some(section, pool, low, high):
+    def some(section, pool, low, high, rng=rng):
         for line in rng.choices(pool, k=rng.randint(low, high)):
             (a, b), (k, j) = rng.choices(["h0", "h1", "h2"], k=2), rng.sample(range(4), 2)
             yield section, line.format(a=a, b=b, k=k, j=j, n=rng.randrange(4))
@@ -97,6 +97,8 @@ def generate(seed):
     if not fields["gap"]:
         chosen = tuple(item for item in chosen if not (".data.t()" in item[1] or "conv.to(" in item[1]))
     if (odds := random.Random(~seed)).random() < 0.5:  # most of it begins once replay has, and some of it ends again
+        at = odds.choice([i for i, (part, _) in enumerate(chosen) if part == "forward"])
+        chosen = (*chosen[:at], *some("forward", lines.REPLAY, 0, 3, odds), *chosen[at:])
         chosen = tuple((part, _late(odds, line) if part in LATE else line) for part, line in chosen)
         backward = _late(odds, fields["backward"], 1) + "\nelse: loss.backward()"
         fields["backward"] = backward.replace("\n", "\n" + " " * INDENTS["before_update"])

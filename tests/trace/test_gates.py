@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import partitioner
-from support import assert_same, check_like_eager
+from support import assert_same, check_like_eager, mlp, plain_step, smallest_budget
 
 
 def reads_of_recorded_values(x):
@@ -300,3 +300,23 @@ def test_the_gates_close_after_an_error():
         partitioner.compile(lambda: torch.rand(2) + 1 / 0, device="virtual")()
     assert snapshot() == before
     assert torch.initial_seed() == 0
+
+
+def test_a_checkpoint_in_a_compiled_model_keeps_the_smallest_budget():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body = mlp(3, 16)
+
+        def forward(self, x):
+            return checkpoint(lambda t: self.body(t), x, use_reentrant=False)
+
+    def attempt(budget):
+        model = partitioner.compile(Model(), budget=budget, device="cpu")
+        step = plain_step(model, torch.optim.SGD(model.parameters()))
+        for _ in range(3):
+            step(torch.randn(8, 16), torch.zeros(8, dtype=torch.long))
+        return model.stats.peak_bytes
+
+    budget, peak = smallest_budget(attempt)
+    assert 0 < peak <= budget

@@ -61,7 +61,7 @@ def _wrappers(cell: Cell) -> list[Managed]:
 def _held_by_autograd(cell: Cell) -> bool:
     tensors = _wrappers(cell)
     views = Counter(id(private.view_base(tensor)) for tensor in tensors)
-    return any(private.holders(tensor) > views[id(tensor)] for tensor in tensors)
+    return any(tensor.saved_for_backward or private.holders(tensor) > views[id(tensor)] for tensor in tensors)
 
 
 def hand_over(recorder: Recorder, cells: list[Cell], result: Any) -> Any:

@@ -20,6 +20,7 @@ from partitioner.trace.hooks import patches
 from partitioner.trace.hooks.modes import Gates
 from partitioner.trace.regions import CheckpointRegion
 from partitioner.trace.replay.nodes import Frame
+from partitioner.trace.tensors.tensor import Managed
 
 KNOWS = frozenset(["fn", "args", "kwargs", "preserve_rng_state", "determinism_check", "early_stop"])
 
@@ -69,6 +70,8 @@ class _Saved:
     def __init__(self, packed: Any, tensor: torch.Tensor) -> None:
         self.packed, self.version = packed, private.version(tensor)
         self.tensor: torch.Tensor | None = tensor.detach()
+        if isinstance(self.tensor, Managed):
+            self.tensor.saved_for_backward = True
 
 
 class _Frame(Frame):

@@ -54,7 +54,10 @@ def set_gradient(gates: Gates, original: Any, tensor: torch.Tensor, grad: torch.
 def set_module_attribute(gates: Gates, original: Any, module: torch.nn.Module, name: str, value: Any) -> None:
     """After `self.mean = ...`, an error must not leave the module with a tensor that was never computed."""
     old = getattr(module, name, None) if isinstance(value, Managed) else None
-    if isinstance(old, torch.Tensor) and (not isinstance(old, Managed) or old._cell.version.present):
+    if isinstance(old, torch.Tensor) and (
+        not isinstance(old, Managed) or old._cell.version.present or old._cell.writes
+    ):
+        # One that waits for a write in place gets its earlier values back.
         gates.recorder.journal.add(functools.partial(original, module, name, old))
     original(module, name, value)
 

@@ -90,6 +90,7 @@ class Managed(Wrapper):
     WRAPPED_ATTRIBUTES: ClassVar[tuple[str, ...]] = ("_cell", "_layout")
     _cell: Cell
     _layout: TensorLayout
+    saved_for_backward = False  # Python holds it in autograd's place
 
     @classmethod
     @private.hidden_from_dynamo
