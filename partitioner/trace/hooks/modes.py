@@ -207,7 +207,7 @@ class Gates:
         if recorder.origins.enter(module):
             foreign.refuse_wrappers(recorder.origins.modules)
             recorder.conduct.on_sight(module)
-            for part in recorder.origins.modules:
+            for part in module.modules():
                 recurrent.unflatten(part)
             recorder.lossy.choices.on_sight(module)
             for name, param in module.named_parameters(prefix=recorder.origins.stack[-1]):
