@@ -21,7 +21,7 @@ _TENSOR_WORDS, _STORAGE_BYTES = 24, 72  # less than the size of a `TensorImpl`, 
 _POINTER_FLAGS = 3  # in a row: whether to check at all, then to refuse writable and read-only pointers
 _IMMUTABLE_TYPE = 1 << 8
 MISSING = object()
-# All of the process's addresses. Writing through these takes a tenth of the time that making a `ctypes` value does.
+# All of the process's addresses. Writing through these needs no new `ctypes` value each time.
 _BYTES = memoryview((ctypes.c_uint8 * (1 << 57)).from_address(0)).cast("B")
 _WORDS = _BYTES.cast("Q")
 

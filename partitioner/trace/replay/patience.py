@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-MIN_WASTED_CALLS = 32  # fewer than these take under a hundredth of a second to catch up with
+MIN_WASTED_CALLS = 32  # a judgement: fewer than these cost little to catch up with
 MAX_REST = 256  # calls of the step
 
 

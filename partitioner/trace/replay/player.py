@@ -67,7 +67,7 @@ def record(recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs: dict[str,
 def _through_the_recorder(
     recorder: Recorder, step: ScriptOp, registers: list[Register], arguments: Sequence[torch.Tensor]
 ) -> None:
-    """For an op that writes or draws, or has an operand that is plain, coded or mirrored."""
+    """For an op that cannot just be repeated, as when an operand is plain, coded or mirrored."""
 
     def operand(leaf: Any) -> Any:
         if type(leaf) is not Use:

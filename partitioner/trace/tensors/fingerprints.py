@@ -113,7 +113,7 @@ class Fingerprints:
 
 
 def _same(one: torch.Tensor, other: torch.Tensor) -> bool:
-    return np.array_equal(one.numpy(), other.numpy())  # ten times as fast as `torch.equal` on bytes
+    return np.array_equal(one.numpy(), other.numpy())  # `torch.equal` on bytes stood out in a step's profile
 
 
 def _sums(cell: Cell, read: _Read) -> list[torch.Tensor] | None:
