@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import traceback
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
@@ -60,6 +62,27 @@ class Workers:
 
         self.last = self._queue.submit(spread)
         return futures
+
+    def run_tiles(self, jobs: Sequence[Job]) -> None:
+        """Run jobs side by side and wait, while nothing is queued. That saves two changes of thread."""
+        due, helpers = deque(jobs), []
+
+        def take_turns() -> None:
+            with contextlib.suppress(IndexError):  # none is left. A job's own error is kept in `error`.
+                while True:
+                    self._run([due.popleft()], "")
+
+        try:
+            for _ in range(min(self.threads, len(jobs))):
+                helpers.append(self._tiles.submit(take_turns))
+            wait(helpers)
+        except RuntimeError:  # the interpreter is exiting, and takes no new work
+            take_turns()
+        finally:  # Ctrl-C must not leave half an update
+            wait(helpers)
+            error, self.error = self.error, None
+        if error is not None:
+            raise error
 
     def drain(self) -> BaseException | None:
         """Wait for every job. Returns the first error, once."""

@@ -293,14 +293,7 @@ def _workers(threads: int, process: int) -> Workers:
 
 def run_jobs(jobs: Sequence[Job]) -> None:
     """On every thread, and wait."""
-    workers = _workers(torch.get_num_threads(), os.getpid())
-    try:
-        workers.submit_tiles(jobs)
-        workers.last.exception()
-    finally:  # Ctrl-C must not leave half an update
-        error = workers.drain()
-    if error is not None:
-        raise error
+    _workers(torch.get_num_threads(), os.getpid()).run_tiles(jobs)
 
 
 def update(*operands: Any) -> None:

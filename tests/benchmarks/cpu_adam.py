@@ -14,7 +14,6 @@ import torch
 
 from partitioner.runtime.kernels import updates_cpu
 from partitioner.runtime.spec.updates import AdamStep
-from partitioner.runtime.workers import Workers
 
 
 @numba.njit(nogil=True)
@@ -33,12 +32,9 @@ def contenders(count, threads):
     fused = torch.optim.AdamW([param], fused=True)
     fused.step()
     weights, mean, square = param.detach(), fused.state[param]["exp_avg"], fused.state[param]["exp_avg_sq"]
-    workers = Workers(threads)
     step = AdamStep(1e-3, 0.9, 0.999, 1e-8, 0.01, True, 10.0, False)
 
-    def run(jobs):
-        workers.submit_tiles(jobs)
-        workers.last.result()
+    run = updates_cpu.run_jobs
 
     def ours(grad, scale, copy):
         run([job for _, job in updates_cpu.tiles(weights, grad, mean, square, scale, step, copy=copy, threads=threads)])
