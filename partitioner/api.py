@@ -84,7 +84,8 @@ def compile(target: Any = None, /, **options: Any) -> Any:
         fuse: Compile the ops between matmuls and transfers with Inductor, and update each weight in one pass.
         layout: How the processes that torchrun started share the step, such as `Layout(shard=4, tensor=2)`.
         replay: Answer a call of PyTorch's that has been seen before from a cache, without its dispatcher or autograd.
-            It is on by default, and changes only the time that Python takes.
+            It also lets ops that need no gradient run with no plan while there is room to spare. It is on by default,
+            and changes no result.
         verify: Run each new schedule a second time, op by op, and raise if the results differ. Also record each
             call that could have been replayed, and raise if its ops differ.
         measure: Time each op and transfer, so that a saved trace shows the real step beside the predicted one.

@@ -40,6 +40,7 @@ class Stats:
         bytes_sent: The bytes that it sent to other processes.
         plans_built: The number of schedules that have been built. It stops growing once steps are steady.
         ops_replayed: The ops of the latest call that replay put on the tape, without the dispatcher.
+        direct_calls: The calls of PyTorch's functions that the latest call ran as they were made, with no plan.
     """
 
     peak_bytes: int = 0
@@ -51,6 +52,7 @@ class Stats:
     reserved_peak_bytes: int = 0
     resident_peak_bytes: int = 0
     ops_replayed: int = 0
+    direct_calls: int = 0
 
 
 def writer_for(path: Path) -> Callable[[data.Report], bytes]:

@@ -127,11 +127,16 @@ def building_a_graph() -> Iterator[None]:
             yield
 
 
-def as_the_mode(function: Callable[..., Any], *args: Any) -> Any:
+def only_recorded() -> bool:
+    """While recording: whether ops reach no other mode, and their tensors are wrapped by no `torch.func` transform."""
+    return bool(_C._len_torch_dispatch_stack() == 1 and not _C._are_functorch_transforms_active())
+
+
+def as_the_mode(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call it as a dispatch mode's own handler is called, with that mode off the stack."""
     mode = _C._pop_torch_dispatch_stack(None)
     try:
-        return function(*args)
+        return function(*args, **kwargs)
     finally:
         _C._push_on_torch_dispatch_stack(mode)
 
@@ -173,6 +178,16 @@ def give_hooks(tensor: Any, hooks: Any) -> None:
     """As `register_hook` does, with a dict whose handles exist already."""
     tensor._backward_hooks = hooks
     tensor.grad_fn._register_hook_dict(tensor)
+
+
+def function_of(node: Any) -> Any:
+    """The custom `Function` that a node is for, or None."""
+    return getattr(type(node), "_forward_cls", None)
+
+
+def renumber(node: Any, number: int) -> None:
+    """Of the nodes that are ready to run, the engine takes the one with the highest number first."""
+    node._set_sequence_nr(number)
 
 
 def name_nodes(function: Any, name: str) -> None:

@@ -23,6 +23,7 @@ from partitioner.driver.weights.savers import loading_into
 from partitioner.runtime import private
 from partitioner.trace.hooks.modes import Gates
 from partitioner.trace.hooks.patches import around
+from partitioner.trace.replay import crossing, joins
 from partitioner.trace.replay.redo import check_not_spent
 from partitioner.trace.replicas import nodes_behind
 from partitioner.trace.tensors.entries import source_of
@@ -35,14 +36,30 @@ _SENT: weakref.WeakKeyDictionary[Cell, torch.Tensor] = weakref.WeakKeyDictionary
 
 def backward(original: Any, roots: Any, *args: Any, **kwargs: Any) -> Any:
     """A backward pass that leads into a compiled forward pass is compiled too."""
-    check_not_spent(roots, args[3] if len(args) > 3 else kwargs.get("inputs", ()))
-    run = functools.partial(_marking_gradients, original, roots, *args, **kwargs)
+    run = functools.partial(_marking_gradients, functools.partial(_across_joins, original), roots, *args, **kwargs)
     if not any_in_call():
         for owner in list(OWNERS.values()):
             attached = {id(node) for node in owner.recorder.ownership.attached}
             if attached and any(id(node) in attached for node in nodes_behind(roots)):
                 return owner.calls.resume(run, keep_open=True)
     return run()
+
+
+def _across_joins(original: Any, roots: Any, *args: Any, **kwargs: Any) -> Any:
+    if not joins.ALIVE:
+        check_not_spent(roots, args[3] if len(args) > 3 else kwargs.get("inputs", ()))
+        return original(roots, *args, **kwargs)
+    gates = Gates.table.gates
+    replay = gates.replay if gates is not None and gates.on_this_thread() else None
+    return crossing.backward(original, replay, roots, *args, **kwargs)
+
+
+def clear_casts(original: Any) -> None:
+    """At the end of the outermost `autocast` block."""
+    for owner in list(OWNERS.values()):
+        if owner.deferred.casts.thread == threading.get_ident():
+            owner.deferred.casts.clear()
+    original()
 
 
 def _marking_gradients(original: Any, roots: Any, *args: Any, **kwargs: Any) -> Any:

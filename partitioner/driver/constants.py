@@ -25,11 +25,17 @@ MIN_ROOM_SHARE = 4
 # a new schedule on every call.
 CREEP_SHARE = 128
 
+# The same for sizes that creep, as a cache of keys and values does with each token.
+GROWTH_SHARE = 32
+
 # Micro-batches that a step remembers.
 MAX_EXPECTATIONS = 32
 
 # A policy serves batches whose bytes are within these multiples of its own.
 SIZE_TOLERANCE = 0.3, 1.15
+
+# The same, while even the larger batch would leave half of the room free with nothing moved.
+AMPLE_TOLERANCE = 0.1, 4
 
 # A segment of new sizes is not lowered just to find its floor, if it has this many times the room of an earlier one's.
 FLOOR_MARGIN = 2
@@ -45,6 +51,12 @@ REPRICE_GROWTH = 1.15
 
 # A smaller graph is solved in about the time that it takes to look up.
 MIN_CACHED_OPS = 200
+
+# Calls without gradients run directly in this fraction of the memory that the step's plans do not need.
+DIRECT_SHARE = 2
+
+# A longer tape is not run early for the sake of that, since its plan may do better with the rest in view.
+MAX_OPS_BEFORE_DIRECT = 100
 
 # ----------------------------------------------------------------------------------------------------------------------
 # The RAM that caches take. `gpt2_memory.py` shows whether the whole process keeps its budget.

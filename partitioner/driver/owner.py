@@ -23,6 +23,7 @@ from partitioner.runtime.backends.device import Device
 from partitioner.runtime.spec.tensor_layout import TensorLayout
 from partitioner.trace.guard import Guard
 from partitioner.trace.recorder import Recorder
+from partitioner.trace.replay.graph import DeferredGraph
 from partitioner.trace.tensors.storage import Cell, Version
 from partitioner.trace.tensors.tensor import Managed
 from partitioner.trace.tensors.turning import become
@@ -40,10 +41,11 @@ class Owner:
         self._lock = Guard(self._is_whole, self._before_handler)
         self.accounts = Accounts(self.recorder)
         self.player = TapePlayer(self.recorder, self.accounts)
-        self.calls = CompiledCalls(self.player, self._lock)
+        self.deferred = DeferredGraph(self.recorder, self._lock)
+        self.calls = CompiledCalls(self.player, self._lock, self.deferred)
         self.real_values = RealValues(self.player, self._lock)
         self._values: Values = self.real_values  # a dry run puts its own here
-        self._outside = OutsideOps(self.player, self._lock)
+        self._outside = OutsideOps(self.player, self._lock, self.deferred)
 
     @property
     def caller(self) -> int | None:
@@ -55,6 +57,7 @@ class Owner:
         """Record a step without running it. All that it did is undone when this ends."""
         recorder = self.recorder
         with ONE_AT_A_TIME, self._lock.deferring():
+            self.catch_up("a dry run")
             self.accounts.take_choices(account)
             self.finish_all()
             recorder.shapes.refusal = ""
@@ -95,6 +98,10 @@ class Owner:
         with self._lock:
             self._values.start_early()
 
+    def room_to_run_directly(self, absent_bytes: int) -> int:
+        with self._lock:
+            return self._values.room_to_run_directly(absent_bytes)
+
     @private.hidden_from_dynamo
     def read(self, cell: Cell, layout: TensorLayout, may_map: bool = False) -> torch.Tensor:
         with self._lock:
@@ -121,6 +128,9 @@ class Owner:
     def stays_spread(self, cell: Cell) -> bool:
         return self.recorder.staging and cell.lasting and not cell.version.present
 
+    def catch_up(self, cause: str) -> None:
+        self.deferred.catch_up(cause)
+
     # Ops that no recording sees
 
     def run_outside(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -144,7 +154,7 @@ class Owner:
 
     @private.hidden_from_dynamo
     def rebind(self, tensor: torch.Tensor, source: torch.Tensor) -> None:
-        self.recorder.call.catch_up("a change of a tensor's data")
+        self.catch_up("a change of a tensor's data")
         with self._lock, private.unrecorded():
             undo = self.recorder.ownership.rebind(tensor, source, in_call=self.caller is not None)
             if self.caller is not None:
@@ -166,6 +176,6 @@ class Owner:
 
     @private.hidden_from_dynamo
     def give_back(self, tensor: Managed) -> None:
-        self.recorder.call.catch_up("a change of a tensor's data")
+        self.catch_up("a change of a tensor's data")
         with self._lock, private.unrecorded():
             become(tensor, self.recorder.ownership.lent_view(tensor))

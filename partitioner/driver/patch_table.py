@@ -57,6 +57,7 @@ def rows() -> list[Patch]:
         Patch(LASTING, torch.optim.Optimizer, "state_dict", between_calls.save_optimizer),
         Patch(LASTING, torch.optim.Optimizer, "load_state_dict", between_calls.load_optimizer),
         Patch(LASTING, torch.nn.RNNBase, "flatten_parameters", recurrent.flatten_parameters),
+        Patch(LASTING, torch, "clear_autocast_cache", between_calls.clear_casts),
         Patch(LASTING, tensor, "data", between_calls.set_data),
         Patch(LASTING, tensor, "set_", between_calls.set_view),
         Patch(LASTING, torch.nn.Parameter, "__new__", between_calls.new_parameter),
@@ -102,7 +103,6 @@ def rows() -> list[Patch]:
         *_rows(IN_CALL, type(torch.autograd.Function), built_in_apply, replaying.function_attribute),
         Patch(IN_CALL, torch.ScriptFunction, "__call__", replaying.call_script),
         Patch(IN_CALL, torch.ScriptMethod, "__call__", replaying.call_script),
-        Patch(IN_CALL, torch, "clear_autocast_cache", replaying.clear_casts),
         # Other people's kernels and compilers
         Patch(IN_CALL, "triton.runtime.jit:KernelInterface", "__getitem__", foreign.triton_launcher),
         Patch(IN_CALL, *private.COMPILER_ENTRY, foreign.compiler),

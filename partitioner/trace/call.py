@@ -13,6 +13,10 @@ from partitioner.trace.regions import CheckpointRegion
 from partitioner.trace.tensors.storage import Cell
 
 
+def _nothing() -> None:
+    pass
+
+
 @dataclass(slots=True)
 class CallState:
     """Everything that lasts for one compiled call. A new one is made when the call ends, so nothing is reset by hand.
@@ -25,8 +29,9 @@ class CallState:
     copied_bytes: int = 0  # of CPU tensors that were copied as they were recorded, and still wait on the tape
     regions: list[CheckpointRegion] = field(default_factory=list)  # the checkpointed functions that are running
     refusal: BudgetError | None = None  # it has dropped ops that eager would have run, so the call must fail
-    catch_up: Callable[[str], None] = str  # type: ignore[assignment]  # gives replayed calls their real history
     replayed: int = 0  # ops
+    direct: int = 0  # the calls that were run as they were made
+    end_direct: Callable[[], None] = _nothing  # stops that, before the tape runs
 
     optimizers: dict[int, torch.optim.Optimizer] = field(default_factory=dict)  # that have stepped, by their ids
     updating: torch.optim.Optimizer | None = None  # the one whose step is running

@@ -222,7 +222,7 @@ def _reshape_in_place(recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs
     tensor = args[0]
     name = facts(op).name
     if not isinstance(tensor, Managed):
-        recorder.call.catch_up("a change of shape")
+        recorder.keeper.catch_up("a change of shape")
         recorder.ownership.stop_watching(tensor)  # its version moves, though nothing is written
         if name == "set_" and isinstance(args[-1], Managed):
             recorder.keeper.rebind(tensor, args[-1])
@@ -247,7 +247,7 @@ def _reshape_in_place(recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs
 
 def _resize(recorder: Recorder, tensor: torch.Tensor, layout: TensorLayout) -> None:
     """Give a tensor another layout, and a larger storage if that needs one."""
-    recorder.call.catch_up("a change of shape")
+    recorder.keeper.catch_up("a change of shape")
     if not isinstance(tensor, Managed):
         if tuple(tensor.shape) != layout.shape:
             immediate.settled(recorder, tensor).resize_(layout.shape).as_strided_(layout.shape, layout.stride)

@@ -86,6 +86,7 @@ class Recorder:
 
     def enter_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         call = self.call
+        call.end_direct()
         call.optimizers[id(optimizer)] = call.updating = optimizer
         call.handed_over, call.torn, call.stepped = False, True, True
         if not private.in_backward():
@@ -251,7 +252,7 @@ class Recorder:
         """So that autograd raises, as in eager, if backward needs what is about to be overwritten."""
         for cell in written:
             if cell in self.aliased:
-                self.call.catch_up("a write")
+                self.keeper.catch_up("a write")
                 views = (reference() for reference in cell.wrappers)
                 torch.autograd.graph.increment_version([t for t in views if isinstance(t, Managed) and t._cell is cell])
 

@@ -53,15 +53,23 @@ class Shapes:
         self._analogies = Analogies()
         self._views: dict[Hashable, Any] = {}
         self.scripts: dict[Hashable, Any] = {}  # replay's, which name signatures
+        self.prices: dict[Hashable, int] = {}  # the bytes that a call's results take, for `direct.py`
 
     @property
     def count(self) -> int:
-        return len(self.known) + len(self._views) + SCRIPT_WEIGHT * len(self.scripts)
+        return len(self.known) + len(self._views) + len(self.prices) + SCRIPT_WEIGHT * len(self.scripts)
 
     def clear(self) -> None:
         self.known.clear()
         self._views.clear()
         self.scripts.clear()
+        self.prices.clear()
+
+    def keep_price(self, key: Hashable, nbytes: int) -> int:
+        if len(self.prices) >= MAX_SIGNATURES:
+            self.prices.clear()
+        self.prices[key] = nbytes
+        return nbytes
 
     def view(self, op: Any, layout: TensorLayout, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The layout, or layouts, of a view."""

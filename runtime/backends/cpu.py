@@ -6,6 +6,7 @@ values live in an arena of our own. Kernels write their results straight into it
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -163,6 +164,12 @@ class CpuDevice(LedgerDevice):
         super().trim()
         self._arena.release(self._arena.idle_bytes())
         system.trim_heap()
+
+    def running_directly(self, nbytes: int) -> contextlib.AbstractContextManager[None]:
+        """Their results come from `malloc`, so the arena gives way."""
+        room = self.capacity - self.reserve_bytes(self.capacity) - nbytes
+        self._arena.release(self.ledger.nbytes + self._arena.idle_bytes() - room)
+        return super().running_directly(nbytes)
 
     def settle(self) -> None:
         self._make_way(0)

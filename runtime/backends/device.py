@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -74,6 +75,14 @@ class Device(abc.ABC):
     def count(self, result: torch.Tensor) -> None:  # noqa: B027
         """Learn of a kernel's result that gets no buffer, for a back end that measures memory by itself."""
 
+    def count_plain(self, tensor: torch.Tensor) -> int:
+        """The same for an operand or a result of an op that runs directly. Returns what `outside_bytes` has gained."""
+        return 0
+
+    def running_directly(self, nbytes: int) -> contextlib.AbstractContextManager[None]:
+        """For ops that run with no schedule, and whose plain tensors take up to `nbytes`."""
+        return self.allocator.limited()
+
     def adopt(self, storage: torch.UntypedStorage, nbytes: int) -> DeviceBuffer:
         """Own a storage that was on the device already, whatever the budget."""
         return DeviceBuffer(storage, nbytes, self.own)
@@ -129,6 +138,10 @@ class Device(abc.ABC):
 
     def settle(self) -> None:  # noqa: B027
         """A schedule has ended."""
+
+    def end_call(self) -> None:
+        """All of a call's work has been issued."""
+        self.streams.end_call()
 
     def trim(self) -> None:
         """Give back to the system what no value uses."""

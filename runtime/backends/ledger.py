@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
+from partitioner.runtime import private
 from partitioner.runtime.backends.device import Device
 from partitioner.runtime.backends.streams import Streams
 from partitioner.runtime.memory.buffers import DeviceBuffer, Memory
@@ -21,10 +22,14 @@ class Ledger:
         self._live: dict[int, tuple[weakref.ref[torch.UntypedStorage], int]] = {}
         self.nbytes = 0
 
-    def add(self, storage: torch.UntypedStorage) -> None:
+    def __contains__(self, storage: torch.UntypedStorage) -> bool:
+        return id(storage) in self._live
+
+    def add(self, storage: torch.UntypedStorage, nbytes: int | None = None) -> None:
+        """`nbytes` is for one of which only a part counts."""
         key = id(storage)
         if key not in self._live:
-            size = rounded(storage.nbytes())
+            size = rounded(storage.nbytes() if nbytes is None else nbytes)
             self._live[key] = weakref.ref(storage, lambda _: self._forget(key)), size
             self.nbytes += size
 
@@ -46,6 +51,7 @@ class LedgerDevice(Device):
         super().__init__(streams)
         self.capacity = self.available_bytes()
         self.ledger = Ledger()
+        self._plain = Ledger()  # the tensors of the ops that this call has run directly
         self._peak = 0
 
     def take(self, storage: torch.UntypedStorage, nbytes: int) -> DeviceBuffer:
@@ -60,16 +66,32 @@ class LedgerDevice(Device):
         self._check_capacity(storage)
         self._measure()
 
+    def count_plain(self, tensor: torch.Tensor) -> int:
+        """As when it is lent, a small view of a large tensor counts for itself alone."""
+        storage, plain = private.storage(tensor), self._plain
+        if storage in plain or storage in self.ledger:
+            return 0
+        before = plain.nbytes
+        plain.add(storage, min(tensor.nbytes, storage.nbytes()))
+        self._measure()
+        return plain.nbytes - before
+
+    def end_call(self) -> None:
+        super().end_call()
+        self._plain = Ledger()
+
     def adopt(self, storage: torch.UntypedStorage, nbytes: int) -> DeviceBuffer:
+        self._plain.remove(storage)
         self.ledger.add(storage)
         return super().adopt(storage, nbytes)
 
     def borrow(self, storage: torch.UntypedStorage, base: int) -> DeviceBuffer:
         self.ledger.remove(storage)  # if it was ours, it now counts as the user's
+        self._plain.remove(storage)
         return super().borrow(storage, base)
 
     def outside_bytes(self) -> int:
-        return self.lent.nbytes
+        return self.lent.nbytes + self._plain.nbytes
 
     def peak_bytes(self) -> int:
         return self._peak

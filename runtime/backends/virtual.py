@@ -137,7 +137,7 @@ class VirtualDevice(LedgerDevice):
         return TOTAL_BYTES
 
     def outside_bytes(self) -> int:
-        return self.lent.nbytes + self._workspace_bytes
+        return super().outside_bytes() + self._workspace_bytes
 
     def access(self, queue: Queue, reads: Sequence[Memory], writes: Sequence[Memory]) -> None:
         super().access(queue, reads, writes)

@@ -519,6 +519,29 @@ def test_building_a_graph_in_any_state():
     assert len(packed) == 1
 
 
+def test_only_recorded():
+    with Ops():
+        assert private_autograd.only_recorded()
+        torch.vmap(lambda x: x * (not private_autograd.only_recorded() or pytest.fail("in a transform")))(torch.ones(2))
+        with Ops():
+            assert not private_autograd.only_recorded()
+
+
+def test_the_engine_takes_roots_by_their_numbers():
+    order = []
+
+    class Noted(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x, name: setattr(ctx, "label", name) or x * 1)
+        backward = staticmethod(lambda ctx, grad: (order.append(ctx.label), None))
+
+    roots = [Noted.apply(torch.ones((), requires_grad=True), name) for name in "abc"]
+    private_autograd.renumber(roots[2].grad_fn, 0)
+    torch.autograd.backward(roots)
+    assert order == list("bac")
+    assert private_autograd.function_of(roots[0].grad_fn) is Noted
+    assert private_autograd.function_of(roots[0].sin().grad_fn) is None
+
+
 def test_as_the_mode():
     with Ops() as ops:
         private_autograd.as_the_mode(torch.ones, 2)

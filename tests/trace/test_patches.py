@@ -209,6 +209,7 @@ def test_every_lasting_patch_takes_effect(tmp_path):
         model.state_dict(), optimizer.load_state_dict(optimizer.state_dict()), nn.GRU(2, 2).to("cpu")
         torch.jit.save(scripted, io.BytesIO()), copy.deepcopy(scripted), torch.jit.freeze(scripted)
         torch.ones(2).set_(PLAIN).data = PLAIN
+        torch.clear_autocast_cache()
     finally:
         sys.setprofile(None)
     assert [row.name for row in patch_table.rows() if row.kind is Kind.LASTING and row.gate.__code__ not in seen] == []

@@ -17,8 +17,8 @@ from torch.utils.checkpoint import checkpoint
 import partitioner
 from partitioner.runtime import private
 from partitioner.trace import tape
-from partitioner.trace.replay import graph as graphs
 from partitioner.trace.replay import safe
+from partitioner.trace.replay.patience import Patience
 from partitioner.trace.tensors.storage import Cell
 from support import AMPLE, assert_same, mlp, on_cpu, plain_step, steps_of
 
@@ -289,9 +289,11 @@ def train(target, wrap, middles, prepare=lambda model: None):
 def caught_up(monkeypatch, caplog):
     """For each call of a step: how many replayed calls autograd had to catch up with."""
     caplog.set_level(logging.DEBUG, "partitioner.trace.replay")
-    made, start = [], graphs.DeferredGraph.__init__
-    monkeypatch.setattr(graphs.DeferredGraph, "__init__", lambda self, *args: made.append(self) or start(self, *args))
-    return lambda: [graph.wasted for graph in made]
+    counts, learn = [], Patience.learn
+    monkeypatch.setattr(
+        Patience, "learn", lambda self, served, wasted: counts.append(wasted) or learn(self, served, wasted)
+    )
+    return lambda: counts
 
 
 def check(target, middles, **options):
@@ -486,16 +488,23 @@ def test_what_eager_refuses_is_refused(cpu, finish, message):
             wrapped(model, finish)
 
 
-def test_a_result_keeps_its_history_past_the_call(cpu):
+@pytest.mark.parametrize("name", REPLAYED | CAUGHT_UP)
+def test_a_forward_pass_alone_is_replayed_with_the_backward_pass_that_follows(target, caught_up, name):
     def run(wrap):
         torch.manual_seed(0)
-        model = Model()
-        forward = wrap(lambda x: with_function(model, model.first(x)))
-        for _ in range(2):
-            forward(torch.randn(ROWS, WIDTH)).square().sum().backward()
-        return [param.grad for param in (model.gain, model.first.weight)]
+        model, results = target.model(Model()), []
+        forward = wrap(lambda x: (REPLAYED | CAUGHT_UP)[name](model, model.first(x).tanh() * model.gain))
+        for _ in range(3):
+            result = forward(torch.randn(ROWS, WIDTH).to(target.device))
+            with torch.autograd.set_multithreading_enabled(False):
+                result.sin().mean().backward()
+            results.append(result.detach())
+        grads = [tensor.grad for tensor in (*model.parameters(), *model.kept)]
+        return on_cpu((results, grads, [note for note in model.notes if isinstance(note, torch.Tensor)]))
 
-    assert_same(run(cpu.compile), run(lambda forward: forward))
+    assert_same(run(target.compile), run(lambda forward: forward))
+    if name in REPLAYED and not (name.endswith("a checkpoint") and torch.__version__ < "2.13"):
+        assert caught_up() == [0] * 6
 
 
 @pytest.mark.parametrize("name", REPLAYED)
@@ -575,9 +584,11 @@ def test_verify_finds_a_call_whose_ops_follow_something_unseen(cpu, monkeypatch)
 def test_a_step_that_always_needs_autograd_rests_and_says_why(cpu, caught_up, caplog):
     model = mlp(20, WIDTH)
     step = cpu.compile(lambda x: torch.special.i0(model(x)).sum().backward())
+    tries = []
     for _ in range(7):
         step(torch.ones(2, WIDTH))
-    assert [bool(count) for count in caught_up()] == [True, False, False, False, True, False, False]
+        tries.append(sum(map(bool, caught_up())))
+    assert tries == [1, 1, 1, 1, 2, 2, 2]
     assert "special_i0 at test_replay.py" in caplog.text
 
 

@@ -31,6 +31,7 @@ from partitioner.trace.guard import Guard
 from partitioner.trace.hooks.modes import Gates
 from partitioner.trace.origins import users_file
 from partitioner.trace.replay.calls import Terms
+from partitioner.trace.replay.graph import DeferredGraph
 
 _LOG = logging.getLogger(__name__)
 
@@ -40,8 +41,8 @@ ONE_AT_A_TIME = threading.RLock()  # the gates are process-wide, so one step rec
 class CompiledCalls:
     """Runs the compiled calls of one device. A call inside another is part of that one, and must not come here."""
 
-    def __init__(self, player: TapePlayer, lock: Guard) -> None:
-        self._player, self._accounts, self._lock = player, player.accounts, lock
+    def __init__(self, player: TapePlayer, lock: Guard, deferred: DeferredGraph) -> None:
+        self._player, self._accounts, self._lock, self._deferred = player, player.accounts, lock, deferred
         self._recorder, self._device = player.recorder, player.recorder.device
         self._pinned = PinnedWatch(self._device.pool)
         self.caches = Caches(self._device, self._recorder.shapes)
@@ -84,10 +85,17 @@ class CompiledCalls:
         recorder, account = self._recorder, self._accounts.current
         options = account.planner.options
         replays = options.replay and not (recorder.staging or recorder.conduct.undone)
-        terms = Terms(account.patience, options.verify) if replays else None
+        gates = Gates(
+            recorder, self._lock, Terms(self._deferred, account.patience, options.verify) if replays else None
+        )
+        if gates.replay is None:
+            self._deferred.catch_up("a call that is not replayed")
+        self._deferred.casts.begin_call(followed=gates.replay is not None)
+        result = None
         try:
-            with Gates(recorder, self._lock, terms).recording(), self._lock.released():
-                return step()
+            with gates.recording(), self._lock.released():
+                result = step()
+            return result
         except RuntimeError as error:
             if not str(error).startswith(private.NO_POINTER):
                 raise
@@ -97,6 +105,9 @@ class CompiledCalls:
                 f"{users_file(caller.filename)}:{caller.lineno} ({caller.line}) hands a tensor to an extension that "
                 "takes its pointer, before its values are there. Wrap the call in torch.library.custom_op."
             ) from error
+        finally:
+            if gates.replay is not None:
+                gates.replay.end(results.returned_tensors(result) if self._deferred.pending else ())
 
     def _begin(self, account: Account, resumed: bool) -> None:
         device, recorder, tape = self._device, self._recorder, self._recorder.tape
@@ -172,7 +183,8 @@ class CompiledCalls:
         with private.no_modes():
             recorder.mirrors.take_edits()
             results.mark_lasting(recorder)
-            cells = results.cells_to_return(recorder, result, escaped)
+            kept = self._deferred.holdings() if recorder.call.cells else set()
+            cells = results.cells_to_return(recorder, result, escaped, kept)
             in_forward = recorder.tape.units[-1].phase is Phase.FORWARD
             if in_forward:  # backward is still to come
                 keep_open = any(tensor.grad_fn for tensor in results.returned_tensors(result))
@@ -181,7 +193,7 @@ class CompiledCalls:
             except Exception:
                 player.run_what_is_left()
                 raise
-            result = results.hand_over(recorder, cells, result)
+            result = results.hand_over(recorder, cells, result, kept)
             player.leave_open(keep_open)
             if keep_open and in_forward:
                 output_bytes = sum(cell.version.nbytes for cell in cells)
@@ -189,7 +201,8 @@ class CompiledCalls:
             return result
 
     def _end(self, account: Account) -> None:
-        self._device.streams.end_call()
+        self._device.end_call()
+        account.called = True
         self._recorder.call.refusal = None  # its traceback holds the step's tensors
         self._publish(account)
         self._accounts.use(account)
@@ -206,7 +219,7 @@ class CompiledCalls:
         device, recorder, stats = self._device, self._recorder, account.stats
         stats.resident_peak_bytes = system.peak_resident_bytes()
         stats.bytes_to_device, stats.bytes_to_host = device.bytes_to_device, device.bytes_to_host
-        stats.ops_replayed = recorder.call.replayed
+        stats.ops_replayed, stats.direct_calls = recorder.call.replayed, recorder.call.direct
         stats.bytes_sent = device.network.bytes_sent if device.network else 0
         del account.parts[:-MAX_PARTS]
         if not account.parts:

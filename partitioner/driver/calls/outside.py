@@ -9,21 +9,22 @@ from typing import Any
 from partitioner.driver.calls.player import MAX_PARTS, TapePlayer
 from partitioner.driver.execute import results
 from partitioner.passes.ir.graph import Phase
-from partitioner.passes.ir.op_info import facts
+from partitioner.passes.ir.op_info import CAST, facts
 from partitioner.runtime import private
 from partitioner.runtime.spec.errors import BudgetError
 from partitioner.trace import immediate
 from partitioner.trace.dispatch import RECORD_STREAM, dispatch, tensors_in
 from partitioner.trace.guard import Guard
 from partitioner.trace.hooks.foreign import refuse_tracing
+from partitioner.trace.replay.graph import DeferredGraph
 from partitioner.trace.tensors.tensor import is_delayed
 
 
 class OutsideOps:
     """Each is recorded and run at once, under the last step's budget."""
 
-    def __init__(self, player: TapePlayer, lock: Guard) -> None:
-        self._player, self._recorder, self._lock = player, player.recorder, lock
+    def __init__(self, player: TapePlayer, lock: Guard, deferred: DeferredGraph) -> None:
+        self._player, self._recorder, self._lock, self._deferred = player, player.recorder, lock, deferred
 
     def run_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         known, recorder, device = facts(op), self._recorder, self._recorder.device
@@ -36,6 +37,10 @@ class OutsideOps:
                 return dispatch(recorder, op, args, kwargs)
         if recorder.call.thread is None and any(map(is_delayed, tensors_in(args, kwargs))):
             recorder.keeper.drain()
+        if op is CAST and id(args[0]) in recorder.parameters:  # autocast may keep it
+            self._deferred.casts.theirs.add(id(args[0]))
+        elif known.written and self._deferred.casts.ours:
+            self._deferred.catch_up("a write that may leave autocast's casts stale")
         # On a GPU the user would say `.cpu()` first, which on the virtual device does nothing.
         may_fall_back = not (known.written or known.random) and device.reported.type == "cpu"
         fallback = functools.partial(immediate.on_cpu, recorder, op, args, kwargs, plain=True)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from partitioner.driver.calls.player import TapePlayer
+from partitioner.driver.constants import DIRECT_SHARE, MAX_OPS_BEFORE_DIRECT
 from partitioner.driver.execute import recovery
 from partitioner.passes.ir.op_info import aten
 from partitioner.passes.schedule.residency import NEVER
@@ -39,6 +40,9 @@ class Values(abc.ABC):
 
     @abc.abstractmethod
     def start_early(self) -> None: ...
+
+    @abc.abstractmethod
+    def room_to_run_directly(self, absent_bytes: int) -> int: ...
 
     @abc.abstractmethod
     def settle_plain_tensors(self) -> None:
@@ -82,11 +86,31 @@ class RealValues(Values):
         recorder, unit = self._recorder, self._recorder.tape.units[-1]
         worthwhile = recorder.device.runs_ahead and recorder.call.updating is None and not recorder.staging
         with private.unrecorded():
-            starts = self._player.accounts.current.planner.early_starts(unit) if worthwhile else []
+            starts, fork = self._player.accounts.current.planner.early_starts(unit) if worthwhile else ([], NEVER)
         due = any(unit.start_at <= start <= len(unit.records) for start in starts)
-        unit.start_at = min((start for start in starts if start > len(unit.records)), default=NEVER)
+        unit.start_at = min([fork, *(start for start in starts if start > len(unit.records))])
         if due:
             self._player.run(everything=True, keep_open=True)
+
+    def room_to_run_directly(self, absent_bytes: int) -> int:
+        """Plain tensors cannot be moved, so they get only a part of what the step's plans have left unneeded."""
+        recorder, account = self._recorder, self._player.accounts.current
+        device, units = recorder.device, recorder.tape.units
+        waiting = sum([len(unit.pending) for unit in units])
+        options = account.planner.options
+        if not account.called or options.measure or options.fuse or recorder.on_trial:
+            return 0
+        if waiting > MAX_OPS_BEFORE_DIRECT or any(unit.recipes for unit in units):
+            return 0
+        needed = max(device.own.nbytes + absent_bytes, account.highest_floor) + account.reserve_bytes(device)
+        room = (account.budget - needed) // DIRECT_SHARE
+        if room <= device.outside_bytes():
+            return 0
+        if waiting:
+            self._player.run(everything=True, keep_open=True)
+        self._player.executor.before_direct(account)
+        recorder.ownership.forget_all()
+        return room if not any(unit.recipes for unit in units) else 0
 
     def settle_plain_tensors(self) -> None:
         ownership = self._recorder.ownership

@@ -61,6 +61,9 @@ class AssumedValues(Values):
     def start_early(self) -> None:
         self.recorder.tape.units[-1].start_at = NEVER
 
+    def room_to_run_directly(self, absent_bytes: int) -> int:
+        return 0
+
     def settle_plain_tensors(self) -> None:
         pass
 

@@ -60,6 +60,7 @@ class Executor:
     ) -> None:
         """Run what `needed` depends on, or `everything`, which ends the last unit unless `keep_open`."""
         request = Request(needed, deliver, everything, everything and not keep_open, draws, spare_bytes)
+        self.recorder.call.end_direct()
         with private.unrecorded(), self.recorder.ownership.watch.opened():
             self._check_workers()
             self._check_others()
@@ -87,6 +88,12 @@ class Executor:
         finally:
             self.recorder.stream.settle()
         return True
+
+    def before_direct(self, account: Account) -> None:
+        """Ops are about to run with no schedule. The next run of the tape reads the peak that they reach."""
+        with private.unrecorded():
+            self._check_workers()
+            self._meter.start(account, self.device.outside_bytes())
 
     def make_room(self, account: Account, nbytes: int) -> None:
         """Leave up to `nbytes` of the budget free, for the user's own code."""
@@ -166,6 +173,7 @@ class Executor:
         if runnable is None:  # it has been lowered now, and its floor is higher than its relative's had suggested
             self._check_floor(account, [SegmentWork(segment, entry, ())], spare)
             return self._make_ready(account, segment, entry, spare)
+        account.highest_floor = max(account.highest_floor, entry.rough_floor)
         footprint = runnable.footprint
         if (excess := idle - max(0, room - footprint.peak_bytes)) > 0:
             idle -= evict(device, account, excess, used)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter
+from collections.abc import Container
 from types import SimpleNamespace
 from typing import Any
 
@@ -44,11 +45,13 @@ def mark_lasting(recorder: Recorder) -> None:
             tensor._cell.lasting = True
 
 
-def cells_to_return(recorder: Recorder, result: Any, escaped: bool) -> list[Cell]:
+def cells_to_return(recorder: Recorder, result: Any, escaped: bool, kept: Container[Cell | int] = ()) -> list[Cell]:
+    """`kept` is what replayed calls keep for their backward pass: cells, and the ids of tensors."""
     cells = {t._cell: None for t in returned_tensors(result) if isinstance(t, Managed) and not t._cell.lasting}
     for reference in recorder.call.cells if escaped else ():
         cell = reference()
-        if cell and not cell.lasting and cell.version.nbytes <= MAX_ESCAPED_BYTES and not _held_by_autograd(cell):
+        small = cell and not cell.lasting and cell.version.nbytes <= MAX_ESCAPED_BYTES
+        if cell and small and cell not in kept and not _held_by_autograd(cell):
             cells[cell] = None
     return [cell for cell in cells if cell.keeper is recorder.keeper]
 
@@ -64,7 +67,7 @@ def _held_by_autograd(cell: Cell) -> bool:
     return any(tensor.saved_for_backward or private.holders(tensor) > views[id(tensor)] for tensor in tensors)
 
 
-def hand_over(recorder: Recorder, cells: list[Cell], result: Any) -> Any:
+def hand_over(recorder: Recorder, cells: list[Cell], result: Any, kept: Container[Cell | int] = ()) -> Any:
     """Make the tensors that view `cells`, which are on the device, plain. Returns `result` to match."""
     ownership = recorder.ownership
     given = {cell for cell in cells if cell.version.device is not None}
@@ -74,7 +77,7 @@ def hand_over(recorder: Recorder, cells: list[Cell], result: Any) -> Any:
             tensors = _wrappers(cell)
             while tensors:  # views go first, since each holds its base
                 tensor = tensors.pop()
-                if not private.holders(tensor) and not private.has_hooks(tensor):
+                if not (private.holders(tensor) or private.has_hooks(tensor) or id(tensor) in kept):
                     exchange(tensor, ownership.plain(tensor))
 
         def is_left(tensor: torch.Tensor) -> bool:

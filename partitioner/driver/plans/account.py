@@ -39,6 +39,8 @@ class Account:
     absent: bool = False  # it is for dry runs, for a GPU that is not here
     grows: bool = False  # it is for work of our own, whose budget rises to whatever an op needs
     began: float = 0.0  # when the step in progress did
+    highest_floor: int = 0  # of the segments that it has run
+    called: bool = False  # a call has ended, so that floor is of a whole step
     headroom: Headroom = field(default_factory=Headroom)
     patience: Patience = field(default_factory=Patience)
     parts: list[Part] = field(default_factory=list)  # of the step in progress

@@ -74,13 +74,19 @@ class PlanEntry(NamedTuple):
         """The least memory in which it runs, and what needs that."""
         return self.forms.least_floor
 
+    @property
+    def rough_floor(self) -> int:
+        """Until it is lowered, it is taken to have grown with the value that has grown most."""
+        planned = self.planned
+        return int(planned.nearest.least_floor[0] * (planned.growth if planned.relative else 1))
+
     def at_least_floor(self, nbytes: int) -> int:
         """The greater of these bytes and its floor. Far above its relative's floor, it is not lowered to find out.
 
         That is only a judgement, so whoever then makes a schedule must check the floor itself.
         """
         planned = self.planned
-        if planned.relative and nbytes >= FLOOR_MARGIN * planned.growth * planned.nearest.least_floor[0]:
+        if planned.relative and nbytes >= FLOOR_MARGIN * self.rough_floor:
             return nbytes
         return max(nbytes, self.floor[0])
 

@@ -12,12 +12,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from partitioner.driver.constants import MAX_EXPECTATIONS, ROOM_TOLERANCE, SIZE_TOLERANCE
+from partitioner.driver.constants import AMPLE_TOLERANCE, MAX_EXPECTATIONS, ROOM_TOLERANCE, SIZE_TOLERANCE
 from partitioner.passes.cost.model import Costs
 from partitioner.passes.ir.from_fx import lower
 from partitioner.passes.ir.policy import Policy
 from partitioner.passes.ir.scratch import ScratchModel
 from partitioner.passes.rewrites.optimizer_step import rewrite
+from partitioner.passes.schedule.residency import NEVER
 from partitioner.passes.solver.early_starts import choose_starts, edges, seconds_under
 from partitioner.passes.solver.search import RESIDENT
 from partitioner.passes.solver.variants import PLAIN, Forms
@@ -46,6 +47,7 @@ class Expectation:
 
     def __init__(self, unit: Unit, recording: Recording, forms: tuple[Conditions, Forms] | None) -> None:
         self.trail, self.sizes = list(unit.trail), _sizes(unit)
+        self.largest = self.sizes  # of the micro-batches that it has served
         self.recording, self._forms = recording, forms
         self.idle_bytes = 0  # what else was on the device
         self.uses = 0
@@ -97,8 +99,12 @@ class Expectation:
     def covers(self, sizes: np.ndarray) -> bool:
         """Whether these are near enough to the sizes of its first values."""
         own = self.sizes[: len(sizes)]
-        low, high = SIZE_TOLERANCE
-        return len(own) == len(sizes) and bool(low * own.sum() <= sizes.sum() <= high * own.sum())
+        if len(own) != len(sizes):
+            return False
+        growth = (sizes / np.maximum(own, 1)).max(initial=1)
+        ample = self._forms is not None and 2 * growth * self._forms[1].resident_bytes(PLAIN) <= self.room
+        low, high = AMPLE_TOLERANCE if ample else SIZE_TOLERANCE
+        return bool(low * own.sum() <= sizes.sum() <= high * own.sum())
 
 
 class Expectations:
@@ -128,19 +134,27 @@ class Expectations:
         sizes = _sizes(unit)
         return next((e for e in similar if e.covers(sizes)), None) or max(similar, key=lambda e: int(e.sizes.sum()))
 
+    def fork(self, unit: Unit, expected: Expectation) -> int:
+        """The length at which a unit can first turn out to follow another than the `expected` one."""
+        count, trail = len(unit.trail), expected.trail
+        others = (e.trail for e in self._known if e.trail != trail and e.trail[:count] == unit.trail)
+        ends = (next((i for i, (a, b) in enumerate(zip(trail, t, strict=False)) if a != b), NEVER) for t in others)
+        return min(ends, default=NEVER) + 1
+
     def repeated(self, unit: Unit) -> Expectation | None:
         """The match, if that has come twice and was no smaller, so that the rest is known to fit."""
         found, sizes = self.match(unit), _sizes(unit)
-        if found is None or found.uses < 2 or not found.covers(sizes) or (sizes > found.sizes[: len(sizes)]).any():
+        if found is None or found.uses < 2 or not found.covers(sizes):
             return None
-        return found
+        return None if (sizes > found.largest[: len(sizes)]).any() else found
 
     def remember(self, unit: Unit, recording: Recording, forms: tuple[Conditions, Forms] | None = None) -> Expectation:
         """The entry for a whole unit: a new one, unless an old one serves it."""
         sizes = _sizes(unit)
         same = (e for e in self._known if e.trail == unit.trail and e.recording.live == recording.live)
-        found = next((e for e in same if e.covers(sizes)), None)
-        return self.use(found or Expectation(unit, recording, forms))
+        found = next((e for e in same if e.covers(sizes)), None) or Expectation(unit, recording, forms)
+        found.largest = max(found.largest, sizes, key=np.sum)
+        return self.use(found)
 
     def use(self, expectation: Expectation) -> Expectation:
         expectation.uses += 1

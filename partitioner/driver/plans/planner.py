@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable
 
 from partitioner.driver.constants import (
     CREEP_SHARE,
+    GROWTH_SHARE,
     MAX_KEPT_OPS,
     MAX_RELATIVES,
     MAX_SOLVED_OPS,
@@ -143,11 +144,13 @@ class Planner:
         ):
             return self.solver.policy(forms, room)
 
-    def early_starts(self, unit: Unit) -> list[int]:
+    def early_starts(self, unit: Unit) -> tuple[list[int], int]:
+        """The lengths at which to run the unit's tape, and the length at which to ask again whatever they are."""
         expectation = None if unit.shaped_by_data or unit.broken else self.expectations.repeated(unit)
         if expectation is None or len(expectation.trail) > MAX_SOLVED_OPS:
-            return []
-        return expectation.early_starts(self.conditions, Costs(self.hardware))
+            return [], NEVER
+        starts = expectation.early_starts(self.conditions, Costs(self.hardware))
+        return starts, self.expectations.fork(unit, expectation)
 
     def runnable(
         self, entry: PlanEntry, places: Places, policy: Policy, room: int, host_room: int, whole: bool
@@ -156,13 +159,16 @@ class Planner:
         key, variants = (policy, tuple(places.items())), entry.planned.variants
         known = variants.pop(key, None)
         if known is None or not known.suits(room, host_room):
-            if (resized := self._resized(entry.planned, key, room, host_room)) is not None:
+            resized, excess = self._resized(entry.planned, key, room, host_room)
+            if resized is not None:
                 known = resized
             elif entry.floor[0] > room:
                 return None
             else:
                 self._say_why(entry, policy, room, known)
-                if known is not None and known.room > room:
+                if excess < room // GROWTH_SHARE:
+                    room = max(entry.floor[0], room - room // GROWTH_SHARE)
+                elif known is not None and known.room > room:
                     room = max(entry.floor[0], room - room // CREEP_SHARE)
                 with progress.shown("building a schedule", len(entry.graph.ops) * self._shows_progress):
                     compiled = compile_form(entry.forms, places, policy, room, Costs(self.hardware), host_room, whole)
@@ -173,8 +179,14 @@ class Planner:
             variants.popitem(last=False)
         return known
 
-    def _resized(self, planned: Planned, key: tuple[Policy, Hashable], room: int, host_room: int) -> Runnable | None:
-        """A relative's schedule, if one is right for these sizes, fits, and does not move much that need not move."""
+    def _resized(
+        self, planned: Planned, key: tuple[Policy, Hashable], room: int, host_room: int
+    ) -> tuple[Runnable | None, int]:
+        """A relative's schedule, if one is right for these sizes, fits, and does not move much that need not move.
+
+        With it come the fewest bytes by which one that was right has outgrown the room.
+        """
+        excess = NEVER
         for relative in self._relatives(planned):
             earlier = relative.variants.get(key)
             if earlier is None or earlier.resized or earlier.seen is None:
@@ -186,8 +198,10 @@ class Planner:
             if found is not None and found.suits(room, host_room):
                 if planned.forms is None and planned.relative is not relative:
                     planned.take_after(relative)
-                return found
-        return None
+                return found, excess
+            if found is not None and found.footprint.peak_bytes > room:
+                excess = min(excess, found.footprint.peak_bytes - room)
+        return None, excess
 
     def _say_why(self, entry: PlanEntry, policy: Policy, room: int, known: Runnable | None) -> None:
         if _LOG.isEnabledFor(logging.INFO):

@@ -156,6 +156,8 @@ def _place_group(owner: Owner, group: list[tuple[str, torch.Tensor]]) -> None:
 
 def release(model: torch.nn.Module) -> None:
     _refuse_in_call("release")
+    for owner in OWNERS.values():
+        owner.catch_up("release")
     optimizers = [optimizer for owner in OWNERS.values() for optimizer in owner.calls.optimizers]
     storages: dict[Cell, torch.Tensor] = {}
     with private.unrecorded():

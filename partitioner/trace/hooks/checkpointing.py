@@ -33,7 +33,7 @@ def checkpoint(gates: Gates, original: Any, *args: Any, **kwargs: Any) -> Iterat
         yield from theirs
         return
     if recorder.call.regions:  # the one around it is about to hear of what this one saves
-        recorder.call.catch_up("a checkpoint inside another")
+        recorder.keeper.catch_up("a checkpoint inside another")
     try:
         with recorder.stream.promising() as states:
             next(theirs)
@@ -50,7 +50,7 @@ def checkpoint(gates: Gates, original: Any, *args: Any, **kwargs: Any) -> Iterat
             running.remove(region)
         region.repeatable &= generators == _python_generators()
         if frame.unheard and not region.unchanged():
-            recorder.call.catch_up("a checkpointed function that must run again")
+            recorder.keeper.catch_up("a checkpointed function that must run again")
         frame.check()
         next(theirs, None)
     finally:
@@ -80,7 +80,7 @@ class _Frame(Frame):
     def __init__(self, gates: Gates, region: CheckpointRegion, states: list[tuple[torch.Tensor, Draw]]) -> None:
         super().__init__()
         self._keeper, self._region, self._states = gates.recorder.keeper, region, states
-        self._catch_up = gates.recorder.call.catch_up
+        self._catch_up = gates.recorder.keeper.catch_up
         self._pack, self._unpack = private.saved_tensors_hooks()
         self._saved: weakref.WeakSet[_Saved] = weakref.WeakSet()
         self._checked_in: int | None = None  # which backward pass

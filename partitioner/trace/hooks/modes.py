@@ -22,6 +22,7 @@ from partitioner.passes.ir.graph import Phase
 from partitioner.passes.ir.op_info import KNOWN, facts
 from partitioner.runtime import private, private_autograd
 from partitioner.runtime.spec import schemas
+from partitioner.trace.direct import DirectRun
 from partitioner.trace.dispatch import dispatch, tensors_in, view
 from partitioner.trace.guard import Guard
 from partitioner.trace.hooks import foreign, recurrent
@@ -37,7 +38,7 @@ from partitioner.trace.tensors.tensor import Managed, is_delayed
 
 _EMPTY = torch.ops.aten.empty.memory_format
 _DESCRIBES, _GRADIENT, _PURE, _IN_PLACE = Effect.DESCRIBES, Effect.GRADIENT, Effect.PURE, Effect.IN_PLACE
-_OURS = Managed, Placeholder
+_DESCRIBED = Managed, Placeholder, torch.Tensor
 _OPEN: weakref.WeakSet[Gates] = weakref.WeakSet()
 
 
@@ -57,7 +58,7 @@ class _Ops(private.RecordingMode):
 
     def __init__(self, gates: Gates) -> None:
         super().__init__()
-        self.gates, self.recorder, self.lock = gates, gates.recorder, gates.lock
+        self.gates, self.recorder, self.lock, self.direct = gates, gates.recorder, gates.lock, gates.direct
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         gates = self.gates
@@ -80,6 +81,10 @@ class _Ops(private.RecordingMode):
             if known.view and isinstance(args[0], Managed):  # it changes nothing that the lock guards
                 return view(self.recorder, op, args, kwargs or {})
             with self.lock:
+                if self.direct.on and not known.view:
+                    result = self.direct.op(op, known, args, kwargs or {})
+                    if result is not NotImplemented:
+                        return result
                 self.recorder.before_backward_op()
                 result = self.recorder.record_usual(op, known, args, kwargs)
                 return dispatch(self.recorder, op, args, kwargs or {}) if result is NotImplemented else result
@@ -97,7 +102,7 @@ class _Functions(TorchFunctionMode):
         if gates.forked:
             return func(*args, **kwargs)
         kind, replay = safe.kind_of(func, kwargs), gates.replay
-        if kind is _DESCRIBES and args and type(args[0]) in _OURS:
+        if kind is _DESCRIBES and args and type(args[0]) in _DESCRIBED:
             with private.no_function_modes():
                 return func(*args, **kwargs)
         if kind is _GRADIENT and id(args[0]) in self.recorder.parameters:
@@ -106,7 +111,9 @@ class _Functions(TorchFunctionMode):
         if replay is not None and kind is not None:
             if kind is _PURE or kind is _IN_PLACE:
                 with private.no_function_modes():
-                    result = replay.call(func, kind is _IN_PLACE, args, kwargs)
+                    result = gates.direct.call(func, args, kwargs) if gates.direct.on else NotImplemented
+                    if result is NotImplemented and not gates.direct.on:
+                        result = replay.call(func, kind is _IN_PLACE, args, kwargs)
             else:
                 result = replay.other(func, kind, args, kwargs)
             if result is not NotImplemented:
@@ -139,7 +146,9 @@ class Gates:
         self.recorder, self.lock = recorder, lock
         # Someone else's function mode, once it is below ours, would not hear of a replayed call.
         replays = terms is not None and not private_autograd.function_modes()
-        self.replay = Replay(recorder, lock, self.see_parameter, terms) if terms and replays else None
+        self.replay = Replay(self.see_parameter, terms) if terms and replays else None
+        self.direct = DirectRun(recorder, lock)
+        self._runs_directly = self.replay is not None and terms is not None and not terms.verifies
         self._thread = threading.get_ident()
         self.forked = False  # a DataLoader's worker inherits the gates, and must compute as usual
         self.real_indices = False  # inside `readers.real_sizes`
@@ -163,9 +172,8 @@ class Gates:
             stack.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
             # A device's backward pass otherwise runs on a thread of its own.
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-            if self.replay is not None:
-                self.recorder.call.catch_up = self.replay.graph.catch_up
-                stack.callback(self.replay.end)
+            self.recorder.call.end_direct = self.direct.end
+            stack.callback(self.direct.end)
             stack.enter_context(_Functions(self))
             stack.enter_context(private.underneath(_Ops(self)))
             yield
@@ -219,6 +227,8 @@ class Gates:
         evaluating = outermost and not (module.training and torch.is_grad_enabled()) and recorder.lossy.delayed
         if evaluating and any(map(is_delayed, module.parameters())):
             recorder.lossy.drain()
+        if outermost and self._runs_directly and not torch.is_grad_enabled():
+            self.direct.begin(module.parameters())
 
     def _leave_module(self, *_: Any) -> None:
         if threading.get_ident() == self._thread:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import torch
@@ -12,6 +13,11 @@ from partitioner.trace.replay import functions
 
 def apply_function(gates: Gates, original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
     """`Function.apply`, which joins its arguments to autograd's graph without any op."""
+    with gates.direct.held_off() if torch.is_grad_enabled() else contextlib.nullcontext():
+        return _apply(gates, original, function, args, kwargs)
+
+
+def _apply(gates: Gates, original: Any, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if (replay := gates.replay) is not None:
         result = functions.apply(replay, function, args) if gates.hears_calls() and not kwargs else NotImplemented
         if result is not NotImplemented:
@@ -33,10 +39,3 @@ def call_script(gates: Gates, original: Any, *args: Any, **kwargs: Any) -> Any:
     if gates.replay is not None:
         gates.replay.graph.catch_up("TorchScript")
     return original(*functions.without_husks(args), **kwargs)
-
-
-def clear_casts(gates: Gates, original: Any) -> None:
-    """At the end of the outermost `autocast` block."""
-    if gates.replay is not None:
-        gates.replay.graph.casts.clear()
-    original()

@@ -17,7 +17,6 @@ from partitioner.trace.replay.graph import DeferredGraph
 from partitioner.trace.replay.library import Library
 from partitioner.trace.replay.nodes import CallNode, DeferredNode, Watched, behind
 from partitioner.trace.replay.observer import Observer
-from partitioner.trace.replay.placeholders import Placeholder
 from partitioner.trace.replay.redo import anchor, redoing
 from partitioner.trace.replay.scripts import Backward, Script, Use
 from partitioner.trace.tensors.tensor import Managed
@@ -40,13 +39,18 @@ class _Inside(torch.autograd.Function):
         return None, None
 
 
-class BackwardPass:
-    """One call of `backward`."""
+def root_that_runs(work: Callable[[], None]) -> torch.Tensor:
+    with private_autograd.building_a_graph():
+        return _Inside.apply(anchor(), work)  # type: ignore[no-any-return, no-untyped-call]
 
-    def __init__(self, graph: DeferredGraph, library: Library, root: Placeholder, retain: bool) -> None:
+
+class BackwardPass:
+    """One call of `backward`, from some outputs of replayed calls."""
+
+    def __init__(self, graph: DeferredGraph, library: Library, roots: Sequence[Any], retain: bool) -> None:
         self._graph, self._library, self._recorder = graph, library, graph.recorder
-        self._root, self._retain = root._edge, retain
-        self._nodes = behind([self._root[0]])
+        self._roots, self._retain = roots, retain
+        self._nodes = behind([node for node, _ in roots])
         self._leaves: dict[int, Managed] = {}  # by id
         self._waiting: dict[int, int] = {}  # the slots that have yet to pass each of them a gradient
         for node in self._nodes:
@@ -73,16 +77,20 @@ class BackwardPass:
         return ""
 
     def run(self, gradient: torch.Tensor) -> None:
-        self._sums[self._root] = gradients.gradient_of(gradient)
-        self._sums[self._root].held = True
-        self._graph.served += sum([bool(node.held) for node in self._nodes])
-        with private_autograd.building_a_graph():
-            start, one = _Inside.apply(anchor(), self._run), anchor().detach()  # type: ignore[no-untyped-call]
-        private_autograd.run_backward([start], [one])
+        with private.unrecorded():
+            one = anchor().detach()
+        private_autograd.run_backward([root_that_runs(functools.partial(self.run_here, [gradient]))], [one])
 
-    def _run(self) -> None:
+    def run_here(self, given: Sequence[torch.Tensor | None]) -> None:
+        """Inside a pass of autograd's engine, with a gradient for each root."""
         graph, nodes, origins = self._graph, self._nodes, self._recorder.origins
         with private.no_function_modes(), graph.lock:
+            self._sums.update(
+                {r: gradients.gradient_of(g) for r, g in zip(self._roots, given, strict=True) if g is not None}
+            )
+            for gradient in self._sums.values():
+                gradient.held = True
+            graph.served += sum([bool(node.held) for node in nodes])
             graph.due = nodes
             try:
                 while nodes and not graph.real_edges:

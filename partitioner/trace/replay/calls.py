@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from partitioner.passes.ir.graph import Phase
 from partitioner.runtime import private, private_autograd
-from partitioner.trace.guard import Guard
-from partitioner.trace.recorder import Recorder
 from partitioner.trace.replay import safe
 from partitioner.trace.replay.backward import BackwardPass
 from partitioner.trace.replay.forward import Forward
@@ -32,6 +31,7 @@ NO_FRAME: Any = object()
 class Terms(NamedTuple):
     """On which a compiled step has its calls replayed."""
 
+    graph: DeferredGraph  # its device's
     patience: Patience
     verifies: bool
 
@@ -47,19 +47,26 @@ def current_frame() -> Frame | None:
 class Replay:
     """Serves one compiled call. Its methods give NotImplemented for what must go to PyTorch and the recorder."""
 
-    def __init__(self, recorder: Recorder, lock: Guard, see_parameter: Callable[[Any], None], terms: Terms) -> None:
+    def __init__(self, see_parameter: Callable[[Any], None], terms: Terms) -> None:
         spread_the_net()
         safe.know_patched()
-        self.graph, self.library = DeferredGraph(recorder, lock), Library(recorder, terms.verifies)
+        recorder, lock = terms.graph.recorder, terms.graph.lock
+        self.graph, self.library = terms.graph, Library(recorder, terms.verifies)
         self.keys, self._forward = KeyReader(recorder, see_parameter), Forward(self.graph, self.library)
         self._recorder, self._lock, self._patience = recorder, lock, terms.patience
         self.follows_gradients = terms.patience.tries()
 
-    def end(self) -> None:
-        """What outlives the call must have a real history."""
-        self.graph.catch_up("the end of the call")
+    def end(self, results: Sequence[torch.Tensor]) -> None:
+        """Placeholders outlive only a forward pass that returns one. An update makes autocast's casts stale."""
+        graph, recorder = self.graph, self._recorder
+        forward = recorder.tape.units[-1].phase is Phase.FORWARD and not recorder.call.optimizers
+        if forward and any(type(tensor) is Placeholder for tensor in results):
+            graph.outlive_the_call()
+        elif any(not tensor._joined for tensor in graph.live()) or (graph.casts.ours and recorder.call.optimizers):
+            graph.catch_up("the end of the call")
         if self.follows_gradients:
-            self._patience.learn(self.graph.served, self.graph.wasted)
+            self._patience.learn(graph.served, graph.wasted)
+        graph.served = graph.wasted = 0
 
     def call(self, function: Any, in_place: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A function that is pure, or writes its first argument. Function modes must be off."""
@@ -115,7 +122,12 @@ class Replay:
     def _stands_alone(self, args: tuple[Any, ...]) -> bool:
         """Whether writing the first only gives a placeholder a new history: it is no view, has none, and is unsaved."""
         tensor = args[0] if args else None
-        if type(tensor) is not Placeholder or type(node := tensor._edge[0]) is not CallNode or node.hooks:
+        if (
+            type(tensor) is not Placeholder
+            or type(node := tensor._edge[0]) is not CallNode
+            or node.hooks
+            or tensor._joined
+        ):
             return False
         use = node.call.outputs[tensor._edge[1]]
         unshared = sys.getrefcount(tensor._cell) == 2 and not private.holders(tensor)
@@ -153,11 +165,10 @@ class Replay:
             usual = not others and all(
                 value is None or value is False or (type(value) is tuple and not value) for value in options.values()
             )
-            setting = self.library.setting()
-            usual &= setting.ordinary and not setting.in_backward and current_frame() is None
+            usual &= self.may_run_backward()
             if not usual or type(root) is not Placeholder or root._edge is None or not _suits(gradient, root):
                 return NotImplemented
-            backward = BackwardPass(self.graph, self.library, root, retain)
+            backward = BackwardPass(self.graph, self.library, [root._edge], retain)
             if obstacle := backward.obstacle():
                 self.graph.catch_up(obstacle)
                 return NotImplemented
@@ -168,18 +179,21 @@ class Replay:
         self.graph.live()
         return None
 
+    def may_run_backward(self) -> bool:
+        setting = self.library.setting()
+        return setting.ordinary and not setting.in_backward and current_frame() is None
+
     def before_real(self, function: Any, kind: Effect | None, tensors: Sequence[torch.Tensor]) -> None:
         """A call is about to go to PyTorch. Autograd's nodes must be made in the order of the calls."""
-        if kind in _HARMLESS:
+        if kind in _HARMLESS or self.graph.due:  # in a backward pass that order no longer matters
             return
         graph, casting = self.graph, torch.is_autocast_enabled(self._recorder.device.reported.type)
-        if not casting and not graph.pending:
+        if not (casting or graph.pending or graph.joins):
             return
         with private.no_function_modes():
             tracked = [tensor for tensor in tensors if tensor.requires_grad]
-            weights = {
-                id(tensor) for tensor in tracked if casting and tensor.is_leaf and type(tensor) is not Placeholder
-            }
+            whole = (t for t in tracked if casting and type(t) is not Placeholder and not private_autograd.is_view(t))
+            weights = {id(tensor) for tensor in whole if tensor.is_leaf}
         changes = kind is Effect.BACKWARD or kind is Effect.CHANGES_A_LEAF
         if changes or (tracked and torch.is_grad_enabled()) or not weights.isdisjoint(graph.casts.ours):
             graph.catch_up(getattr(function, "__name__", "a call"))

@@ -7,6 +7,7 @@ weight is written. Each weight's cast is therefore in PyTorch's cache or in this
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Iterable
 from typing import Any
 
@@ -25,7 +26,17 @@ class Casts:
     def __init__(self) -> None:
         self.ours: dict[int, Placeholder] = {}  # by the weight's id. Its node keeps the weight alive.
         self.theirs: set[int] = set()  # that PyTorch's cache may have
-        self._any_may_be_theirs = private_autograd.inside_autocast()  # the block began before the call
+        self._any_may_be_theirs = True  # the block has had calls that we did not follow
+        self.thread: int | None = None  # whose block it is
+
+    def begin_call(self, followed: bool) -> None:
+        """A block may span compiled calls. `followed` is whether replay hears of the calls in this one."""
+        if not private_autograd.inside_autocast():
+            self.clear()
+        elif self.thread != threading.get_ident():
+            self._any_may_be_theirs = True
+        self._any_may_be_theirs |= not followed
+        self.thread = threading.get_ident()
 
     def clear(self) -> None:
         self.ours.clear()

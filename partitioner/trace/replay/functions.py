@@ -160,6 +160,9 @@ class FunctionNode(DeferredNode):
         super().free()
         self.saved, self.context = [], None
 
+    def tensors(self) -> list[torch.Tensor]:
+        return super().tensors() + [item for item in self.saved if isinstance(item, torch.Tensor)]
+
     def described(self) -> list[tuple[TensorLayout, str]]:
         return [(output.layout, f"{self.function.__name__}Backward") for output in self.outputs]
 

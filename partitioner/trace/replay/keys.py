@@ -92,10 +92,8 @@ class KeyReader:
             return False
         if not tensor.requires_grad:
             kind = _INFERRED if tensor.is_inference() else _CONSTANT
-        elif tensor.is_leaf:
-            usual = tensor.grad_dtype is layout.dtype and not (
-                private_autograd.is_view(tensor) or tensor.is_inference()
-            )
+        elif not private_autograd.is_view(tensor) and tensor.is_leaf:  # a view may raise if it is asked that
+            usual = tensor.grad_dtype is layout.dtype and not tensor.is_inference()
             kind = _LEAF if usual else _REAL
             found.leaves.append(tensor)
         else:

@@ -60,6 +60,11 @@ class DeferredNode(abc.ABC):
     def free(self) -> None:
         self.held, self.edges, self.watched, self.frame = None, [], (), None
 
+    def tensors(self) -> list[torch.Tensor]:
+        """Those that it keeps as they are, where autograd's node would have C++ hold them."""
+        kept = [*self.edges, *(self.held or ()), *[tensor for _, tensor, _ in self.watched]]
+        return [item for item in kept if isinstance(item, torch.Tensor)]
+
     @abc.abstractmethod
     def frees(self) -> bool:
         """Whether its backward pass can run only once."""

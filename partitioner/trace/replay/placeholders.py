@@ -24,9 +24,10 @@ from partitioner.trace.tensors.tensor import Managed, point
 class Placeholder(Managed):
     """One of our tensors whose history is a `DeferredNode`. To C++ it is a leaf that requires a gradient."""
 
-    WRAPPED_ATTRIBUTES = (*Managed.WRAPPED_ATTRIBUTES, "_edge", "_viewed")
+    WRAPPED_ATTRIBUTES = (*Managed.WRAPPED_ATTRIBUTES, "_edge", "_viewed", "_joined")
     _edge: Any  # its node, and which output of that it is. None in a husk.
     _viewed: torch.Tensor | None = None  # the leaf that it is a view of, whose version it shares
+    _joined = False  # it has outlived its call, and to C++ it is the result of a join's node
     _real: Managed  # of a husk, which is what C++ still holds of a placeholder that has become real
 
     @classmethod
@@ -80,10 +81,11 @@ def versioned(tensor: torch.Tensor) -> torch.Tensor | None:
 
 def make_real(tensor: Placeholder, real: Managed) -> None:
     """The user's object takes the real tensor's place, and `real` is left as the husk."""
-    held = private.holders(tensor)
+    held = private.holders(tensor) and not tensor._joined
     private.swap(tensor, real)
     del tensor._edge
     vars(tensor).pop("_viewed", None)
+    vars(tensor).pop("_joined", None)
     vars(real).update(_edge=None, _real=tensor)
     if held:
         torch.Tensor.register_hook(real, _refuse)  # type: ignore[no-untyped-call]

@@ -295,6 +295,7 @@ class _Attached(torch.autograd.Function):
         cell = ctx.cell()
         if cell is not None and private.version(ctx.watcher) != ctx.version:
             # Autograd then raises, as in eager, if backward needs the old values.
+            cell.keeper.catch_up("a write to a result")
             torch.autograd.graph.increment_version([t for ref in cell.wrappers if isinstance(t := ref(), Managed)])
         return grads[0], None
 

@@ -105,6 +105,15 @@ class Keeper(Protocol):
     def start_early(self) -> None:
         """Before a module's call, or an op of backward: a chance to run what is recorded, while recording goes on."""
 
+    def catch_up(self, cause: str) -> None:
+        """Give replayed calls their real history."""
+
+    def room_to_run_directly(self, absent_bytes: int) -> int:
+        """The bytes that plain tensors may take in all, once the tape has been run to its end. Zero if none.
+
+        `absent_bytes` are of the weights that are not on the device, and that may be needed there.
+        """
+
     def finish_draws(self) -> None:
         """Run every random op recorded so far."""
 
