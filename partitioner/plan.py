@@ -39,8 +39,8 @@ class Stats:
         bytes_to_host: The bytes that it sent there.
         bytes_sent: The bytes that it sent to other processes.
         plans_built: The number of schedules that have been built. It stops growing once steps are steady.
-        ops_replayed: The ops of the latest call that replay put on the tape, without the dispatcher.
-        direct_calls: The calls of PyTorch's functions that the latest call ran as they were made, with no plan.
+        ops_replayed: The ops of the latest step that replay put on the tape, without the dispatcher.
+        direct_calls: The calls of PyTorch's functions that the latest step ran as they were made, with no plan.
     """
 
     peak_bytes: int = 0

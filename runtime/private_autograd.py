@@ -180,6 +180,27 @@ def give_hooks(tensor: Any, hooks: Any) -> None:
     tensor.grad_fn._register_hook_dict(tensor)
 
 
+def divert_hooks(function: Any, follow: Callable[[Any, Any], bool], other_node: Callable[[Any], Any]) -> None:
+    """Have the hooks that are meant for a `Function`'s nodes, or for its results, put somewhere else.
+
+    `follow` gets a node and its result's dict of hooks, and says whether it has taken them. `other_node` gives the node
+    that is to take a node's own hooks, or None.
+    """
+    kind, base = function._backward_cls, _C._FunctionBase
+
+    def register_dict(node: Any, tensor: torch.Tensor) -> None:
+        if not follow(node, tensor._backward_hooks):
+            base._register_hook_dict(node, tensor)  # type: ignore[attr-defined]
+
+    def register(name: str, node: Any, hook: Any) -> Any:
+        other = other_node(node)
+        return getattr(base, name)(node, hook) if other is None else getattr(other, name)(hook)
+
+    kind._register_hook_dict = register_dict
+    kind.register_hook = lambda node, hook: register("register_hook", node, hook)
+    kind.register_prehook = lambda node, hook: register("register_prehook", node, hook)
+
+
 def function_of(node: Any) -> Any:
     """The custom `Function` that a node is for, or None."""
     return getattr(type(node), "_forward_cls", None)

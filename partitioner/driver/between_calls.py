@@ -26,6 +26,7 @@ from partitioner.trace.hooks.patches import around
 from partitioner.trace.replay import crossing, joins
 from partitioner.trace.replay.redo import check_not_spent
 from partitioner.trace.replicas import nodes_behind
+from partitioner.trace.tensors.attachments import Attachments
 from partitioner.trace.tensors.entries import source_of
 from partitioner.trace.tensors.storage import Cell
 from partitioner.trace.tensors.tensor import Managed, Wrapper, dress, is_delayed, managed_class
@@ -36,13 +37,25 @@ _SENT: weakref.WeakKeyDictionary[Cell, torch.Tensor] = weakref.WeakKeyDictionary
 
 def backward(original: Any, roots: Any, *args: Any, **kwargs: Any) -> Any:
     """A backward pass that leads into a compiled forward pass is compiled too."""
-    run = functools.partial(_marking_gradients, functools.partial(_across_joins, original), roots, *args, **kwargs)
-    if not any_in_call():
-        for owner in list(OWNERS.values()):
-            attached = {id(node) for node in owner.recorder.ownership.attached}
-            if attached and any(id(node) in attached for node in nodes_behind(roots)):
-                return owner.calls.resume(run, keep_open=True)
+    owners = [owner for owner in OWNERS.values() if owner.recorder.ownership.attached]
+    engine = functools.partial(_marking_gradients, functools.partial(_across_joins, original))
+    for owner in owners:
+        engine = functools.partial(_through_results, owner.recorder.ownership.attached, engine)
+    run = functools.partial(engine, roots, *args, **kwargs)
+    for owner in () if any_in_call() else owners:
+        if any(map(owner.recorder.ownership.attached.is_marked, nodes_behind(roots))):
+            return owner.calls.resume(run, keep_open=True)
     return run()
+
+
+def _through_results(
+    attached: Attachments, original: Any, roots: Any, grads: Any, retain: bool, create_graph: bool, inputs: Any = (),
+    *flags: bool, **options: bool,
+) -> Any:  # fmt: skip
+    def run(wanted: Any) -> Any:
+        return original(roots, grads, retain, create_graph, wanted, *flags, **options)
+
+    return attached.backward(run, inputs, options["accumulate_grad"])
 
 
 def _across_joins(original: Any, roots: Any, *args: Any, **kwargs: Any) -> Any:

@@ -574,3 +574,17 @@ def test_can_save_and_has_accumulator():
     assert private.holders(leaf) and not private_autograd.has_accumulator(leaf)
     view = leaf[:1]
     assert view.grad_fn and private_autograd.has_accumulator(leaf)
+
+
+def test_hooks_are_diverted_from_a_functions_node_and_its_result():
+    class Same(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, given: given)
+
+    taken, seen, before = [], [], torch.ones(2, requires_grad=True) * 2
+    private_autograd.divert_hooks(Same, lambda node, hooks: not taken.append(hooks), lambda node: before.grad_fn)
+    after = Same.apply(before)
+    after.register_hook(seen.append)
+    after.grad_fn.register_prehook(lambda grads: seen.append(grads[0].tolist()))
+    (after + before).sum().backward()
+    assert [list(hooks.values()) for hooks in taken] == [[seen.append]] and seen == [[2, 2]]

@@ -126,12 +126,12 @@ REPLAYED = {
     "two passes, and one without gradients": two_passes,
     "a retained graph": retained,
     "autocast around the calls": under_autocast,
-    "a callback at the end": callback,
     "a function on what the model kept": function_on_what_is_kept,
     "a weight that is frozen": lambda m, x: (between(lambda m, _: m.b.requires_grad_(False))(m, x), m.requires_grad_()),
     "a weight that is thawed": toggled(True, lambda m: None),
     "a hook on a weight": between(lambda m, _: m.a.weight.register_hook(lambda given: given.clamp(-0.01, 0.01))),
     "a stale cast": stale,
+    "a loss that is divided in place": lambda m, x: m(x)[1].div_(2).backward(),
     "another thread": on_a_thread,
 }
 CAUGHT_UP = {
@@ -140,6 +140,7 @@ CAUGHT_UP = {
     "a hook on what the model kept": between(lambda m, _: m.kept.register_hook(lambda given: given.clamp(min=0))),
     "a gradient of what it kept": between(lambda m, loss: m.notes.append(grad(loss, m.kept, retain_graph=True))),
     "a hook that looks at it": between(lambda m, loss: loss.register_hook(lambda _: m.kept.retain_grad())),
+    "a callback at the end": callback,
     "a penalty": between(penalty),
     "some inputs": lambda m, x: m(x)[1].backward(inputs=[m.a.bias]),
     "only to a result": only_to_a_result,
@@ -204,6 +205,19 @@ def test_what_eager_refuses_is_refused(cpu, finish, message):
         usual(model, x := torch.randn(ROWS, WIDTH))
         with pytest.raises(RuntimeError, match=message):
             finish(model, *model(x))
+
+
+def test_a_step_counts_what_its_three_calls_replayed(cpu):
+    model, counted = cpu.compile(Model()), []
+    optimizer = torch.optim.SGD(model.parameters())
+    for _ in range(4):
+        loss = model(torch.randn(ROWS, WIDTH))[1]
+        forward = model.stats.ops_replayed
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        counted.append(model.stats.ops_replayed)
+    assert 0 < forward < counted[-1] == counted[-2]
 
 
 def test_a_pass_that_goes_straight_to_the_engine_is_refused(cpu):

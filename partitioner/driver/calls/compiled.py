@@ -131,7 +131,7 @@ class CompiledCalls:
         self._pinned.after_step(self._accounts.last.parts)
         account.parts, account.began = [], time.perf_counter()
         account.headroom.next_step(account.budget, device.allocator.cache_releases())
-        device.bytes_to_device = device.bytes_to_host = 0
+        device.bytes_to_device = device.bytes_to_host = account.stats.ops_replayed = account.stats.direct_calls = 0
         if device.network is not None:
             device.network.bytes_sent = 0
 
@@ -219,7 +219,8 @@ class CompiledCalls:
         device, recorder, stats = self._device, self._recorder, account.stats
         stats.resident_peak_bytes = system.peak_resident_bytes()
         stats.bytes_to_device, stats.bytes_to_host = device.bytes_to_device, device.bytes_to_host
-        stats.ops_replayed, stats.direct_calls = recorder.call.replayed, recorder.call.direct
+        stats.ops_replayed += recorder.call.replayed
+        stats.direct_calls += recorder.call.direct
         stats.bytes_sent = device.network.bytes_sent if device.network else 0
         del account.parts[:-MAX_PARTS]
         if not account.parts:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import weakref
 from collections import Counter
 from collections.abc import Container
 from types import SimpleNamespace
@@ -12,9 +13,10 @@ import torch
 
 from partitioner.runtime import private
 from partitioner.trace.recorder import Recorder
+from partitioner.trace.replay.placeholders import Placeholder
 from partitioner.trace.tensors.storage import Cell
-from partitioner.trace.tensors.tensor import Managed
-from partitioner.trace.tensors.turning import exchange
+from partitioner.trace.tensors.tensor import Managed, point
+from partitioner.trace.tensors.turning import become, exchange
 
 # A tensor that the step stored somewhere, such as a logged loss, becomes plain if it is this small.
 # A larger one stays managed, so that it can leave the device.
@@ -71,18 +73,45 @@ def hand_over(recorder: Recorder, cells: list[Cell], result: Any, kept: Containe
     """Make the tensors that view `cells`, which are on the device, plain. Returns `result` to match."""
     ownership = recorder.ownership
     given = {cell for cell in cells if cell.version.device is not None}
+    returned = {id(tensor): tensor for tensor in private.tree_tensors(result)}
+
+    def is_only_the_users(tensor: Managed) -> bool:
+        return not (private.holders(tensor) or private.has_hooks(tensor) or id(tensor) in kept)
+
     with private.unrecorded():
         for cell in given:
             ownership.lend(cell)
+            seen = [t for t in _wrappers(cell) if not t.is_leaf and (id(t) in returned or is_only_the_users(t))]
+            if len(seen) > 1:
+                _keep_as_views(recorder, seen)
             tensors = _wrappers(cell)
             while tensors:  # views go first, since each holds its base
-                tensor = tensors.pop()
-                if not (private.holders(tensor) or private.has_hooks(tensor) or id(tensor) in kept):
-                    exchange(tensor, ownership.plain(tensor))
+                if is_only_the_users(tensor := tensors.pop()):
+                    exchange(tensor, old := ownership.plain(tensor))
+                    _pair(recorder, tensor, old)
+                    del old
+        left = {key: t for key, t in returned.items() if isinstance(t, Managed) and t._cell in given}
+        twins = {key: ownership.plain(tensor) for key, tensor in left.items()}
+        for key, twin in twins.items():
+            ownership.attached.pair(twin, left[key])
+        return private.tree_map_tensors(lambda t: twins.get(id(t), t), result) if twins else result
 
-        def is_left(tensor: torch.Tensor) -> bool:
-            return isinstance(tensor, Managed) and tensor._cell in given
 
-        if any(map(is_left, private.tree_tensors(result))):
-            return private.tree_map_tensors(lambda t: ownership.plain(t) if is_left(t) else t, result)  # type: ignore[arg-type]
-    return result
+def _pair(recorder: Recorder, result: torch.Tensor, old: Any) -> None:
+    """`old` is a new Python object for the tensor that `result` used to be."""
+    if result.grad_fn is not None:
+        point(old, old._cell, old._layout)
+        if type(old) is Placeholder:
+            old._edge[0].graph.pending.append(weakref.ref(old))
+        recorder.ownership.attached.pair(result, old)
+
+
+def _keep_as_views(recorder: Recorder, tensors: list[Managed]) -> None:
+    """A write to one changes the others' histories, so each keeps its own place in autograd's graph."""
+    ownership = recorder.ownership
+    if private.can_set_data(tensors[0], ownership.values_of(tensors[0])):
+        recorder.keeper.catch_up("results that share memory")
+        for tensor in [*tensors, *map(private.view_base, tensors)]:
+            if isinstance(tensor, Managed) and not tensor.is_leaf:
+                become(tensor, ownership.values_of(tensor))
+                ownership.attached.mark(tensor.grad_fn)

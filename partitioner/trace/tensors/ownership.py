@@ -18,6 +18,7 @@ from partitioner.runtime.machine.staging import stage
 from partitioner.runtime.spec.errors import UnsupportedError
 from partitioner.runtime.spec.tensor_layout import TensorLayout
 from partitioner.trace.origins import user_line
+from partitioner.trace.tensors.attachments import Attachments
 from partitioner.trace.tensors.entries import StateEntry, entry_of
 from partitioner.trace.tensors.fingerprints import Fingerprints
 from partitioner.trace.tensors.referrers import MustStay, Referrers
@@ -35,7 +36,7 @@ class Ownership:
         self._lent: weakref.WeakValueDictionary[int, Cell] = weakref.WeakValueDictionary()  # by id(storage)
         self._spans: dict[Cell, list[tuple[int, int]]] = {}  # what this call has viewed of each
         self.watch, self.fingerprints = Watch(keeper), Fingerprints(self._device)
-        self.attached: weakref.WeakSet[Any] = weakref.WeakSet()  # where results join recorded autograd graphs
+        self.attached = Attachments()
         self.notes: dict[int, str] = {}  # why a weight was left where it is
         self.referrers = Referrers(self._device)
         self._on_trial: list[tuple[torch.Tensor, torch.Tensor]] | None = None  # taken over, with what each was
@@ -221,7 +222,7 @@ class Ownership:
         self._keeper.finish_all()
         self._keeper.sync([cell.version], on_device=True)
         self.lend(cell)
-        return self.plain(tensor).detach()
+        return self.values_of(tensor)
 
     def rebind(self, tensor: torch.Tensor, source: torch.Tensor, in_call: bool) -> Callable[[], None]:
         """`tensor.data = source`, after which the two share memory. Returns how to undo it."""
@@ -255,16 +256,17 @@ class Ownership:
 
     def plain(self, tensor: Managed) -> torch.Tensor:
         """A plain tensor over the memory of a lent cell, attached to autograd where `tensor` is."""
+        with private.unrecorded():
+            if tensor.requires_grad and not tensor.is_leaf:
+                return self.attached.attach(tensor, self.values_of(tensor))
+            return self.values_of(tensor).requires_grad_(tensor.requires_grad)
+
+    def values_of(self, tensor: Managed) -> torch.Tensor:
+        """The same, with no history."""
         buffer = tensor._cell.loan
         assert buffer is not None
         with private.unrecorded():
-            result = self._device.user_tensor(buffer.view(tensor._layout).detach())
-            if tensor.requires_grad and not tensor.is_leaf:
-                with torch.enable_grad():
-                    joined: torch.Tensor = _Attached.apply(tensor, [result])  # type: ignore[no-untyped-call]
-                self.attached.add(joined.grad_fn)
-                return joined
-            return result.requires_grad_(tensor.requires_grad)
+            return self._device.user_tensor(buffer.view(tensor._layout).detach())
 
 
 def _point_back(tensor: torch.Tensor, old: torch.Tensor) -> None:
@@ -278,26 +280,6 @@ def follow(followers: list[tuple[torch.Tensor, Managed]]) -> None:
     """Make each entry of an earlier state dict stand for its tensor, on the device that it reports."""
     for entry, tensor in followers:
         become(entry, entry_of(tensor) if entry.is_cpu else wrap(tensor._cell, tensor._layout))
-
-
-class _Attached(torch.autograd.Function):
-    """Joins a plain result to the recorded graph, and passes on the news if it is then written in place."""
-
-    @staticmethod
-    def forward(ctx: Any, recorded: Managed, real: list[torch.Tensor]) -> torch.Tensor:
-        result = real.pop()
-        ctx.cell, ctx.watcher = weakref.ref(recorded._cell), private.version_watcher(result)
-        ctx.version = private.version(ctx.watcher)
-        return result
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Any) -> tuple[Any, None]:
-        cell = ctx.cell()
-        if cell is not None and private.version(ctx.watcher) != ctx.version:
-            # Autograd then raises, as in eager, if backward needs the old values.
-            cell.keeper.catch_up("a write to a result")
-            torch.autograd.graph.increment_version([t for ref in cell.wrappers if isinstance(t := ref(), Managed)])
-        return grads[0], None
 
 
 def _merged(spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
