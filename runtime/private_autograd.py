@@ -190,7 +190,7 @@ def divert_hooks(function: Any, follow: Callable[[Any, Any], bool], other_node: 
 
     def register_dict(node: Any, tensor: torch.Tensor) -> None:
         if not follow(node, tensor._backward_hooks):
-            base._register_hook_dict(node, tensor)  # type: ignore[attr-defined]
+            base._register_hook_dict(node, tensor)
 
     def register(name: str, node: Any, hook: Any) -> Any:
         other = other_node(node)
