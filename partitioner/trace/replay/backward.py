@@ -19,7 +19,7 @@ from partitioner.trace.replay.nodes import CallNode, DeferredNode, Watched, behi
 from partitioner.trace.replay.observer import Observer
 from partitioner.trace.replay.redo import anchor, redoing
 from partitioner.trace.replay.scripts import Backward, Script, Use
-from partitioner.trace.tensors.attachments import through_hooks
+from partitioner.trace.tensors.attachments import after_hooks
 from partitioner.trace.tensors.tensor import Managed
 
 _BACKWARD = Phase.BACKWARD
@@ -307,4 +307,4 @@ def _written_since(watched: Sequence[Watched]) -> bool:
 
 
 def _as_tensor_hooks(hooks: Any, output: int, grads: tuple[Any, ...]) -> tuple[Any, ...]:
-    return *grads[:output], through_hooks(hooks.values(), grads[output]), *grads[output + 1 :]
+    return *grads[:output], after_hooks(hooks.values(), grads[output]), *grads[output + 1 :]

@@ -128,11 +128,11 @@ def _with_history(recorded: Managed) -> Managed:
 
 def _follow_hooks(node: Any, hooks: dict[int, Any]) -> bool:
     if (recorded := _recorded_behind(node)) is not None:
-        recorded.register_hook(functools.partial(through_hooks, hooks.values()))  # type: ignore[no-untyped-call]
+        recorded.register_hook(functools.partial(after_hooks, hooks.values()))  # type: ignore[no-untyped-call]
     return recorded is not None
 
 
-def through_hooks(hooks: Iterable[Any], grad: Any) -> Any:
+def after_hooks(hooks: Iterable[Any], grad: Any) -> Any:
     """What a tensor's hooks make of its gradient."""
     for hook in list(hooks):
         grad = grad if (result := hook(grad)) is None else result
