@@ -222,7 +222,7 @@ def _reshape_in_place(recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs
     tensor = args[0]
     name = facts(op).name
     if not isinstance(tensor, Managed):
-        recorder.keeper.catch_up("a change of shape")
+        _before_reshaping(recorder)
         recorder.ownership.stop_watching(tensor)  # its version moves, though nothing is written
         if name == "set_" and isinstance(args[-1], Managed):
             recorder.keeper.rebind(tensor, args[-1])
@@ -245,9 +245,14 @@ def _reshape_in_place(recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs
     return tensor
 
 
+def _before_reshaping(recorder: Recorder) -> None:
+    if not recorder.call.reshaping_inside:
+        recorder.keeper.catch_up("a change of shape")
+
+
 def _resize(recorder: Recorder, tensor: torch.Tensor, layout: TensorLayout) -> None:
     """Give a tensor another layout, and a larger storage if that needs one."""
-    recorder.keeper.catch_up("a change of shape")
+    _before_reshaping(recorder)
     if not isinstance(tensor, Managed):
         if tuple(tensor.shape) != layout.shape:
             immediate.settled(recorder, tensor).resize_(layout.shape).as_strided_(layout.shape, layout.stride)

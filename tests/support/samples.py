@@ -78,8 +78,25 @@ def _run(wrap, module, function, arguments):
     return values, list(module.state_dict().values()) if module else [], torch.rand(1)
 
 
-def judge(name, samples, device="virtual"):
-    """The worst outcome over an entry's samples, and why. None if eager itself runs none of them."""
+def _outcome(name, sample, want, device):
+    try:
+        got = _run(partitioner.compile(device=device), *sample)
+    except Exception as error:
+        return REFUSED if isinstance(error, partitioner.UnsupportedError) else CRASHED, repr(error)
+    if name.startswith(UNINITIALISED):
+        got, want = (tree_map_only(torch.Tensor, torch.zeros_like, tree) for tree in (got, want))
+    try:
+        torch.testing.assert_close(got, want, equal_nan=True, rtol=1e-4, atol=1e-5)
+    except Exception as error:
+        return WRONG, repr(error)
+    return MATCH, ""
+
+
+def judge(name, samples, device="virtual", runs=2):
+    """The worst outcome over an entry's samples, and why. None if eager itself runs none of them.
+
+    A sample's first run is watched, and its second is replayed.
+    """
     outcomes = {}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -89,16 +106,5 @@ def judge(name, samples, device="virtual"):
                 want = _run(lambda step: step, *sample)
             except Exception:
                 continue
-            try:
-                got = _run(partitioner.compile(device=device), *sample)
-            except Exception as error:
-                outcomes[REFUSED if isinstance(error, partitioner.UnsupportedError) else CRASHED] = repr(error)
-                continue
-            if name.startswith(UNINITIALISED):
-                got, want = (tree_map_only(torch.Tensor, torch.zeros_like, tree) for tree in (got, want))
-            try:
-                torch.testing.assert_close(got, want, equal_nan=True, rtol=1e-4, atol=1e-5)
-                outcomes[MATCH] = ""
-            except Exception as error:
-                outcomes[WRONG] = repr(error)
+            outcomes.update(_outcome(name, sample, want, device) for _ in range(runs))
     return next(((kind, outcomes[kind]) for kind in (WRONG, CRASHED, REFUSED, MATCH) if kind in outcomes), None)

@@ -200,6 +200,12 @@ REPLAYED = {
     "views": lambda m, h: torch.stack(h.t().unbind()).t()[:, torch.arange(WIDTH, device=h.device)] + m.a.weight[0],
     "one gradient for two weights": lambda m, h: h + (m.gain + m.a.bias),
     "a weight of odd strides": lambda m, h: h @ m.strided,
+    "a vector times a matrix": lambda m, h: (
+        h * torch.stack([F.linear(h[0], m.a.weight), h[1] @ m.strided, h[2]]).sum(0)
+    ),
+    "a pool that restrides": lambda m, h: (
+        h * F.adaptive_avg_pool2d(h.view(1, 2, 3, -1).permute(0, 3, 1, 2), 1).flatten()
+    ),
     "several results": lambda m, h: h.sort(1).values + h.max(0)[0] + torch.var_mean(h, 0)[1],
     "masks": lambda m, h: torch.where(h > 0, h, 0.1) + (h.is_cpu and h[h > 0].sum()) + h.masked_fill(m.mask, 0),
     "in place": lambda m, h: F.relu(m.a(h).mul_(h).add_(m.gain), inplace=True),

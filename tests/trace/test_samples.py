@@ -9,7 +9,7 @@ from partitioner.passes.tiling import apply, single_op
 from partitioner.runtime.backends import cpu
 from support.samples import MATCH, REFUSED, judge, module_cases, operator_cases
 
-ONCE_WRONG = {"sgn", "sparse.mm.reduce", "tensor_split", "nn.CTCLoss.train"}
+ONCE_WRONG = {"sgn", "sparse.mm.reduce", "tensor_split", "matmul", "nn.functional.linear", "nn.CTCLoss.train"}
 BY_RULE = "addmm mm softmax log_softmax sum mean amax argmax logsumexp linalg.vector_norm masked_fill clone to".split()  # noqa: SIM905
 BY_RULE += ["nn.functional.embedding", "nn.functional.nll_loss", "nn.functional.cross_entropy", "zeros_like"]
 
@@ -39,6 +39,6 @@ def test_samples_match_eager_on_cpu_with_every_op_in_tiles_that_can_be(monkeypat
         monkeypatch.setattr(module, name, 1)
     everything = dict(operator_cases(per_entry=8))
     names = {*rng.sample(sorted(everything), len(everything) if os.environ.get("TEST_ALL_SAMPLES") else 30), *BY_RULE}
-    verdicts = {name: verdict for name in sorted(names) if (verdict := judge(name, everything[name], "cpu"))}
+    verdicts = {name: verdict for name in sorted(names) if (verdict := judge(name, everything[name], "cpu", runs=1))}
     assert {name: why for name, (kind, why) in verdicts.items() if kind != MATCH} == {}
     assert len(tiled) > 20

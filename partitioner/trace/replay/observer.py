@@ -18,6 +18,15 @@ from partitioner.trace.tensors.tensor import Managed
 # Given a cast's operand and options, it gives the result if that is one that autocast keeps.
 CachedCast = Callable[[torch.Tensor, dict[str, Any]], torch.Tensor | None]
 
+_AS_VIEWS = {
+    aten.squeeze_.default: aten.squeeze.default,
+    aten.squeeze_.dim: aten.squeeze.dim,
+    aten.squeeze_.dims: aten.squeeze.dims,
+    aten.unsqueeze_.default: aten.unsqueeze.default,
+    aten.t_.default: aten.t.default,
+    aten.transpose_.default: aten.transpose.int,
+}
+
 
 class Observer(private.DispatchMode):
     """Sits above the recorder's mode. It tells tensors apart by identity, so two that share a storage stay two."""
@@ -45,6 +54,8 @@ class Observer(private.DispatchMode):
         kwargs, script = kwargs or {}, self.script
         step = ScriptOp(op, map_leaves(self._use, args), {k: map_leaves(self._use, v) for k, v in kwargs.items()}, None)
         known, began, registers = facts(op), self._tape.time, self.registers
+        if known.reshapes_in_place and self._has_made(step.args[0]):
+            return self._reshape(step, args, kwargs)
         uses = [leaf for leaf in flatten([*step.args[known.like :], *step.kwargs.values()]) if type(leaf) is Use]
         tensors: list[Any] = [self.tensors[use.number] for use in uses]
         versions = [tensor._cell.version for tensor in tensors if isinstance(tensor, Managed)]
@@ -70,6 +81,25 @@ class Observer(private.DispatchMode):
             else:
                 script.plays.append(Play(None, (), (), step))
         return result
+
+    def _has_made(self, use: Any) -> bool:
+        return type(use) is Use and any(use.root == new.root for step in self.script.steps for _, new in step.fresh)
+
+    def _reshape(self, step: ScriptOp, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Of a tensor that the call has made, as `matmul` squeezes its result. To the script that makes a view."""
+        call, before = self._recorder.call, step.args[0]
+        try:
+            call.reshaping_inside = True
+            tensor = step.op(*args, **kwargs)
+        finally:
+            call.reshaping_inside = False
+        if step.op not in _AS_VIEWS:
+            step.args, step.kwargs = (before, tensor.shape, tensor.stride(), tensor.storage_offset()), {}
+        step.op = _AS_VIEWS.get(step.op, aten.as_strided.default)
+        step.results = self.know(tensor, before.register, before.root)
+        self.script.steps.append(step)
+        self.script.reusable = False
+        return tensor
 
     def _use(self, leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor):
