@@ -18,7 +18,7 @@ import partitioner
 from partitioner import checkpoint
 from partitioner.checkpoint import tensors
 from stored import make
-from support import TESTS, slow
+from support import TESTS
 
 STORED = TESTS / "stored"
 
@@ -149,9 +149,10 @@ class Faults:
         return gate
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "error",
-    [OSError(errno.ENOSPC, "full"), slow(KeyboardInterrupt()), slow("flips a bit"), slow("loses half")],
+    [OSError(errno.ENOSPC, "full"), KeyboardInterrupt(), "flips a bit", "loses half"],
     ids=repr,
 )
 def test_each_write_of_a_save_fails_in_turn(tmp_path, monkeypatch, error):
@@ -206,6 +207,7 @@ class ReadFaults:
             patch.setattr(module, "open", opened)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("harm", ["fails", "ends", "flips a bit"])
 def test_each_read_of_a_load_is_harmed_in_turn(tmp_path, monkeypatch, harm):
     save(tmp_path, 1, with_table=True)

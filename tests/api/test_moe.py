@@ -171,6 +171,7 @@ def test_bad_input(make, kind, message):
         make()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [{}, {"router": "gshard", "dropout": 0.2, "jitter": 0.01}, {"router": "noisy", "capacity_factor": None}],
@@ -196,6 +197,7 @@ def test_with_a_capacity_a_step_is_one_graph_whatever_the_routing(cpu, name):
     assert len(step.plan.parts) == 1 and built[2] == built[-1]
 
 
+@pytest.mark.slow
 def test_experts_of_eight_times_the_budget_train_and_each_has_its_own_place(cpu):
     model, batches = Sparse(64, 16), torch.randn(3, 2, 16, 64)
     budget = sum(param.nbytes for layer in model.layers for param in layer.experts.parameters()) // 8

@@ -53,6 +53,7 @@ def test_32_bit_equals_torch_and_8_bit_is_near(cpu, name, options):
     assert state_bytes(small) <= 0.35 * state_bytes(ours)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "dtype", "options"),
     [(optim.AdamW, torch.float32, ADAM), (optim.AdamW8bit, torch.float32, ADAM | {"block_size": 64}),

@@ -113,6 +113,7 @@ def test_when_nothing_fits_each_remedy_does():
     assert "--budget" in message and f"--batch {batch} fits" in message and "No --allow option" in message
 
 
+@pytest.mark.slow
 def test_without_the_disk_a_lossy_option_is_a_remedy():
     flags = "--budget 12MiB --no-disk --host-budget"
     refusal = plan(f"{flags} 20MiB", status=1)
@@ -203,6 +204,7 @@ def test_bad_input(line, message):
     assert message in result.stderr and "Traceback" not in result.stderr and not result.stdout
 
 
+@pytest.mark.slow
 def test_tune_for_a_card_that_is_not_here(folder):
     line = "tune config.json --hardware rtx4090 --seq 64 --total-batch 4 --budget 1GiB"
     found = json.loads(run(f"{line} --json --out curve.svg").stdout)

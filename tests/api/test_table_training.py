@@ -282,6 +282,7 @@ def under_lightning(net, folder, wrap, resume=None):
     return net.outcome()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("attached", [False, True])
 @pytest.mark.parametrize("train", [under_hugging_face, under_lightning])
 def test_it_trains_saves_and_resumes_under_a_trainer(tmp_path, train, attached):

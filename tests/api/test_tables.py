@@ -19,7 +19,7 @@ from partitioner.nn import TieredEmbeddingBag
 from partitioner.runtime.disk import mapped
 from partitioner.runtime.tables import folders, store
 from stored import make
-from support import TESTS, jobs, run_python, slow, tables
+from support import TESTS, jobs, run_python, tables
 from support.tables import STEPS, batches, expected, outcome, tiered, training
 
 STORED = TESTS / "stored" / "table-1"
@@ -284,9 +284,10 @@ def assert_trained(results, first=0):
         assert_close(got, expected()[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "layout",
-    [Layout(data=2, servers=1), slow(Layout(shard=3)), slow(Layout(servers=2)), slow(Layout(pipeline=2))],
+    [Layout(data=2, servers=1), Layout(shard=3), Layout(servers=2), Layout(pipeline=2)],
     ids=str,
 )
 def test_several_processes_train_as_one(layout):
@@ -295,9 +296,10 @@ def test_several_processes_train_as_one(layout):
     assert_trained(results)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fate", "layout", "then"),
-    [("trainer", Layout(data=2), Layout()), slow("server", Layout(data=2, servers=1), Layout(data=3, servers=2))],
+    [("trainer", Layout(data=2), Layout()), ("server", Layout(data=2, servers=1), Layout(data=3, servers=2))],
     ids=str,
 )
 def test_after_a_kill_mid_save_it_resumes_with_another_number_of_shards(fate, layout, then, tmp_path):

@@ -48,6 +48,7 @@ def training(device="cpu"):
     return model, step, state
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("steps_before", [0, 2])
 @pytest.mark.parametrize("keep", [(), ("state8", "weights4", "delayed_update")])
@@ -126,6 +127,7 @@ def test_a_step_that_loops_itself_is_priced_as_one_that_does_not():
     assert [each.seconds for each in every.candidates] == pytest.approx([each.seconds for each in one.candidates])
 
 
+@pytest.mark.slow
 def test_the_budget_decides_and_the_code_runs():
     model = mlp(6)
     step = plain_step(model, torch.optim.SGD(model.parameters()))

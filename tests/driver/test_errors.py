@@ -32,6 +32,7 @@ def trainer(target, kind=torch.optim.AdamW):
     return model, plain_step(model, optimizer, scheduler, clip=1.0), state
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.RMSprop])
 @pytest.mark.parametrize("steps_before", [0, 2])
 def test_a_budget_error_changes_nothing_and_names_a_budget_that_works(target, steps_before, kind):
@@ -106,6 +107,7 @@ def test_what_is_not_a_step_is_refused():
         partitioner.compile(lambda: (yield))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("accumulate", [False, True])
 def test_a_failing_op_leaves_what_eager_would(target, accumulate):
     if target.name == "cuda":
@@ -256,6 +258,7 @@ def test_a_workers_error_reaches_the_caller_and_says_what_it_interrupted(monkeyp
     assert step(*batch).isfinite()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fails_at", [3, 30, -2])
 @pytest.mark.parametrize("budget", [AMPLE, 150_000])
 def test_running_out_of_memory_plans_the_rest_again(target, monkeypatch, fails_at, budget):

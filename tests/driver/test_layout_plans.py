@@ -147,6 +147,7 @@ def test_plan_ranks_layouts_by_their_links(run):
     assert fast["pipeline"] == 1 and slow["pipeline"] > 1  # activations are smaller than gradients
 
 
+@pytest.mark.slow
 def test_tune_gives_the_code_for_the_best_layout(run):
     shown = run("tune . --hardware v100 --total-batch 2 --layout data=2 --layout tensor=2 --seq 64").stdout
     assert shown.count("simulated") == 2 and "layout=partitioner.Layout(tensor=2))" in shown

@@ -57,6 +57,7 @@ def test_each_axis_and_each_pair_trains_as_one_process(layout, make):
         assert not notes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "device"),
     cases(itertools.product([*ALONE, Layout(shard=3)], ["virtual", "cpu"]), [(Layout(shard=2), "virtual")]),
@@ -334,6 +335,7 @@ def with_state8(layout, own_optimizer):
     return (ours - theirs).abs().mean().item(), step.plan.lossy, step.plan.source
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout",), cases(zip([*ALONE[:2], Layout(shard=2, tensor=2), ALONE[3]]), [(Layout(shard=2),)]), ids=name_of
 )

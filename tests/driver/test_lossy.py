@@ -49,6 +49,7 @@ def weights(*blocks):
 # 8-bit state
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "options"), [("AdamW", ADAM), ("SGD", {"lr": 0.1, "momentum": 0.9})])
 @pytest.mark.parametrize("budget", [AMPLE, 100_000])
 def test_state8_trains_as_the_8_bit_optimizer_does_in_every_tier(tiered, small_pieces, name, options, budget):
@@ -112,6 +113,7 @@ def test_the_solver_takes_state8_where_it_pays_and_only_as_far_as_allowed(cpu):
 # Frozen weights
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("option", "error", "nbytes"), [("weights8", 0.006, 260 / 256), ("weights4", 0.08, 36 / 64)])
 @pytest.mark.parametrize("budget", [AMPLE, 50_000])
 def test_coded_weights_train_as_their_state_dict_would(tiered, small_pieces, option, error, nbytes, budget):

@@ -99,6 +99,7 @@ def test_new_lengths_build_no_plan_when_all_fits(target, loss):
     assert built[-1] == built[len(SETTLING) - 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [{}, {"loss": "shifted"}, {"micro_batches": 3}, {"sync": True}, {"dropout": 0.2}, {"batch_norm": True}],
@@ -111,6 +112,7 @@ def test_new_lengths_build_no_plan_in_a_tight_budget(target, small_pieces, optio
     assert built[-1] - built[len(SETTLING) - 1] <= (options == {"loss": "shifted"})
 
 
+@pytest.mark.slow
 def test_tiles_and_the_disk_follow_the_length(tiered, small_pieces):
     budget = LOGITS_BYTES // (1 if tiered.name == "cpu" else 2)  # which leaves half of a small budget free
     step, built = check(tiered, budget, loss="squares")
@@ -130,6 +132,7 @@ def test_a_length_that_does_not_fit_the_schedule_gets_its_own(target, small_piec
     assert built[-1] > built[-2] > built[-3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", [WIDTH, CLASSES // BATCH, WIDTH // 3, 2, 1])
 def test_a_first_length_that_equals_another_size_misleads_nothing(target, first):
     check(target, AMPLE, (first, first, first, first + 1, first + 2, first + 3, first, 1, 2))
@@ -153,6 +156,7 @@ def test_a_floor_that_was_misjudged_is_still_refused_with_nothing_lost(cpu, monk
     assert step(torch.ones(13)).item() == 91
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("option", ["verify", "measure"])
 def test_checked_and_timed_runs_take_new_lengths(target, small_pieces, option):
     _, built = check(target, LOGITS_BYTES * 2 // 3, SETTLING + LATER[:2], compiling={option: True, "hardware": SCALED})

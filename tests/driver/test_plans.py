@@ -35,6 +35,7 @@ def techniques(step):
     return {name for name in ("recomputed", "cpu updates", "streamed") if tally[name]}
 
 
+@pytest.mark.slow
 def test_plans_escalate_as_the_budget_falls():
     _, want = train(None)
     ample, _ = train(AMPLE, hardware=SCALED)

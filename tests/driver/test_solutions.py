@@ -57,6 +57,7 @@ def test_a_second_run_solves_nothing_and_is_the_same(searches):
     assert_same(got, want)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [{"rows": 255}, {"budget": BUDGET - 1}, {"host_budget": "1MiB"}, {"allow": ["activations8"]}, {"version": "next"},
@@ -86,6 +87,7 @@ def packing(entry):
     return entry | {"leaves": {op: [[name, how] for name, _ in pairs] for op, pairs in entry["leaves"].items()}}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "damage",
     [

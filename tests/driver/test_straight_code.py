@@ -64,6 +64,7 @@ def test_an_error_names_the_users_line_and_changes_no_weight(cpu):
     assert step(x, y).isfinite() and built > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("budget", [AMPLE, 150_000])
 def test_running_out_of_memory_at_any_kernel_loses_nothing(target, monkeypatch, budget):
     def run(wrap, fails_at):

@@ -15,7 +15,7 @@ FOUND = (79, 84, 378, 1131, 1283, 1437)  # these have shown faults
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-@pytest.mark.parametrize("seed", [*range(6), *map(slow, [*range(6, 40), *FOUND])])
+@pytest.mark.parametrize("seed", [*range(3), *map(slow, [*range(3, 40), *FOUND])])
 def test_a_random_script_trains_as_in_eager_inside_three_budgets(seed):
     program, verdict = trials.check(seed)
     assert verdict.kind == "ok", f"{verdict}\n{program}"
@@ -33,6 +33,7 @@ def in_each_process(layout, seeds):
         fuzz.jobs.check(layout, seed)
 
 
-@pytest.mark.parametrize("layout", [Layout(data=2), *map(slow, [Layout(shard=2), Layout(tensor=2)])], ids=str)
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [Layout(data=2), Layout(shard=2), Layout(tensor=2)], ids=str)
 def test_random_scripts_in_two_processes(layout):
     jobs.run(layout, in_each_process, range(*map(int, os.environ.get("TEST_SEEDS", "0:8").split(":"))))

@@ -87,6 +87,7 @@ def a_forward_that_is_thrown_away(model, x):
     model(x).square().mean().backward()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "habit",
     [reused_input_buffer, two_forwards_then_backward, evaluation_before_backward, a_penalty_on_the_weights,
@@ -207,6 +208,7 @@ def test_a_models_own_attribute_is_left_alone():
     assert copy.deepcopy(model).stats == model.stats == "mine"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("budgets", [(None, 150_000), (150_000, None), (150_000, AMPLE), (AMPLE, 150_000)])
 def test_a_checkpoint_resumes_under_any_budget_or_none(target, budgets):
     def build(budget):

@@ -12,7 +12,7 @@ from support.random_models import script
 SEEDS = range(*map(int, os.environ.get("TEST_SEEDS", "0:12").split(":")))
 
 
-@pytest.mark.parametrize("seed", [*SEEDS[:4], *map(slow, SEEDS[4:])])
+@pytest.mark.parametrize("seed", [*SEEDS[:2], *map(slow, SEEDS[2:])])
 def test_same_training_inside_the_budget(target, seed):
     whole_step = seed % 4 > 0
     want = on_cpu(script(seed, target, lambda step: step))
@@ -41,7 +41,8 @@ def test_same_training_inside_the_budget(target, seed):
         attempt(round(smallest * (max(ample, smallest) / smallest) ** rng.random()))
 
 
-@pytest.mark.parametrize("seed", SEEDS if "TEST_SEEDS" in os.environ else [slow(SEEDS[0]), SEEDS[1]])
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", SEEDS if "TEST_SEEDS" in os.environ else SEEDS[:2])
 def test_same_training_in_pieces_and_on_disk(tiered, small_pieces, seed):
     whole_step = seed % 4 > 0
     want = on_cpu(script(seed, tiered, lambda step: step))

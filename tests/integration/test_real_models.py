@@ -7,9 +7,7 @@ from support import slow
 from support.real_models import MODELS, training
 
 
-@pytest.mark.parametrize(
-    "name", [name if name in ("gpt2", "llama_with_lora", "resnet") else slow(name) for name in MODELS]
-)
+@pytest.mark.parametrize("name", [name if name == "llama_with_lora" else slow(name) for name in MODELS])
 def test_trains_unchanged_in_a_third_of_eagers_peak(name):
     model, step, make_batch = training(name, pretrained=False)
     with eager_peak(model, torch.device("cpu")) as peak:

@@ -66,6 +66,7 @@ def steady(graph, scheduled):
     return began <= here
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(10))
 def test_no_plan_beats_the_bound(seed):
     rng = random.Random(seed)

@@ -105,6 +105,7 @@ def check_in_less_than_the_logits(target, make_step, tolerance=1e-5, rows=BATCH,
     return step
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", LOSSES)
 def test_the_logits_never_exist(target, small_pieces, loss):
     step = check_in_less_than_the_logits(target, step_with(LOSSES[loss]), bias=True, tied=False)
@@ -174,6 +175,7 @@ def test_gradients_are_summed_in_place(cpu, small_pieces):
     assert not count(step, aten.embedding_dense_backward.default)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", [torch.optim.AdamW, lambda p: torch.optim.SGD(p, 0.1, 0.9, weight_decay=0.1)])
 @pytest.mark.parametrize("clip", [None, 1.0])
 def test_each_weight_is_updated_when_its_gradient_is_done_unless_clipping_stands_between(small_pieces, optimizer, clip):
@@ -206,6 +208,7 @@ TILED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", TILED)
 def test_no_weight_need_ever_be_whole_on_the_device(tiered, small_pieces, name, dtype):
@@ -239,6 +242,7 @@ def test_a_bad_index_into_a_tiled_table_raises(small_pieces):
         lookup(torch.tensor([4000]))
 
 
+@pytest.mark.slow
 def test_the_smallest_budget_that_is_named_works_with_chunks_and_tiles_together(tiered, small_pieces):
     make_step = step_with(LOSSES["shifted"])
     _, want = train(tiered, lambda step: step, make_step, calls=1)
@@ -294,6 +298,7 @@ HUGGING_FACE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "bf16"), [("gpt2", False), ("gemma2", True), ("bert", False)])
 def test_hugging_faces_losses_are_chunked_through_its_trainer(tmp_path, name, bf16):
     data = [dict.fromkeys(["input_ids", "labels"], row) for row in torch.randint(4000, (8, 64))]

@@ -72,6 +72,7 @@ def without(schedule, position):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [Wait, Action.FETCH, Action.OFFLOAD])
 def test_every_deletion_is_caught_twice(recorded, kind):
     compiled, inputs = recorded

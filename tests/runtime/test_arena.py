@@ -19,6 +19,7 @@ def as_bytes(storage):
     return torch.empty(0, dtype=torch.uint8).set_(storage)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(5))
 def test_live_values_keep_their_bytes_through_any_history(seed):
     rng, arena, live = random.Random(seed), Arena(), {}

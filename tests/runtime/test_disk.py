@@ -32,7 +32,7 @@ from partitioner.runtime.disk import spill
 from partitioner.runtime.disk.spill import SpillFile
 from partitioner.runtime.spec.queues import Queue
 from partitioner.runtime.spec.sizes import PAGE, whole_pages
-from support import assert_same, limited_training, mlp, on_cpu, plain_step, run_script, slow
+from support import assert_same, limited_training, mlp, on_cpu, plain_step, run_script
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 BUDGET, HOST_BUDGET = 150_000, 256 << 10
@@ -197,8 +197,9 @@ def test_too_little_free_space_is_found_before_any_op_runs(tiered, tmp_path, mon
     assert_same(step(*batch), training(tiered, budget=None)[2](*batch), exact=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("call", "code"), [("pwrite", errno.ENOSPC), ("preadv", errno.EIO)])
-@pytest.mark.parametrize("share", [slow(0.3), 0.95])
+@pytest.mark.parametrize("share", [0.3, 0.95])
 def test_a_failing_disk_loses_no_weight(tiered, monkeypatch, call, code, share):
     batch = tiered.batch(16)
     model, _, step = training(tiered, budget=None)
@@ -241,6 +242,7 @@ sys.stdin.read()
 """
 
 
+@pytest.mark.slow
 @linux
 def test_spill_files_are_private_and_vanish_after_a_kill(tmp_path):
     folder, pipe = tmp_path / "new folder", subprocess.PIPE

@@ -50,6 +50,7 @@ def test_custom_ops_are_opaque_and_keep_their_place_in_the_random_stream(cpu):
     assert [s.op.facts.name for s in steps_of(step.plan)] == ["tests.noisy", "add"]
 
 
+@pytest.mark.slow
 def test_raw_triton_launches_are_opaque_ops():
     assert "raw_kernel" in run_script("support/raw_triton.py", "virtual")
 

@@ -52,6 +52,7 @@ def batch(rows=64):
     return torch.randn(rows, 64), torch.randint(10, (rows,))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_optimizers(cpu, name):
     def run(wrap):
