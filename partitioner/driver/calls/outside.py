@@ -67,8 +67,8 @@ class OutsideOps:
                 player.leave_open(was_open)
                 return result
             except Exception as error:
-                player.run_what_is_left()
-                if if_too_big is None or not isinstance(error, BudgetError):
+                nothing_lost = player.run_what_is_left()
+                if not nothing_lost or if_too_big is None or not isinstance(error, BudgetError):
                     raise
                 return if_too_big()
             finally:

@@ -69,14 +69,16 @@ class TapePlayer:
         if wanted and not tape.left_open:
             recorder.keeper.finish_all()
 
-    def run_what_is_left(self) -> None:
-        """Ops recorded before the one that failed. If one of them fails too, give up on them all."""
+    def run_what_is_left(self) -> bool:
+        """Ops recorded before the one that failed. If one of them fails too, give up on them all and return False."""
         tape = self.recorder.tape
         if any(unit.pending or unit.staged or unit.recipes for unit in tape.units):
             try:
                 self.executor.run(self.accounts.current, everything=True)
             except Exception:
                 recovery.cancel_from(self.recorder, min((r.time for r in tape.waiting()), default=tape.tick()))
+                return False
+        return True
 
     def end_call(self) -> None:
         """Forget the call's state. Its account stays in force if its unit was left open."""
