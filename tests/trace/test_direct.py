@@ -56,7 +56,7 @@ MIDDLES = {
     "random numbers": lambda m, h: F.dropout(h, 0.5) + torch.randn_like(h) + torch.multinomial(h.softmax(-1), 1),
     "a value": lambda m, h: h * h.max().item() * bool(h.sum() > 0),
     "a size that depends on values": lambda m, h: h + h[h > 0].sum() + h.nonzero().shape[0],
-    "an unknown function": lambda m, h: F.softsign(h) + torch.special.i0(m.gain),
+    "an unknown function": lambda m, h: F.softsign(h) + F.tanhshrink(m.gain),
     "autocast": cast,
     "gradients": with_gradients,
     "a function": lambda m, h: Squared.apply(h),
@@ -122,7 +122,7 @@ def test_an_evaluation_between_steps_sees_each_update(target):
 
 
 class Hoarder(nn.Module):
-    """It keeps more than the budget, in pieces that are each small enough to be made directly."""
+    """It keeps more than direct ops have room for, in pieces that are each small enough to be made directly."""
 
     def __init__(self):
         super().__init__()
@@ -140,7 +140,8 @@ def test_what_outgrows_its_room_is_planned(tiered):
     plain, x = tiered.model(Hoarder()), tiered.batch(1024)[0]
     with torch.no_grad():
         want = plain(x, 400)
-        budget = tiered.fixed_bytes() + (64 << 20)
+        spare = 128 if tiered.name == "cuda" else 64  # MiB. There, the room must also hold cuBLAS's workspaces.
+        budget = tiered.fixed_bytes() + (spare << 20)
         model = tiered.compile(plain, budget)
         model(x, 1), model(x, 1)
         assert model.stats.direct_calls

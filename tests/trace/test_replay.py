@@ -502,13 +502,13 @@ def test_a_forward_pass_alone_is_replayed_with_the_backward_pass_that_follows(ta
         forward = wrap(lambda x: (REPLAYED | CAUGHT_UP)[name](model, model.first(x).tanh() * model.gain))
         for _ in range(3):
             result = forward(torch.randn(ROWS, WIDTH).to(target.device))
-            with torch.autograd.set_multithreading_enabled(False):
-                result.sin().mean().backward()
+            result.sin().mean().backward()
             results.append(result.detach())
         grads = [tensor.grad for tensor in (*model.parameters(), *model.kept)]
         return on_cpu((results, grads, [note for note in model.notes if isinstance(note, torch.Tensor)]))
 
-    assert_same(run(target.compile), run(lambda forward: forward))
+    with torch.autograd.set_multithreading_enabled(False):  # for the same reason as in `check`
+        assert_same(run(target.compile), run(lambda forward: forward))
     if name in REPLAYED and not (name.endswith("a checkpoint") and torch.__version__ < "2.13"):
         assert caught_up() == [0] * 6
 

@@ -175,7 +175,9 @@ def train(target, wrap, loops):
 def test_a_loop_around_a_compiled_model(target, counts, name):
     loop = (REPLAYED | CAUGHT_UP)[name]
     loops = [under_autocast, usual, loop, loop, usual]
-    assert_same(train(target, target.compile, loops), train(target, lambda model: model, loops))
+    got = train(target, target.compile, loops)
+    with torch.autograd.set_multithreading_enabled(False):  # a GPU's own thread orders a second pass in another way
+        assert_same(got, train(target, lambda model: model, loops))
     served, wasted = counts()
     assert served and bool(wasted) == (name in CAUGHT_UP)
 
