@@ -37,7 +37,7 @@ _SENT: weakref.WeakKeyDictionary[Cell, torch.Tensor] = weakref.WeakKeyDictionary
 
 def backward(original: Any, roots: Any, *args: Any, **kwargs: Any) -> Any:
     """A backward pass that leads into a compiled forward pass is compiled too."""
-    owners = [owner for owner in OWNERS.values() if owner.recorder.ownership.attached]
+    owners = [owner for owner in list(OWNERS.values()) if owner.recorder.ownership.attached]
     engine = functools.partial(_marking_gradients, functools.partial(_across_joins, original))
     for owner in owners:
         engine = functools.partial(_through_results, owner.recorder.ownership.attached, engine)

@@ -26,7 +26,7 @@ MIN_ROOM_SHARE = 4
 CREEP_SHARE = 128
 
 # The same for sizes that creep, as a cache of keys and values does with each token.
-GROWTH_SHARE = 32
+SIZE_CREEP_SHARE = 32
 
 # Micro-batches that a step remembers.
 MAX_EXPECTATIONS = 32

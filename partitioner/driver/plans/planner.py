@@ -7,11 +7,11 @@ from collections.abc import Callable, Hashable
 
 from partitioner.driver.constants import (
     CREEP_SHARE,
-    GROWTH_SHARE,
     MAX_KEPT_OPS,
     MAX_RELATIVES,
     MAX_SOLVED_OPS,
     MAX_VARIANTS,
+    SIZE_CREEP_SHARE,
     SIZE_TOLERANCE,
     SMALL_OPS,
 )
@@ -166,8 +166,8 @@ class Planner:
                 return None
             else:
                 self._say_why(entry, policy, room, known)
-                if excess < room // GROWTH_SHARE:
-                    room = max(entry.floor[0], room - room // GROWTH_SHARE)
+                if excess < room // SIZE_CREEP_SHARE:
+                    room = max(entry.floor[0], room - room // SIZE_CREEP_SHARE)
                 elif known is not None and known.room > room:
                     room = max(entry.floor[0], room - room // CREEP_SHARE)
                 with progress.shown("building a schedule", len(entry.graph.ops) * self._shows_progress):

@@ -80,14 +80,13 @@ class _Frame(Frame):
     def __init__(self, gates: Gates, region: CheckpointRegion, states: list[tuple[torch.Tensor, Draw]]) -> None:
         super().__init__()
         self._keeper, self._region, self._states = gates.recorder.keeper, region, states
-        self._catch_up = gates.recorder.keeper.catch_up
         self._pack, self._unpack = private.saved_tensors_hooks()
         self._saved: weakref.WeakSet[_Saved] = weakref.WeakSet()
         self._checked_in: int | None = None  # which backward pass
 
     def pack(self, tensor: torch.Tensor) -> _Saved:
         if self.unheard:
-            self._catch_up("an op that was not replayed, in a checkpoint,")
+            self._keeper.catch_up("an op that was not replayed, in a checkpoint,")
         self._saved.add(saved := _Saved(self._pack(tensor), tensor))
         return saved
 
