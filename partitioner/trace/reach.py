@@ -14,7 +14,6 @@ import functools
 import gc
 import io
 import logging
-import operator
 import random
 import sys
 import threading
@@ -53,7 +52,8 @@ class Reach:
         self._seen: dict[int, Any] = {}
         self._kept: list[tuple[Any, list[Any]]] = []  # with what each held
         self._references = 0
-        self._names = set(_UNNAMED)
+        self._names = set(_UNNAMED)  # that every scope has been searched for
+        self._new_names: set[str] = set()
         self._scopes: list[tuple[Mapping[str, Any], int]] = []  # those that are followed by name, and their sizes
         self._named: list[tuple[Mapping[str, Any], str, Any]] = []
         self._due: list[Any] = []
@@ -65,6 +65,8 @@ class Reach:
             if type(item) not in _FIXED and id(item) not in self._seen:
                 self._seen[id(item)] = item
                 self._visit(item)
+            if not self._due and self._new_names:
+                self._follow_new_names()
             self._whole &= self._references <= MAX_REFERENCES
 
     def add_called(self, layer: torch.nn.Module) -> None:
@@ -76,8 +78,7 @@ class Reach:
             return False
         if not all(_same(scope.get(name), value) for scope, name, value in self._named):
             return False
-        now = ((_contents(item), before) for item, before in self._kept)
-        return all(len(a) == len(b) and all(map(_same, a, b)) for a, b in now)
+        return all(_all_same(_contents(item), before) for item, before in self._kept)
 
     def _visit(self, item: Any) -> None:
         kind = type(item)
@@ -118,13 +119,18 @@ class Reach:
         if _is_followed(function.__globals__.get("__name__")):
             names = names_in(function.__code__)
             self._follow(function.__globals__, names)
-            new, self._names = names - self._names, self._names | names
-            for scope, _ in self._scopes if new else ():
-                self._follow(scope, new)
+            self._new_names |= names - self._names
             self._due += [*(function.__closure__ or ()), function.__defaults__, function.__kwdefaults__]
             self._due.append(vars(function))
         else:  # a library's decorator may stand before the user's function
             self._due.append(vars(function).get("__wrapped__"))
+
+    def _follow_new_names(self) -> None:
+        """Many functions' at a time, since each turn searches every scope."""
+        new, self._new_names = self._new_names, set()
+        self._names |= new
+        for scope, _ in self._scopes:
+            self._follow(scope, new)
 
     def _add_scope(self, scope: Mapping[str, Any]) -> None:
         self._scopes.append((scope, len(scope)))
@@ -153,7 +159,21 @@ def _nbytes(data: Any) -> int:
 
 
 def _same(now: Any, before: Any) -> bool:
-    return operator.is_(now, before) or (type(now) is type(before) in (int, bytes) and now == before)
+    """A setting that was switched off and on again is often a new object that does what the old one did."""
+    if now is before:
+        return True
+    if (kind := type(now)) is not type(before):
+        return False
+    if kind is functools.partial:
+        parts = ([one.func, *one.args, *one.keywords, *one.keywords.values()] for one in (now, before))
+        return len(now.args) == len(before.args) and not (vars(now) or vars(before)) and _all_same(*parts)
+    if kind is types.MethodType:
+        return now.__func__ is before.__func__ and now.__self__ is before.__self__
+    return kind in (int, bytes, str) and now == before
+
+
+def _all_same(now: list[Any], before: list[Any]) -> bool:
+    return len(now) == len(before) and all(map(_same, now, before))
 
 
 def _contents(item: Any) -> list[Any]:

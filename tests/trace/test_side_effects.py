@@ -149,6 +149,24 @@ def test_a_transformers_layers_need_no_second_run(cpu, build, monkeypatch):
     assert verdicts == [True] * 4
 
 
+@pytest.mark.parametrize(("gain", "runs"), [(1, 1), (2, 2)])
+def test_a_setting_that_is_replaced_by_its_equal_causes_no_second_run(cpu, gain, runs, capsys):
+    """TRL turns checkpointing off for its reference model, and on again, between forward and backward."""
+    model, settings = layers(), SimpleNamespace(scale=functools.partial(torch.mul, other=1))
+
+    def block(x):
+        print("ran")
+        return settings.scale(model(x)).tanh()
+
+    def step(x):
+        loss = checkpoint(block, x, use_reentrant=False).sum()
+        settings.scale = functools.partial(torch.mul, other=gain)
+        loss.backward()
+
+    cpu.compile(step)(torch.ones(2, 16))
+    assert capsys.readouterr().out.count("ran") == runs
+
+
 def test_denormals_are_flushed_as_at_each_op(cpu):
     def step(x):
         torch.set_flush_denormal(True)
