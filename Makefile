@@ -76,7 +76,7 @@ $(CUDA_VENV)/installed: pyproject.toml $(CONSTRAINTS)
 	touch $@
 
 $(VENV)/peers: $(VENV)/installed
-	DS_ACCELERATOR=cpu $(INSTALL) bitsandbytes==0.50.2 deepspeed==0.20.3 torchao==0.18.0
+	DS_ACCELERATOR=cpu $(INSTALL) bitsandbytes deepspeed==0.20.3 torchao
 	$(INSTALL) --no-deps fbgemm-gpu-cpu==1.8.0 torchrec==1.8.0
 	$(INSTALL) iopath pyre-extensions tensordict
 	touch $@

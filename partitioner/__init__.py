@@ -6,7 +6,7 @@ if not Path(__file__).with_name("runtime").is_dir():  # a checkout without symli
     __path__.append(str(Path(__file__).parents[1]))
 
 from partitioner import checkpoint, nn, optim
-from partitioner.api import attach, compile, place, release
+from partitioner.api import attach, compile, install, place, release
 from partitioner.custom_ops import describe_op
 from partitioner.layouts import Layout
 from partitioner.plan import Plan
@@ -23,6 +23,7 @@ __all__ = [
     "checkpoint",
     "compile",
     "describe_op",
+    "install",
     "nn",
     "optim",
     "place",

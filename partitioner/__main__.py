@@ -1,3 +1,4 @@
-from partitioner.cli import app
+from partitioner.cli import main
 
-app(prog_name="partitioner")
+if __name__ == "__main__":
+    main()

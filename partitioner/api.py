@@ -1,4 +1,4 @@
-"""`compile`, `attach`, `place` and `release`."""
+"""`compile`, `attach`, `install`, `place` and `release`."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ import torch
 from partitioner.driver.weights import hugging_face, placing
 from partitioner.driver.weights.loading import Weights
 from partitioner.integrations.attach import attach as attach_trainer
+from partitioner.launcher import installation
+from partitioner.launcher.installation import Installation
 from partitioner.layouts import Layout
 from partitioner.options import options_of, parse_device, parse_directory
 from partitioner.runtime.spec.errors import UnsupportedError
@@ -25,7 +27,7 @@ M = TypeVar("M", bound=torch.nn.Module)
 
 
 class CompileOptions(TypedDict, total=False):
-    """The keyword arguments of `compile` and `attach`, for type checkers."""
+    """The keyword arguments of `compile`, `attach` and `install`, for type checkers."""
 
     budget: int | str | None
     device: str | torch.device | None
@@ -133,11 +135,12 @@ def attach(trainer: R, /, **options: Unpack[CompileOptions]) -> R:
     """Run a trainer's training, evaluation, saving and resuming inside a budget.
 
     Args:
-        trainer: A Hugging Face `Trainer` or a subclass such as TRL's, or a Lightning `Trainer`.
+        trainer: A Hugging Face `Trainer` or a subclass such as TRL's, a Lightning `Trainer`, or an `Accelerator`.
         options: The options of `compile`.
 
     Returns:
-        The same trainer, which now has `plan` and `stats`.
+        The same trainer, which now has `plan` and `stats` and, unless it is an `Accelerator`, `dry_run`. Attaching
+        again replaces the options.
 
     Example:
         >>> import lightning
@@ -146,6 +149,26 @@ def attach(trainer: R, /, **options: Unpack[CompileOptions]) -> R:
     """
     attach_trainer(trainer, options_of("attach", options))
     return trainer
+
+
+def install(**options: Unpack[CompileOptions]) -> Installation:
+    """Put whatever the program goes on to train under one budget, as `partitioner run` does for a script.
+
+    Calling it again replaces the options.
+
+    Args:
+        options: The options of `compile`.
+
+    Returns:
+        An object with `plan`, `stats` and `uninstall()`. It is also a context manager that uninstalls at its end.
+
+    Example:
+        >>> with partitioner.install(budget="1MiB", device="virtual") as installed:
+        ...     torch.nn.Linear(64, 64)(torch.randn(32, 64)).sum().backward()
+        >>> 0 < installed.stats.peak_bytes <= 2**20
+        True
+    """
+    return installation.install(options_of("install", options))
 
 
 @overload

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from partitioner.runtime import private
+from partitioner.runtime import private, private_dynamo
 from partitioner.trace.reach import OfNoEffect
 
 Run = Callable[[torch.nn.Module, tuple[Any, ...], dict[str, Any]], Any]
@@ -40,8 +40,19 @@ def _call(bound: _Route | torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
     return bound.run(module, args, kwargs)
 
 
+def is_routed(module: torch.nn.Module) -> bool:
+    return isinstance(
+        getattr(private_dynamo.uncompiled(getattr(module, private.CALL_OVERRIDE)), "__self__", None), _Route
+    )
+
+
 def route(module: torch.nn.Module, run: Run, yields: bool = False) -> None:
     """One that `yields` replaces only its like, so a part that was compiled by itself keeps its own budget."""
     present = getattr(module, private.CALL_OVERRIDE)
-    if not yields or present is None or (isinstance(old := getattr(present, "__self__", None), _Route) and old.yields):
-        private.override_call(module, types.MethodType(_call, _Route(module, run, yields)))
+    inner = private_dynamo.uncompiled(present)
+    if not yields or not isinstance(old := getattr(inner, "__self__", None), _Route) or old.yields:
+        call = types.MethodType(_call, _Route(module, run, yields))
+        if inner is not present:  # after `module.compile()`
+            private.override_call(module, private_dynamo.compiled_like(present, call))
+        elif present is None or not yields or is_routed(module):
+            private.override_call(module, call)

@@ -25,6 +25,7 @@ from partitioner.plan import Plan, Stats
 from partitioner.runtime import private
 from partitioner.runtime.spec.errors import UnsupportedError
 from partitioner.trace.hooks import foreign
+from partitioner.trace.reach import OfNoEffect
 from partitioner.trace.tensors.tensor import Managed
 
 P = ParamSpec("P")
@@ -67,24 +68,48 @@ class Runner:
         self.owner: Owner | None = None
         self.account: Account | None = None
         self._watchers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._trainers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._updated = False
 
-    def show_on(self, target: Any) -> list[str]:
-        """Give `target` a `plan` and `stats`, except where it has its own. Returns the names that we set."""
-        names = [name for name in ("plan", "stats") if not hasattr(target, name)]
+    def show_on(self, target: Any, trainer: bool = False, **more: Any) -> list[str]:
+        """Give `target` a `plan`, `stats` and `more`, except where it has its own. Returns the names that we set.
+
+        The plan of a `trainer` is that of the latest step with an update, once there has been one.
+        """
+        shown = {"plan": None, "stats": self.stats, **more}
+        names = [name for name in shown if not hasattr(target, name)]
         for name in {"plan", "stats"}.difference(names):
             warnings.warn(f"{type(target).__name__} has its own `{name}`, so partitioner's is not shown.", stacklevel=2)
-        vars(target).update({name: None if name == "plan" else self.stats for name in names})
+        vars(target).update({name: shown[name] for name in names})
         if "plan" in names:
-            self._watchers[id(target)] = target
+            (self._trainers if trainer else self._watchers)[id(target)] = target
         return names
 
     def _publish(self, plan: Plan) -> None:
-        for target in self._watchers.values():
+        self._updated |= plan.setting.updated
+        trainers = self._trainers.values() if plan.setting.updated or not self._updated else ()
+        for target in (*self._watchers.values(), *trainers):
             vars(target)["plan"] = plan
+
+    def start_again(self, options: Options) -> None:
+        """With other options. What has been planned and measured is forgotten."""
+        if self.owner is not None:
+            self.owner.finish_all()
+        self.options, self.account, self._updated = options, None, False
+        self.owner = None if options.device else self.owner
+        vars(self.stats).update(vars(Stats()))
+        for target in (*self._watchers.values(), *self._trainers.values()):
+            vars(target)["plan"] = None
 
     def find_device(self, tensors: Any, any_gpu: bool = False) -> Owner:
         if self.owner is None:
             self.owner = open_device(self.options.device or _infer_device(private.tree_tensors(tensors), any_gpu))
+        return self.owner
+
+    def use_device(self, device: torch.device) -> Owner:
+        """The one that a trainer or a script has chosen, unless the options name another."""
+        if self.owner is None:
+            self.owner = open_device(self.options.device or str(device if device.type == "cuda" else device.type))
         return self.owner
 
     def place(self, model: torch.nn.Module) -> None:
@@ -102,20 +127,30 @@ class Runner:
     def rehearsal(
         self, function: Callable[..., Any], args: Any, kwargs: Any, absent: bool = False
     ) -> AbstractContextManager[Rehearsal]:
-        """A dry run. With a GPU's profile and no device, it is for that GPU, which need not be here."""
+        owner, account = self.open_dry((args, kwargs), absent)
+        return owner.rehearsal(account, functools.partial(function, *args, **kwargs), (args, kwargs))
+
+    def dry_run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
+        with self.rehearsal(function, args, kwargs) as rehearsal:
+            return rehearsal.plan()
+
+    def open_dry(self, tensors: Any, absent: bool = False) -> tuple[Owner, Account]:
+        """With a GPU's profile and no device, a dry run is for that GPU, which need not be here."""
         if any_in_call():
             raise UnsupportedError("dry_run cannot be called inside a compiled step. Call it between steps.")
         options = self.options
         gpu = self.owner is None and options.device is None and options.hardware and options.hardware.kind == "gpu"
-        if absent or (gpu and self.find_device((args, kwargs)).device.native.type == "cpu"):
+        if absent or (gpu and self.find_device(tensors).device.native.type == "cpu"):
             self.owner = open_device("virtual")
             self.account = self.owner.accounts.open(options, self.stats, self._publish, absent=True)
-        owner, account = self.open((args, kwargs))
+        owner, account = self.open(tensors)
         owner.player.take_layout(options, dry=True)
-        return owner.rehearsal(account, functools.partial(function, *args, **kwargs), (args, kwargs))
+        return owner, account
 
     @private.hidden_from_dynamo
-    def run(self, function: Callable[..., R], args: Any, kwargs: Any, keep_open: bool = False) -> R:
+    def run(
+        self, function: Callable[..., R], args: Any, kwargs: Any, keep_open: bool = False, model: bool = False
+    ) -> R:
         if disabled() and self.options.spreads:
             raise UnsupportedError(
                 "PARTITIONER_DISABLE would have each process of the layout train alone. Unset it, or run one process."
@@ -124,11 +159,11 @@ class Runner:
             return function(*args, **kwargs)
         owner, account = self.open((args, kwargs) if self.owner is None else ())
         owner.player.take_layout(self.options)
-        result: R = owner.calls.run(account, functools.partial(function, *args, **kwargs), keep_open)
+        result: R = owner.calls.run(account, functools.partial(function, *args, **kwargs), keep_open, model=model)
         return result
 
     def run_model(self, model: torch.nn.Module, args: Any, kwargs: Any) -> Any:
-        return self.run(private.call_module, (model, *args), kwargs)
+        return self.run(private.call_module, (model, *args), kwargs, model=True)
 
     def run_part(self, part: torch.nn.Module, args: Any, kwargs: Any) -> Any:
         """A part of a compiled model may be called by itself, as in `model.encoder(x)`."""
@@ -173,8 +208,7 @@ class CompiledStep(Generic[P, R]):
             True
         """
         runner = self._runner if self._runner.owner else Runner(self._runner.options)
-        with runner.rehearsal(self._function, args, kwargs) as rehearsal:
-            return rehearsal.plan()
+        return runner.dry_run(self._function, *args, **kwargs)
 
     def __get__(self, instance: Any, kind: type | None = None) -> Any:
         return self if instance is None else _BoundStep(self, instance)
@@ -192,6 +226,40 @@ class _BoundStep:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__wrapped__, name)
+
+
+class _ModelDryRun(OfNoEffect):
+    """A compiled model's `dry_run`, which does not keep the model alive."""
+
+    def __init__(self, model: torch.nn.Module, runner: Runner) -> None:
+        self._model, self._runner = weakref.ref(model), runner
+
+    def __call__(
+        self,
+        *args: Any,
+        loss: Callable[[Any], torch.Tensor] | None = None,
+        optimizer: torch.optim.Optimizer | None = None,
+        **kwargs: Any,
+    ) -> Plan:
+        model = self._model()
+        assert model is not None
+
+        def step(*args: Any, **kwargs: Any) -> None:
+            total = (loss or _loss_of)(model(*args, **kwargs))
+            if total is not None and total.requires_grad:
+                total.backward()  # type: ignore[no-untyped-call]
+                if optimizer is not None:
+                    optimizer.step()
+                    optimizer.zero_grad()
+
+        return self._runner.dry_run(step, *args, **kwargs)
+
+
+def _loss_of(output: Any) -> torch.Tensor | None:
+    """The loss that a model has computed itself, or else one that gives each of its results a gradient."""
+    tracked = [tensor for tensor in private.tree_tensors(output) if tensor.requires_grad]
+    own = [tensor for tensor in tracked if not tensor.dim()] or [tensor.sum() for tensor in tracked]
+    return functools.reduce(torch.add, own) if own else None
 
 
 def compile_model(model: torch.nn.Module, options: Options | Runner) -> None:
@@ -219,7 +287,8 @@ def compile_model(model: torch.nn.Module, options: Options | Runner) -> None:
         assert owner is not None
         return {name: item for name, item in type(owner).__getstate__(owner).items() if name not in ours}
 
-    ours = [*runner.show_on(model), "__getstate__", "_partitioner_names", private.CALL_OVERRIDE]
+    shown = runner.show_on(model, dry_run=_ModelDryRun(model, runner))
+    ours = [*shown, "__getstate__", "_partitioner_names", private.CALL_OVERRIDE]
     vars(model).update({"__getstate__": get_state, "_partitioner_names": ours})
     module_calls.route(model, runner.run_model)
     for part in list(model.modules())[1:]:

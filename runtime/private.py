@@ -79,6 +79,26 @@ def dispatches(kind: type[torch.Tensor]) -> bool:
     return kind.__torch_dispatch__ is not _C._disabled_torch_dispatch_impl
 
 
+def is_flattenable(tensor: Any) -> bool:
+    """Whether it is a subclass that computes on plain tensors inside it, and on this process's alone."""
+    kind = tensor if isinstance(tensor, type) else type(tensor)
+    elsewhere = kind.__module__.startswith(("torch.distributed", "torch.nested"))
+    return hasattr(kind, "__tensor_flatten__") and dispatches(kind) and not elsewhere
+
+
+def flattened(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The tensors inside such a subclass, or else the tensor itself."""
+    if not is_flattenable(tensor):
+        return [tensor]
+    inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])  # type: ignore[attr-defined]
+    return [part for item in inner if isinstance(item, torch.Tensor) for part in flattened(item)]
+
+
+def convert_own(module: torch.nn.Module, function: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """What `Module.to` does, but not to its children."""
+    module._apply(function, recurse=False)
+
+
 def swap(tensor: torch.Tensor, other: torch.Tensor) -> None:
     """Exchange what two Python objects stand for. `tensor` keeps its attributes and its hooks."""
     hooks, accumulate_hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
@@ -407,7 +427,7 @@ def callers_of(owner: Any, name: str) -> list[Callable[..., Any]]:
         "adam": [optim.Adam.step],
         "sgd": [optim.SGD.step],
     }
-    return [owner.flex_attention] if name == FLEX_ATTENTION_CHECK else callers.get(name, [])
+    return [owner.flex_attention] if name == "_apply_kernel_options" else callers.get(name, [])
 
 
 def current_flags() -> tuple[Any, ...]:
@@ -494,9 +514,6 @@ def conversion_entry() -> tuple[Any, str]:
 # What `torch.distributed.checkpoint.async_save` copies each tensor with.
 STAGER_ENTRY = "torch.distributed.checkpoint._state_dict_stager:StateDictStager", "_offload_tensor"
 
-# What each call of a `torch.compile`d function asks for its compiler.
-COMPILER_ENTRY = "torch._dynamo.eval_frame", "_callback_from_stance"
-
 
 def wrap_optimizer_steps(kind: type, wrap: Callable[[Any], Any]) -> None:
     """Replace the body of an optimizer class's `step`, inside the wrapper that runs its hooks.
@@ -537,7 +554,6 @@ def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
 
 PACKING = "_pack_padded_sequence _pad_packed_sequence"  # in `torch`, behind `torch.nn.utils.rnn`
 assert_later = torch._assert_async
-FLEX_ATTENTION_CHECK = "_validate_sdpa_input"  # the first thing that `flex_attention` looks up and calls
 
 
 class takes_loss_scale:
@@ -667,6 +683,16 @@ def inductor(
     return compiled, "\n".join(sources)
 
 
+def parse_to(*args: Any, **kwargs: Any) -> tuple[torch.device | None, torch.dtype | None, torch.memory_format | None]:
+    """The arguments of `Module.to`."""
+    device, dtype, _, memory_format = _C._nn._parse_to(*args, **kwargs)
+    return device, dtype, memory_format
+
+
 def unsaved_buffers(module: torch.nn.Module) -> set[str]:
     """The names of those that were registered with `persistent=False`."""
     return module._non_persistent_buffers_set
+
+
+def prepared_models(accelerator: Any) -> list[torch.nn.Module]:
+    return list(accelerator._models)

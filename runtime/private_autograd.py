@@ -79,8 +79,12 @@ def settings(device_type: str) -> tuple[Any, ...]:
 
 def is_ordinary() -> bool:
     """Whether the recorder alone would see an op, with no transform, tracer or check of autograd's in the way."""
-    transformed = _C._are_functorch_transforms_active() or forward_ad._current_level >= 0 or private.being_traced()
-    return private.recording() and not (private.other_modes() or transformed or torch.is_anomaly_enabled())
+    return private.recording() and not (private.other_modes() or is_transformed() or torch.is_anomaly_enabled())
+
+
+def is_transformed() -> bool:
+    """By `torch.func`, forward-mode autograd or a tracer."""
+    return bool(_C._are_functorch_transforms_active() or forward_ad._current_level >= 0 or private.being_traced())
 
 
 def attention_settings() -> Hashable:

@@ -104,9 +104,12 @@ def profile_of(name: str | None) -> Hardware:
     return profiles.of_device(local_device()) if name is None else profiles.find(name)
 
 
+def lossy_options(given: list[str] | None) -> list[str]:
+    return [option for text in given or () for option in text.replace(",", " ").split()]
+
+
 def compile_options(budget: str | None, host_budget: str | None, allow: list[str] | None, fuse: bool) -> dict[str, Any]:
-    lossy = [option for text in allow or () for option in text.replace(",", " ").split()]
-    given = {"budget": budget, "host_budget": host_budget, "allow": lossy, "fuse": fuse}
+    given = {"budget": budget, "host_budget": host_budget, "allow": lossy_options(allow), "fuse": fuse}
     options = {name: value for name, value in given.items() if value}
     parse_options(**options)
     return options

@@ -89,8 +89,7 @@ def _marking_gradients(original: Any, roots: Any, *args: Any, **kwargs: Any) -> 
 def _owners(optimizer: torch.optim.Optimizer) -> Iterator[Owner]:
     for group in optimizer.param_groups:
         for param in group["params"]:
-            if isinstance(param, Managed):
-                yield _owner_of(param)
+            yield from (_owner_of(part) for part in private.flattened(param) if isinstance(part, Managed))
 
 
 def before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
@@ -154,11 +153,24 @@ def save_to_state_dict(original: Any, module: torch.nn.Module, destination: Any,
     if any(map(is_delayed, module.parameters(recurse=False))):
         for owner in list(OWNERS.values()):
             owner.drain()
-    if keep_vars or not OWNERS or (any_in_call() and private.recording()):
+    if not keep_vars:
+        _as_entries(destination, len(destination) - before)
+
+
+def state_dict(original: Any, module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """A quantized layer adds tensors of its own."""
+    result = original(module, *args, **kwargs)
+    if not args and kwargs.get("destination") is None and not kwargs.get("keep_vars"):
+        _as_entries(result, len(result))
+    return result
+
+
+def _as_entries(destination: Any, last: int) -> None:
+    if not OWNERS or (any_in_call() and private.recording()):
         return
-    for name in list(itertools.islice(reversed(destination), len(destination) - before)):
+    for name in list(itertools.islice(reversed(destination), last)):
         tensor = destination[name]
-        if isinstance(tensor, Managed):
+        if isinstance(tensor, Managed) and tensor._cell.lasting:
             destination[name] = _owner_of(tensor).state_entry(tensor)
 
 

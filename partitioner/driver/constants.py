@@ -131,3 +131,8 @@ MAX_TEMPLATES = 32
 # A user hears of planning that has taken this long, and again after ever longer waits. A graph of fewer ops is planned
 # well inside that time, and is not worth a thread to watch it.
 PROGRESS_SECONDS, PROGRESS_OPS = 2.0, 500
+
+# A compiled model's result stays ours if it takes this fraction of the budget, since a loss holds several copies of it.
+# A small one is not worth that: the chunked loss begins at the same size.
+LINGERING_SHARE = 8
+MIN_LINGERING_BYTES = 1 << 20

@@ -22,6 +22,7 @@ from partitioner.runtime import private
 from partitioner.runtime.backends.device import Device
 from partitioner.runtime.spec.tensor_layout import TensorLayout
 from partitioner.trace.guard import Guard
+from partitioner.trace.hooks.modes import Gates
 from partitioner.trace.recorder import Recorder
 from partitioner.trace.replay.graph import DeferredGraph
 from partitioner.trace.tensors.storage import Cell, Version
@@ -55,6 +56,18 @@ class Owner:
     @contextlib.contextmanager
     def rehearsal(self, account: Account, step: Callable[[], Any], arguments: Any) -> Iterator[Rehearsal]:
         """Record a step without running it. All that it did is undone when this ends."""
+        with self.dry_run(account) as dry:
+            result = dry.record(functools.partial(self.calls.record, step), arguments)
+            yield dry.rehearsal(result)
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        """In a dry run: record whatever Python comes next, for a step that is no function."""
+        with Gates(self.recorder, self._lock).recording(), self._lock.released():
+            yield
+
+    @contextlib.contextmanager
+    def dry_run(self, account: Account) -> Iterator[DryRun]:
         recorder = self.recorder
         with ONE_AT_A_TIME, self._lock.deferring():
             self.catch_up("a dry run")
@@ -63,11 +76,11 @@ class Owner:
             recorder.shapes.refusal = ""
             with private.unrecorded():
                 account.impose(self.device)
-            dry = DryRun(recorder, self.player.job)
+            dry = DryRun(recorder, account, self.player.job)
             recorder.call.thread, self._values = threading.get_ident(), dry.values
             try:
-                with dry.rehearsal(account, functools.partial(self.calls.record, step), arguments) as rehearsal:
-                    yield rehearsal
+                with recorder.ownership.on_trial(), dry.undone():
+                    yield dry
             finally:
                 self._values, recorder.tape.left_open = self.real_values, False
                 self.calls.forget_call()

@@ -17,13 +17,14 @@ import torch
 from torch.nn import functional
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from partitioner.driver import between_calls, probes
+from partitioner.driver import between_calls, compiled_functions, probes
 from partitioner.driver.weights import savers
-from partitioner.runtime import private, private_autograd
+from partitioner.runtime import private, private_autograd, private_dynamo
 from partitioner.trace import guard, sparse
 from partitioner.trace.hooks import (
     checkpointing,
     foreign,
+    higher_order,
     optimizers,
     readers,
     recurrent,
@@ -53,6 +54,7 @@ def rows() -> list[Patch]:
         # Our tensors outside a compiled call
         Patch(LASTING, *private.backward_entry(), between_calls.backward),
         Patch(LASTING, *private.state_dict_entry(), between_calls.save_to_state_dict),
+        Patch(LASTING, torch.nn.Module, "state_dict", between_calls.state_dict),
         Patch(LASTING, *private.conversion_entry(), between_calls.convert_module),
         Patch(LASTING, torch.optim.Optimizer, "state_dict", between_calls.save_optimizer),
         Patch(LASTING, torch.optim.Optimizer, "load_state_dict", between_calls.load_optimizer),
@@ -105,8 +107,14 @@ def rows() -> list[Patch]:
         Patch(IN_CALL, torch.ScriptMethod, "__call__", replaying.call_script),
         # Other people's kernels and compilers
         Patch(IN_CALL, "triton.runtime.jit:KernelInterface", "__getitem__", foreign.triton_launcher),
-        Patch(IN_CALL, *private.COMPILER_ENTRY, foreign.compiler),
-        Patch(IN_CALL, "torch.nn.attention.flex_attention", private.FLEX_ATTENTION_CHECK, foreign.flex_attention),
+        Patch(IN_CALL, "bitsandbytes.optim.optimizer:Optimizer8bit", "get_state_buffer", foreign.unpaged_state),
+        Patch(LASTING, torch, "compile", compiled_functions.compile_function),
+        Patch(LASTING, torch.nn.Module, "compile", compiled_functions.compile_module),
+        Patch(LASTING, *private_dynamo.COMPILER_ENTRY, compiled_functions.choose_compiler),
+        Patch(IN_CALL, private_dynamo.COND, "__call__", higher_order.cond),
+        Patch(IN_CALL, private_dynamo.WHILE_LOOP, "__call__", higher_order.while_loop),
+        Patch(IN_CALL, private_dynamo.FLEX_ATTENTION, "__call__", higher_order.flex_attention),
+        Patch(IN_CALL, *private_dynamo.FLEX_OPTIONS_ENTRY, higher_order.flex_options),
         # Other threads, and signals. Events, queues, semaphores and futures all wake a thread through a condition.
         Patch(IN_CALL, threading.Thread, "start", threads.wake),
         Patch(IN_CALL, threading.Condition, "notify", threads.wake),

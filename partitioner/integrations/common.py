@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from partitioner.driver.weights.savers import loading_within_budget
 from partitioner.runtime.spec.errors import UnsupportedError
 from partitioner.steps import Runner
 
@@ -21,11 +24,34 @@ def compile_method(target: Any, name: str, runner: Runner, keep_open: bool = Fal
     setattr(target, name, compiled)
 
 
+class Figures:
+    """What a trainer's logs are told of its steps."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._stats, self._plans = runner.stats, runner.stats.plans_built
+
+    def since_the_last(self) -> dict[str, int]:
+        stats = self._stats
+        before, self._plans = self._plans, stats.plans_built
+        return {
+            "partitioner/peak_bytes": stats.reserved_peak_bytes,
+            "partitioner/bytes_to_device": stats.bytes_to_device,
+            "partitioner/bytes_to_host": stats.bytes_to_host,
+            "partitioner/new_plans": stats.plans_built - (before if before <= stats.plans_built else 0),
+        }
+
+
+def loading(runner: Runner, folder: Any) -> contextlib.AbstractContextManager[None]:
+    """For a trainer that is about to read a checkpoint's folder."""
+    pickles = (path for path in (Path(folder).glob("*") if folder else ()) if path.suffix in (".pt", ".bin"))
+    return loading_within_budget(runner.find_device(()).device, sum(path.stat().st_size for path in pickles))
+
+
 def check_device(runner: Runner, device: torch.device, processes: int, fix: str) -> None:
     if processes > 1:
         raise UnsupportedError(f"the trainer is set up for {processes} devices, and the step for one. {fix}")
-    if runner.options.device is None and device.type != "cuda":
-        raise UnsupportedError(f'the trainer runs on {device}. Use a GPU, or pass device="virtual" to try a budget.')
-    reported = runner.find_device(torch.empty(0, device=device)).device.reported
+    if device.type not in ("cuda", "cpu"):
+        raise UnsupportedError(f"the trainer runs on {device}, and partitioner plans for CUDA or the CPU.")
+    reported = runner.use_device(device).device.reported
     if reported.type != device.type or (reported.index or 0) != (device.index or 0):
         raise UnsupportedError(f"the trainer runs on {device}, and device={runner.options.device!r} means {reported}.")

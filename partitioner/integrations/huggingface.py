@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from partitioner.driver.weights.savers import loading_within_budget
-from partitioner.integrations import huggingface_layout
-from partitioner.integrations.common import check_device, compile_method
+from partitioner.integrations import huggingface_layout, rehearsing
+from partitioner.integrations.common import Figures, check_device, compile_method, loading
+from partitioner.plan import Plan
 from partitioner.runtime import private
 from partitioner.runtime.spec.errors import UnsupportedError
 from partitioner.steps import Runner, compile_model
 from partitioner.trace.hooks.patches import wrap_method
 
 
-def attach(trainer: Any, runner: Runner) -> None:
+def check(trainer: Any, runner: Runner) -> None:
     for name, enabled in (("DeepSpeed", trainer.is_deepspeed_enabled), ("FSDP", trainer.is_fsdp_enabled)):
         if enabled:
             raise UnsupportedError(
@@ -28,11 +29,19 @@ def attach(trainer: Any, runner: Runner) -> None:
     if layout is not None and layout._mesh().world > 1:
         if args.world_size == 1:
             raise UnsupportedError('the trainer has not joined the job. On CPUs, pass it ddp_backend="gloo".')
-        huggingface_layout.fit(trainer, layout, runner.find_device(()))
-    # Besides the model, a trainer may hold a reference, reward or teacher model.
+
+
+def place(trainer: Any, runner: Runner) -> None:
+    """Besides the model, a trainer may hold a reference, reward or teacher model."""
     for model in {id(item): item for item in vars(trainer).values() if isinstance(item, torch.nn.Module)}.values():
         if next(model.parameters(), None) is not None:
             compile_model(model, runner)
+
+
+def wrap(trainer: Any, runner: Runner) -> None:
+    if (layout := runner.options.layout) is not None and layout._mesh().world > 1:
+        huggingface_layout.fit(trainer, layout, runner.find_device(()))
+    wrap_method(trainer, "log", functools.partial(_log, Figures(runner)))
     compile_method(trainer, "training_step", runner, keep_open=True)  # clipping and the update follow it
     compile_method(trainer, "prediction_step", runner)
     _stream_loading(trainer, runner)
@@ -46,11 +55,55 @@ def attach(trainer: Any, runner: Runner) -> None:
     trainer.call_model_init = call_model_init
 
 
+def _log(figures: Figures, original: Any, logs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+    return original(logs | figures.since_the_last() if "loss" in logs else logs, *args, **kwargs)
+
+
+def dry_run(trainer: Any, runner: Runner) -> Plan:
+    """Plan the longest batch of training and of evaluation, and look for room to save. Returns the first plan."""
+    args, model, accelerator = trainer.args, trainer.model, trainer.accelerator
+    with rehearsing.left_as_it_was(trainer, *model.modules()):
+        batch, notes = rehearsing.longest_batch(trainer.get_train_dataloader(), trainer.args.train_batch_size)
+        trainer.create_optimizer()
+        optimizer, saved_bytes = trainer.optimizer, [0]
+        # The second micro-batch finds gradients there already, and so stands for all later ones.
+        batches = [batch] * min(args.gradient_accumulation_steps, 2)
+        trainer.current_gradient_accumulation_steps = args.gradient_accumulation_steps
+        count = trainer.get_batch_samples(iter(batches), len(batches), args.device)[1]
+
+        def train() -> None:
+            for inputs in batches:
+                with accelerator.autocast():
+                    trainer.training_step(model, dict(inputs), count)
+            if args.max_grad_norm:
+                torch.nn.utils.clip_grad_norm_(model.parameters(), args.max_grad_norm)
+            optimizer.step()
+            model.zero_grad()
+            trained = [param for param in model.parameters() if param.requires_grad]
+            state = [] if args.save_only_model else private.tree_tensors(list(optimizer.state.values()))
+            saved = trained if hasattr(model, "peft_config") else model.parameters()
+            saved_bytes[0] = sum(tensor.nbytes for tensor in (*saved, *state))
+
+        plan = runner.dry_run(train)
+        for name in _evaluations(trainer):
+            inputs, _ = rehearsing.longest_batch(trainer.get_eval_dataloader(name), args.eval_batch_size)
+            model.eval()
+            with accelerator.autocast():
+                runner.dry_run(trainer.prediction_step, model, inputs, trainer.compute_metrics is None)
+    if args.save_strategy != "no":
+        rehearsing.check_room_to_save(Path(args.output_dir), saved_bytes[0])
+    return Plan(plan.parts, plan.setting._replace(notes=(*plan.setting.notes, *notes)))
+
+
+def _evaluations(trainer: Any) -> list[str | None]:
+    data = trainer.eval_dataset
+    return [] if data is None else list(data) if isinstance(data, dict) else [None]
+
+
 def _stream_loading(trainer: Any, runner: Runner) -> None:
     def load(original: Any, *args: Any, **kwargs: Any) -> Any:
         folder = next(iter((*args, *kwargs.values())), None) or trainer.state.best_model_checkpoint
-        pickles = (path for path in (Path(folder).glob("*") if folder else ()) if path.suffix in (".pt", ".bin"))
-        with loading_within_budget(runner.find_device(()).device, sum(path.stat().st_size for path in pickles)):
+        with loading(runner, folder):
             return original(*args, **kwargs)
 
     for name in private.TRAINERS_LOADERS:

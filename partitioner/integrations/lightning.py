@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import functools
 import importlib
+import inspect
 import os
+import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +15,25 @@ import torch
 
 from partitioner import files
 from partitioner.driver.weights.savers import loading_within_budget
-from partitioner.integrations.common import check_device, compile_method
+from partitioner.integrations import rehearsing
+from partitioner.integrations.common import Figures, check_device, compile_method
+from partitioner.plan import Plan
+from partitioner.runtime import private
 from partitioner.runtime.spec.errors import UnsupportedError
 from partitioner.steps import Runner, compile_model
 from partitioner.trace.hooks.patches import wrap_method
 
+PACKAGES = "lightning.pytorch", "pytorch_lightning"
 
-def attach(trainer: Any, runner: Runner, lightning: Any) -> None:
-    strategy = trainer.strategy
+
+def _package(trainer: Any) -> Any:
+    return next(
+        sys.modules[name] for name in PACKAGES if isinstance(trainer, getattr(sys.modules.get(name), "Trainer", ()))
+    )
+
+
+def check(trainer: Any, runner: Runner) -> None:
+    strategy, lightning = trainer.strategy, _package(trainer)
     if runner.options.spreads:
         raise UnsupportedError("a layout does not work with Lightning's Trainer. Use Hugging Face's, or your own loop.")
     if not isinstance(strategy, lightning.strategies.SingleDeviceStrategy):
@@ -27,6 +41,14 @@ def attach(trainer: Any, runner: Runner, lightning: Any) -> None:
             f"the trainer uses {type(strategy).__name__}, and partitioner plans for one device. Pass devices=1."
         )
     check_device(runner, strategy.root_device, 1, "")
+
+
+def place(trainer: Any, runner: Runner) -> None:
+    """It is given its model later."""
+
+
+def wrap(trainer: Any, runner: Runner) -> None:
+    strategy, lightning = trainer.strategy, _package(trainer)
     move = strategy.model_to_device
 
     def model_to_device() -> None:
@@ -39,6 +61,66 @@ def attach(trainer: Any, runner: Runner, lightning: Any) -> None:
     compile_method(strategy, "training_step", runner, keep_open=True)
     for name in ("validation_step", "test_step", "predict_step"):
         compile_method(strategy, name, runner)
+    trainer.callbacks.append(lightning.callbacks.LambdaCallback(on_train_batch_end=_Logger(Figures(runner))))
+
+
+class _Logger:
+    """Gives the trainer's loggers our figures, as often as it gives them its own."""
+
+    def __init__(self, figures: Figures) -> None:
+        self._figures, self._logged = figures, 0
+
+    def __call__(self, trainer: Any, *_: Any) -> None:
+        step, every = trainer.global_step, trainer.log_every_n_steps
+        if every and step != self._logged and step % every == 0:
+            self._logged, figures = step, self._figures.since_the_last()
+            for logger in trainer.loggers:
+                logger.log_metrics(figures, step=step - 1)
+
+
+def dry_run(trainer: Any, runner: Runner, model: Any, train_dataloader: Any, val_dataloader: Any = None) -> Plan:
+    """Plan the longest batch of training and of validation, and look for room to save. Returns the first plan."""
+    if not model.automatic_optimization:
+        raise UnsupportedError(
+            "a module that steps its own optimizers needs a running trainer. Use `partitioner run --dry-run` instead."
+        )
+    compile_model(model, runner)
+    precision, device, saved_bytes = trainer.precision_plugin, trainer.strategy.root_device, [0]
+    with rehearsing.left_as_it_was(*model.modules()):
+        model.trainer, model.log, model.log_dict = trainer, _ignore, _ignore
+        configured = private.tree_leaves(model.configure_optimizers())
+        optimizers = [item for item in configured if isinstance(item, torch.optim.Optimizer)]
+
+        def forward(method: Any, batch: Any) -> Any:
+            takes_index = len(inspect.signature(method).parameters) > 1
+            with precision.forward_context():
+                return method(model.transfer_batch_to_device(batch, device, 0), *[0] * takes_index)
+
+        def train() -> None:
+            for _ in range(min(trainer.accumulate_grad_batches, 2)):
+                output = forward(model.training_step, batch)
+                (output["loss"] if isinstance(output, Mapping) else output).backward()
+            if trainer.gradient_clip_val:
+                torch.nn.utils.clip_grad_norm_(model.parameters(), trainer.gradient_clip_val)
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+            state = private.tree_tensors([list(optimizer.state.values()) for optimizer in optimizers])
+            saved_bytes[0] = sum(tensor.nbytes for tensor in (*model.parameters(), *state))
+
+        batch, notes = rehearsing.longest_batch(train_dataloader)
+        plan = runner.dry_run(train)
+        if val_dataloader is not None:
+            model.eval()
+            with torch.no_grad():
+                runner.dry_run(forward, model.validation_step, rehearsing.longest_batch(val_dataloader)[0])
+    if (saver := trainer.checkpoint_callback) is not None:
+        rehearsing.check_room_to_save(Path(saver.dirpath or trainer.default_root_dir), saved_bytes[0])
+    return Plan(plan.parts, plan.setting._replace(notes=(*plan.setting.notes, *notes)))
+
+
+def _ignore(*_: Any, **__: Any) -> None:
+    pass
 
 
 def _stream_checkpoints(strategy: Any, runner: Runner, lightning: Any) -> None:

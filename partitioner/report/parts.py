@@ -58,3 +58,4 @@ class Setting(NamedTuple):
     bubble_seconds: float = 0.0  # that a pipeline's stage waits for the others. Only a dry run has it.
     reserve_bytes: int = 0  # of the budget, that plans leave free where they can
     headroom_bytes: int = 0  # the part of that which was given up because the allocator ran short
+    updated: bool = False  # an optimizer has stepped

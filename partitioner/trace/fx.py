@@ -26,6 +26,7 @@ class Recording:
     deliver: frozenset[int]
     staged: bool = False  # it spans the syncs that its records ran at
     starts: Sequence[int] = ()  # more of them, by the length of the tape
+    fuses: bool = True  # what the user has given to `torch.compile`
 
 
 def to_fx(recording: Recording) -> torch.fx.Graph:
@@ -50,7 +51,7 @@ def to_fx(recording: Recording) -> torch.fx.Graph:
         if name not in made:
             define(name, graph.placeholder(value_name(name)), "")
     for position, record in enumerate(recording.records):
-        signature, (module, source) = record.signature, record.origin
+        signature, (module, source, compiled) = record.signature, record.origin
 
         def operand(ref: Any, record: Record = record) -> torch.fx.Node:
             return view(record, ref)
@@ -64,6 +65,7 @@ def to_fx(recording: Recording) -> torch.fx.Graph:
             phase=record.phase,
             module=module,
             source=source,
+            compiled=compiled and recording.fuses,
             flags=signature.flags,
             random=record.random,
             stage=(record.stage if recording.staged else 0) + bisect.bisect(recording.starts, record.index),

@@ -6,6 +6,7 @@ import functools
 import itertools
 import os
 import sys
+import threading
 from collections import Counter
 from types import CodeType, FrameType
 
@@ -13,12 +14,38 @@ import torch
 
 from partitioner.runtime import private
 
-Origin = tuple[str, str]  # (module, "file.py:12")
+Origin = tuple[str, str, bool]  # the module, "file.py:12", and whether the user asked Inductor to compile it
+
+
+class _Depth(threading.local):
+    """How many calls of some kind this thread is inside."""
+
+    depth = 0
+
+    def enter(self) -> None:
+        self.depth += 1
+
+    def leave(self) -> None:
+        self.depth -= 1
+
+
+INDUCTOR = _Depth()  # functions that were given to `torch.compile`, with its usual back end
 
 _HERE = os.path.dirname(os.path.dirname(__file__))
 _OURS = tuple(
     os.path.join(_HERE, part)
-    for part in ("trace", "driver", "runtime", "optim", "nn", "api.py", "steps.py", "module_calls.py", "integrations")
+    for part in (
+        "trace",
+        "driver",
+        "runtime",
+        "optim",
+        "nn",
+        "api.py",
+        "steps.py",
+        "module_calls.py",
+        "integrations",
+        "launcher",
+    )
 )
 _LIBRARY = (os.path.dirname(torch.__file__) + os.sep, *_OURS)
 MAX_LINES = 10_000
@@ -85,7 +112,7 @@ class Origins:
             self.stack.pop()
 
     def here(self) -> Origin:
-        return self.stack[-1] if self.stack else "", user_line(skipped=2)
+        return self.stack[-1] if self.stack else "", user_line(skipped=2), INDUCTOR.depth > 0
 
     def assign(self, origin: Origin) -> None:
         """To the node that autograd made last."""
@@ -97,7 +124,7 @@ class Origins:
         number = private.autograd_number()
         if backward and number in self._forward:
             return self._forward[number]
-        origin = self.stack[-1] if self.stack else "", user_line(skipped=3)
+        origin = self.stack[-1] if self.stack else "", user_line(skipped=3), INDUCTOR.depth > 0
         if not backward:
             self._forward.setdefault(number, origin)
         return origin

@@ -19,7 +19,7 @@ import sys
 import threading
 import types
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -72,6 +72,10 @@ class Reach:
     def add_called(self, layer: torch.nn.Module) -> None:
         """PyTorch's own code, which is not followed, may read any attribute of it."""
         self.add(layer, vars(layer))
+
+    def objects(self) -> Iterable[Any]:
+        """Those that it got to."""
+        return self._seen.values()
 
     def unchanged(self) -> bool:
         if not self._whole or any(len(scope) != size for scope, size in self._scopes):

@@ -14,7 +14,7 @@ from partitioner.passes.ir.op_info import facts
 from partitioner.runtime import private
 from partitioner.runtime.spec.arguments import HERE, ShapeOf
 from partitioner.runtime.spec.errors import UnsupportedError
-from partitioner.runtime.spec.ops import raw_kernel
+from partitioner.runtime.spec.ops import LAUNCHES
 from partitioner.runtime.spec.tensor_layout import TensorLayout
 from partitioner.trace.analogies import Analogies
 from partitioner.trace.origins import user_line
@@ -105,7 +105,7 @@ class Shapes:
         """The signature for `key`, or None if only the real op can tell what it returns, or raises."""
         if len(self.known) >= MAX_SIGNATURES:
             self.known.clear()
-        if target is raw_kernel:
+        if target in LAUNCHES:
             self.known[key] = Signature(target, args, kwargs, flags, None, (None,), hash(target))
             return self.known[key]
         call = TrialCall(target, args, kwargs)

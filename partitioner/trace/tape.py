@@ -43,7 +43,7 @@ class Taped:
 
     def blame(self) -> str:
         """A note for an error, which surfaces far from the line that caused it."""
-        where = ", ".join(filter(None, self.origin))
+        where = ", ".join(filter(None, self.origin[:2]))
         return f"partitioner: raised by {facts(self.signature.target).name}, recorded at {where}"
 
     @property

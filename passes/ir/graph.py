@@ -121,6 +121,7 @@ class Op:
     folded: bool = False  # it is one of those, and is here only as a recipe that nothing will call for
     scratch_model: Callable[[Op], int] | None = None  # of the device that it is planned for
     recorded: tuple[Any, ...] = ()  # its target, arguments and results as the tape has them
+    compiled: bool = False  # it comes from a function that the user has given to `torch.compile`
 
     @cached_property
     def as_recorded(self) -> bool:

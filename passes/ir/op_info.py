@@ -65,6 +65,7 @@ def _of_op(target: Any) -> Facts:
     builtin = target.namespace == "aten"
     name = name if builtin else f"{target.namespace}.{name}"
     row = FOREACH if name.startswith("_foreach_") else POINTWISE if builtin and torch.Tag.pointwise in tags else {}
+    row = row | ROWS.get(schema.name, {})
     known = Facts(name=name, target=target, **row | ROWS.get(target.overloadpacket, {}) | ROWS.get(target, {}))
     arguments = tuple(argument.name for argument in schema.arguments)
     written = {a.name: a.alias_info.before_set for a in schema.arguments if a.alias_info and a.alias_info.is_write}
@@ -74,7 +75,7 @@ def _of_op(target: Any) -> Facts:
         known,
         arguments=arguments,
         written=frozenset(["running_mean", "running_var"] if known.writes_statistics else written),
-        scalars=frozenset(a.name for a in schema.arguments if known.free_numbers and str(a.type) in _NUMERIC),
+        scalars=known.scalars.union(a.name for a in schema.arguments if known.free_numbers and str(a.type) in _NUMERIC),
         returned=tuple(
             next((n for n, aliases in written.items() if info and aliases == info.before_set), None)
             for info in aliasing
@@ -86,7 +87,7 @@ def _of_op(target: Any) -> Facts:
         foreign=foreign,
         may_resize=not known.streaming and any(a.name in written and not a.is_out for a in schema.arguments[builtin:]),
         # Someone else's op may draw without saying so, unless they have said that it can be run again.
-        random=torch.Tag.nondeterministic_seeded in tags or (foreign and not known.replayable),
+        random=torch.Tag.nondeterministic_seeded in tags or known.draws or (foreign and not known.replayable),
         dropout=arguments.index("dropout_p") if "dropout_p" in arguments else None,
         needs_values=bool(tags & {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}),
         replayable=known.replayable or (builtin and torch.Tag.nondeterministic_bitwise not in tags),

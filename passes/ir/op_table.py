@@ -70,6 +70,7 @@ class Traits:
     true_strides: bool = False  # its fake kernel gives the real one's strides, so `trace/strides.py` need not look
     fake: Callable[..., Any] | None = None  # its shape function, if PyTorch has none
     replayable: bool = False  # it may be run again. An aten op may unless its tags say otherwise.
+    draws: bool = False  # from the device's generator, though its tags do not say so
     elementwise: bool = False  # each element of a result depends only on the same element of each operand
     streaming: bool = False  # one pass over memory, so it may run on the CPU as part of an update
     fusible: bool = False  # Inductor may merge it. None checks an index, since its kernels would let -1 through.
@@ -93,7 +94,7 @@ class Traits:
     scalars: frozenset[str] = frozenset()  # arguments whose numbers are run-time inputs
 
 
-ROWS: dict[Any, dict[str, Any]] = {}  # by op, or by packet for what all its overloads share
+ROWS: dict[Any, dict[str, Any]] = {}  # by op, or by packet or name for what all its overloads share
 
 
 def _row(*ops: Any, **traits: Any) -> None:
@@ -291,3 +292,34 @@ _row(from_experts, arguments=("parts", "table", "position"))
 _row(*ops.STARTS, ops.arrive, collective=True, traffic=Traffic.NONE)
 # Nothing says what a raw kernel writes, so it may write any of its tensors.
 _row(raw_kernel, arguments=("launch", "tensors"), written=frozenset({"tensors"}), scalars=frozenset({"launch"}))
+_row(
+    ops.pure_kernel, arguments=("launch", "written", "read"), written=frozenset({"written"}),
+    scalars=frozenset({"launch"}), replayable=True,
+)  # fmt: skip
+
+
+# Other libraries' ops, by name, since those libraries may not be imported
+def _product_with_codes(left: torch.Tensor, _: Any, shape: list[int], *__: Any, **___: Any) -> float:
+    return 2.0 * left.numel() * shape[0]
+
+
+def _decoded_weight(left: torch.Tensor, _: Any, shape: list[int], *__: Any, **___: Any) -> float:
+    return float(shape[0] * shape[1] * left.itemsize)
+
+
+def _named(library: str, names: str, **traits: Any) -> None:
+    _row(*(f"{library}::{name}" for name in names.split()), replayable=True, **traits)
+
+
+_named("bitsandbytes", "gemm_4bit", flops=_product_with_codes, scratch=_decoded_weight, true_strides=True)
+_named(
+    "bitsandbytes",
+    "dequantize_4bit dequantize_blockwise quantize_4bit quantize_blockwise gemv_4bit int8_scaled_mm int8_linear_matmul "
+    "int8_mm_dequant int8_vectorwise_dequant",
+    true_strides=True,  # made-up codes and sizes would not be safe to run them on
+)
+_named(
+    "bitsandbytes", "optimizer_update_32bit optimizer_update_8bit_blockwise", true_strides=True, free_numbers=True,
+    scalars=frozenset({"step"}),
+)  # fmt: skip
+_named("flash_attn", "_flash_attn_forward _flash_attn_varlen_forward", draws=True, true_strides=True)

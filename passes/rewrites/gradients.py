@@ -8,7 +8,7 @@ from dataclasses import replace
 from partitioner.passes.constants import MAX_PUT_OFF_OPS, MIN_SAVED_BYTES
 from partitioner.passes.ir.graph import Graph, Op, Phase, Ref
 from partitioner.passes.ir.op_info import ACCUMULATE, LOOKUP_BACKWARD, aten
-from partitioner.runtime.spec.ops import add_to_rows, raw_kernel
+from partitioner.runtime.spec.ops import LAUNCHES, add_to_rows
 
 
 def accumulate_in_place(graph: Graph) -> Graph:
@@ -93,7 +93,7 @@ def update_early(graph: Graph) -> Graph:
     fed: set[Op] = set()  # they read a gradient, or what was made from one
     barrier = -1
     for i, op in enumerate(ops):
-        foreign = op.random or op.facts.foreign or op.target is raw_kernel
+        foreign = op.random or op.facts.foreign or op.target in LAUNCHES
         if i and op.stage != ops[i - 1].stage:
             barrier = i - 1
         if op.phase is Phase.UPDATE and op.facts.streaming and not (foreign or op.done):

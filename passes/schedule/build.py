@@ -53,8 +53,11 @@ def _work(
     graph: Graph, places: Places, policy: Policy, room: int, costs: Costs, host_room: int
 ) -> tuple[Program, list[Work]]:
     program = split(sequence(graph, places, policy, room), room, round(room * policy.piece_share))
-    if costs.hardware.fuses and policy is not LINEAR:  # which is for graphs that may never come again
-        program = fuse(channels_last(program) if costs.hardware.kind == "cpu" else program, room)
+    if policy is not LINEAR:  # which is for graphs that may never come again
+        if costs.hardware.fuses:
+            program = fuse(channels_last(program) if costs.hardware.kind == "cpu" else program, room)
+        elif any(op.compiled for op in graph.ops):
+            program = fuse(program, room, everything=False)
     residency = plan_residency(program, places, room)
     if not policy.solved and any(stay.offload is not None or stay.previous for stay in residency.stays):
         headroom = min(room // HEADROOM_SHARE, 4 * max(graph.sizes.values()))

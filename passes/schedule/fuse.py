@@ -36,14 +36,16 @@ class _FusedGroup:
     waited: int = 0
 
 
-def fuse(program: Program, room: int) -> Program:
-    return _Fuser(program, room).run()
+def fuse(program: Program, room: int, everything: bool = True) -> Program:
+    """Short of `everything`, only the ops that the user has given to `torch.compile`."""
+    return _Fuser(program, room, everything).run()
 
 
 class _Fuser:
     """Walks a program, and gathers neighbouring steps that can share a kernel."""
 
-    def __init__(self, program: Program, room: int) -> None:
+    def __init__(self, program: Program, room: int, everything: bool) -> None:
+        self.everything = everything
         self.program, self.room, self.steps = program, room, program.steps
         self.builder = Builder(dict(program.values))
         self.open: list[_FusedGroup] = []  # none depends on another
@@ -64,7 +66,7 @@ class _Fuser:
         for i, step in enumerate(self.steps):
             op = step.op
             framed ^= op.target in FRAMES
-            if not framed and not step.host and self._is_fusible(op):
+            if not framed and not step.host and self._is_asked(op) and self._is_fusible(op):
                 self._join(i)
                 self.own.update(op.makes)
                 continue
@@ -75,10 +77,14 @@ class _Fuser:
                 in_place = self.steps[group.members[-1]].op.writes  # alone it takes no memory; fused it takes a copy
                 if depends or framed or in_place or group.waited > MAX_FUSE_WAIT:
                     self._close(group)
-            self.out.append(step._replace(op=_in_one_pass(op)) if op.facts.update and not step.host else step)
+            one_pass = op.facts.update and not step.host and self._is_asked(op)
+            self.out.append(step._replace(op=_in_one_pass(op)) if one_pass else step)
         for group in list(self.open):
             self._close(group)
         return replace(self.program, values=self.builder.values, steps=tuple(self.out))
+
+    def _is_asked(self, op: Op) -> bool:
+        return self.everything or op.compiled
 
     def _is_fusible(self, op: Op) -> bool:
         if not op.fusible or any(ref.layout.dtype is not self.builder.values[ref.value].dtype for ref in op.refs):

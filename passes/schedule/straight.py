@@ -22,7 +22,7 @@ from partitioner.passes.tiling.single_op import close_windows, open_windows, tea
 from partitioner.runtime.spec.arguments import HERE, ShapeOf
 from partitioner.runtime.spec.first_run import FirstRun
 from partitioner.runtime.spec.joined import joined_call, joined_writes
-from partitioner.runtime.spec.ops import arrive, raw_kernel
+from partitioner.runtime.spec.ops import LAUNCHES, arrive
 from partitioner.runtime.spec.sizes import SMALL_BYTES
 from partitioner.runtime.spec.tensor_layout import TensorLayout
 
@@ -105,7 +105,7 @@ def _launches(steps: Sequence[Step], seen: FirstRun, checked: Collection[int]) -
 
 def _is_kernel(step: Step) -> bool:
     known = step.op.facts
-    return not (step.host or known.collective or known.foreign or step.op.target in (arrive, raw_kernel))
+    return not (step.host or known.collective or known.foreign or step.op.target in (arrive, *LAUNCHES))
 
 
 def _joined(ops: Sequence[Op]) -> Op:

@@ -45,14 +45,14 @@ def lower_bound_seconds(graph: Graph, room: int, host_room: int, costs: Costs, p
     read = {graph.storage[name] for op in graph.ops if op.facts.update for name in op.reads}
     read = {name for name in read if name not in graph.producer}
     on_disk = sum(graph.sizes[name] for name in read) - room - host_room
-    issued = sum(not (hardware.fuses and op.fusible) for op in fixed)
+    issued = sum(not ((hardware.fuses or op.compiled) and op.fusible) for op in fixed)
     return max(queues, issued * hardware.issue_seconds, on_disk / hardware.disk_bytes_per_second)
 
 
 def _least_seconds(op: Op, costs: Costs) -> float:
     if op.inner:
         return sum(_least_seconds(inner, costs) for inner in op.inner)
-    return 0.0 if op.movable or (costs.hardware.fuses and op.fusible) else costs.kernel(op)
+    return 0.0 if op.movable or ((costs.hardware.fuses or op.compiled) and op.fusible) else costs.kernel(op)
 
 
 def _items(graph: Graph, fixed: list[Op], turn: int, costs: Costs) -> tuple[list[tuple[_Item, bool]], int]:

@@ -61,7 +61,7 @@ class Builder:
     ) -> None:
         """Add a part of the work of `like`, whose run-time numbers and source line it shares."""
         fields = like.phase, like.module, like.source, like.flags, False, like.stage
-        more: dict[str, Any] = {"covers": (), "scratch_model": like.scratch_model}
+        more: dict[str, Any] = {"covers": (), "scratch_model": like.scratch_model, "compiled": like.compiled}
         self.ops.append(
             Op(like.index, target, tuple(args), kwargs or {}, tuple(outputs), tuple(writes), *fields, **more)
         )

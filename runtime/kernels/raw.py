@@ -20,3 +20,8 @@ class Launch:
 @ops.raw_kernel.kernel
 def raw_kernel(launch: Launch, tensors: list[torch.Tensor]) -> None:
     launch.run(tensors)
+
+
+@ops.pure_kernel.kernel
+def pure_kernel(launch: Launch, written: list[torch.Tensor], read: list[torch.Tensor]) -> None:
+    launch.run([*written, *read])

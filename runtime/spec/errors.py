@@ -10,11 +10,15 @@ import torch
 _LOG = logging.getLogger(__name__)
 
 
-class BudgetError(RuntimeError):
+# Accelerate's and Lightning's batch-size finders look for these words, and not at the error's class.
+AS_OUT_OF_MEMORY = " This counts as CUDA running out of memory."
+
+
+class BudgetError(torch.OutOfMemoryError):
     """No plan fits the budget. `minimum_bytes` is a budget that fits the ops seen so far."""
 
     def __init__(self, message: str, minimum_bytes: int) -> None:
-        super().__init__(message)
+        super().__init__(message.removesuffix(AS_OUT_OF_MEMORY) + AS_OUT_OF_MEMORY)
         self.minimum_bytes = minimum_bytes
 
     def __reduce__(self) -> tuple[Any, ...]:

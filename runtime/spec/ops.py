@@ -42,8 +42,9 @@ add_rows, add_to_rows, add_narrow = map(OwnOp, ["add_rows", "add_to_rows", "add_
 # Lossy storage, in `packing.py`
 quantize, dequantize, decode = map(OwnOp, ["quantize", "dequantize", "decode"])
 
-# A region that Inductor compiles, in `fusion.py`, and someone else's kernel, in `raw.py`
-fused, raw_kernel = map(OwnOp, ["fused", "raw_kernel"])
+# A region that Inductor compiles, in `fusion.py`, and someone else's kernels, in `raw.py`
+fused, raw_kernel, pure_kernel = map(OwnOp, ["fused", "raw_kernel", "pure_kernel"])
+LAUNCHES = (raw_kernel, pure_kernel)
 
 # Collectives, in `collectives.py`. `arrive` waits for one, and the marks stand where a layout will put some.
 all_reduce, all_gather, reduce_scatter = map(OwnOp, ["all_reduce", "all_gather", "reduce_scatter"])

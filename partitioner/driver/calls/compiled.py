@@ -18,7 +18,7 @@ from torch.nn.parameter import is_lazy
 
 from partitioner.driver.calls.player import MAX_PARTS, TapePlayer
 from partitioner.driver.constants import LOSS_COPIES
-from partitioner.driver.execute import recovery, results
+from partitioner.driver.execute import lingering, recovery, results
 from partitioner.driver.execute.pinned import PinnedWatch
 from partitioner.driver.plans.account import Account
 from partitioner.driver.plans.caches import Caches
@@ -49,8 +49,14 @@ class CompiledCalls:
         self.optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()  # that have state of ours
 
     @private.hidden_from_dynamo
-    def run(self, account: Account, step: Callable[[], Any], keep_open: bool = False, resumed: bool = False) -> Any:
-        """With `keep_open`, an update that comes after the call is planned as part of the same step."""
+    def run(
+        self, account: Account, step: Callable[[], Any], keep_open: bool = False, resumed: bool = False,
+        model: bool = False,
+    ) -> Any:  # fmt: skip
+        """With `keep_open`, an update that comes after the call is planned as part of the same step.
+
+        So is the loss that is computed from the large results of a `model`.
+        """
         with ONE_AT_A_TIME, self._lock.deferring(), system.collector_slowed():
             try:
                 self._begin(account, resumed)
@@ -59,7 +65,7 @@ class CompiledCalls:
                 except BaseException as error:
                     self._after_error(error)
                     raise
-                result = self._finish(result, escaped=True, keep_open=keep_open)
+                result = self._finish(result, escaped=True, keep_open=keep_open, model=model)
                 tape = self._recorder.tape
                 if not tape.left_open or tape.units[-1].phase is Phase.UPDATE:
                     with private.unrecorded():
@@ -178,7 +184,7 @@ class CompiledCalls:
         with contextlib.suppress(BudgetError) if isinstance(error, BudgetError) else contextlib.nullcontext():
             self._finish(None, escaped=False)
 
-    def _finish(self, result: Any, escaped: bool, keep_open: bool = False) -> Any:
+    def _finish(self, result: Any, escaped: bool, keep_open: bool = False, model: bool = False) -> Any:
         recorder, player = self._recorder, self._player
         with private.no_modes():
             recorder.mirrors.take_edits()
@@ -186,14 +192,17 @@ class CompiledCalls:
             kept = self._deferred.holdings() if recorder.call.cells else set()
             cells = results.cells_to_return(recorder, result, escaped, kept)
             in_forward = recorder.tape.units[-1].phase is Phase.FORWARD
-            if in_forward:  # backward is still to come
-                keep_open = any(tensor.grad_fn for tensor in results.returned_tensors(result))
+            large = lingering.choose(recorder, cells, result, self._accounts.current.budget) if model else []
+            cells = [cell for cell in cells if cell not in large]
+            if in_forward:  # backward, or at least the loss, is still to come
+                keep_open = bool(large) or any(tensor.grad_fn for tensor in results.returned_tensors(result))
             try:
-                player.deliver(cells, keep_open)
+                player.deliver(cells, keep_open, large)
             except Exception:
                 player.run_what_is_left()
                 raise
             result = results.hand_over(recorder, cells, result, kept)
+            result = lingering.joined_to_the_graph(recorder, large, result)
             player.leave_open(keep_open)
             if keep_open and in_forward:
                 output_bytes = sum(cell.version.nbytes for cell in cells)
@@ -231,5 +240,5 @@ class CompiledCalls:
             lossy = account.precision.listed()
         setting = Setting(account.budget, device.name, account.planner.hardware, tuple(notes), lossy, account.began)
         setting = setting._replace(reserve_bytes=account.reserve_bytes(device), headroom_bytes=account.headroom.nbytes)
-        job = self._player.job
+        setting, job = setting._replace(updated=recorder.call.stepped), self._player.job
         account.publish(Plan(account.parts, job.described(setting) if job else setting))

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 from partitioner.driver.calls.player import MAX_PARTS, TapePlayer
-from partitioner.driver.execute import results
+from partitioner.driver.execute import lingering, results
 from partitioner.passes.ir.graph import Phase
-from partitioner.passes.ir.op_info import CAST, facts
+from partitioner.passes.ir.op_info import CAST, aten, facts
 from partitioner.runtime import private
 from partitioner.runtime.spec.errors import BudgetError
 from partitioner.trace import immediate
@@ -17,7 +17,7 @@ from partitioner.trace.dispatch import RECORD_STREAM, dispatch, tensors_in
 from partitioner.trace.guard import Guard
 from partitioner.trace.hooks.foreign import refuse_tracing
 from partitioner.trace.replay.graph import DeferredGraph
-from partitioner.trace.tensors.tensor import is_delayed
+from partitioner.trace.tensors.tensor import Managed, is_delayed
 
 
 class OutsideOps:
@@ -45,13 +45,18 @@ class OutsideOps:
         may_fall_back = not (known.written or known.random) and device.reported.type == "cpu"
         fallback = functools.partial(immediate.on_cpu, recorder, op, args, kwargs, plain=True)
         action = functools.partial(dispatch, recorder, op, args, kwargs)
-        result = self.run(action, fallback if may_fall_back else None)
+        # A plain `clone` is the way to a plain tensor. With a format it stands for `contiguous`.
+        of_a_loss = any(isinstance(t, Managed) and t._cell.lingers for t in tensors_in(args, kwargs))
+        of_a_loss &= op is not aten.clone.default or bool(kwargs)
+        result = self.run(action, fallback if may_fall_back else None, of_a_loss)
         if known.written and recorder.staging:
             with self._lock:
                 recorder.mirrors.refresh_viewed()
         return result
 
-    def run(self, action: Callable[[], Any], if_too_big: Callable[[], Any] | None = None) -> Any:
+    def run(
+        self, action: Callable[[], Any], if_too_big: Callable[[], Any] | None = None, of_a_loss: bool = False
+    ) -> Any:
         """The result of `action`, once the ops that it records have run."""
         player, tape = self._player, self._recorder.tape
         with self._lock.deferring(), private.no_function_modes():
@@ -63,7 +68,7 @@ class OutsideOps:
             tape.last_sync = tape.tick()
             was_open, tape.left_open = tape.left_open, False
             try:
-                result = self._run_now(action, was_open)
+                result = self._run_now(action, was_open, of_a_loss)
                 player.leave_open(was_open)
                 return result
             except Exception as error:
@@ -75,11 +80,13 @@ class OutsideOps:
                 del player.accounts.current.parts[:-MAX_PARTS]
                 player.end_call()
 
-    def _run_now(self, action: Callable[[], Any], keep_open: bool) -> Any:
+    def _run_now(self, action: Callable[[], Any], keep_open: bool, of_a_loss: bool = False) -> Any:
         recorder = self._recorder
         first = len(recorder.call.cells)
         result = action()
         cells = [cell for reference in recorder.call.cells[first:] if (cell := reference())]
+        large = lingering.choose(recorder, cells, result, self._player.accounts.current.budget) if of_a_loss else []
+        cells = [cell for cell in cells if cell not in large]
         if cells or any(recorder.tape.waiting()):
-            self._player.deliver(cells, keep_open)
+            self._player.deliver(cells, keep_open, large)
         return results.hand_over(recorder, cells, result)

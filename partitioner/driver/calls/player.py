@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from partitioner.driver.calls.accounts import Accounts
-from partitioner.driver.execute import recovery
+from partitioner.driver.execute import lingering, recovery
 from partitioner.driver.execute.executor import Executor
 from partitioner.driver.job.executor import JobExecutor
 from partitioner.driver.job.process import Job
@@ -54,10 +54,11 @@ class TapePlayer:
             call.refusal = error if call.thread is not None else None
             raise
 
-    def deliver(self, cells: list[Cell], keep_open: bool) -> None:
-        """Run all of the tape, and leave the values of `cells` on the device."""
-        versions = [cell.version for cell in cells]
-        self.executor.run(self.accounts.current, versions, deliver=True, everything=True, keep_open=keep_open)
+    def deliver(self, cells: list[Cell], keep_open: bool, large: Collection[Cell] = ()) -> None:
+        """Run all of the tape, and leave the values of `cells` on the device. The `large` ones can wait."""
+        versions, account = [cell.version for cell in cells], self.accounts.current
+        put_off = lingering.to_put_off(self.recorder.tape.units[-1], large if keep_open else ())
+        self.executor.run(account, versions, deliver=True, everything=True, keep_open=keep_open, put_off=put_off)
 
     def leave_open(self, wanted: bool) -> None:
         """The user may now write to plain tensors unseen, so no recipe may go on reading one."""

@@ -26,49 +26,61 @@ from partitioner.trace.tensors.storage import Version
 class DryRun:
     """One dry run. While it lasts, its `values` answer the tracer in place of the device."""
 
-    def __init__(self, recorder: Recorder, job: Job | None) -> None:
-        self.recorder = recorder
+    def __init__(self, recorder: Recorder, account: Account, job: Job | None) -> None:
+        self.recorder, self._account = recorder, account
+        self._conduct = DryConduct(recorder, "cuda" if account.absent else recorder.conduct.kernels_of)
+        self._first = 0  # the unit at which the step that is to be planned begins
         self.values = AssumedValues(recorder)
         self._job = DryJob(job) if job else None
         self._retaped: list[Retaped] = []
 
-    @contextlib.contextmanager
-    def rehearsal(self, account: Account, record: Callable[[], Any], arguments: Any) -> Iterator[Rehearsal]:
-        recorder, first = self.recorder, 0
-        if account.absent:
-            record = as_cuda(account.planner.hardware.capability)(record)
-        conduct = DryConduct(recorder, "cuda" if account.absent else recorder.conduct.kernels_of)
-        with recorder.ownership.on_trial(), self._undone(conduct):
-            for tensor in private.tree_tensors(arguments):
-                conduct.on_sight(tensor)
-            result = record()
-            if recorder.call.optimizers:  # the first step makes the optimizer's state, so the second is the steady one
-                del result
-                results.mark_lasting(recorder)
-                self._retape(account, ())
-                recorder.tape.start_unit()
-                recorder.forget_modules()
-                self.values.assumptions.clear()
-                first = len(recorder.tape.units) - 1
-                result = record()
-            results.mark_lasting(recorder)
-            returned = [cell.version for cell in results.cells_to_return(recorder, result, escaped=True)]
-            request = Request(returned, deliver=True, everything=True, close=True)
-            with collector_paused():
-                self._retape(account, returned)
-                work = split(recorder.tape, request, account.planner, first)
-            notes, on_meta = list(self.values.assumptions), bool(conduct.from_meta)
-            yield Rehearsal(recorder, account, work, self.values.syncs, notes, on_meta, self._job)
+    def on_the_card(self) -> contextlib.AbstractContextManager[None]:
+        """For recording: if the GPU is not here, PyTorch chooses its kernels all the same."""
+        account = self._account
+        return as_cuda(account.planner.hardware.capability) if account.absent else contextlib.nullcontext()
 
-    def _retape(self, account: Account, needed: Sequence[Version]) -> None:
+    def record(self, step: Callable[[], Any], arguments: Any) -> Any:
+        for tensor in private.tree_tensors(arguments):
+            self._conduct.on_sight(tensor)
+        with self.on_the_card():
+            result = step()
+        if not self.recorder.call.optimizers:
+            return result
+        del result  # the first step makes the optimizer's state, so the second is the steady one
+        self.next_step()
+        with self.on_the_card():
+            return step()
+
+    def next_step(self) -> None:
+        """What has been recorded so far is left out of the plan."""
+        recorder = self.recorder
+        results.mark_lasting(recorder)
+        self._retape(())
+        recorder.tape.start_unit()
+        recorder.forget_modules()
+        self.values.assumptions.clear()
+        self._first = len(recorder.tape.units) - 1
+
+    def rehearsal(self, result: Any) -> Rehearsal:
+        recorder, account = self.recorder, self._account
+        results.mark_lasting(recorder)
+        returned = [cell.version for cell in results.cells_to_return(recorder, result, escaped=True)]
+        request = Request(returned, deliver=True, everything=True, close=True)
+        with collector_paused():
+            self._retape(returned)
+            work = split(recorder.tape, request, account.planner, self._first)
+        notes, on_meta = list(self.values.assumptions), bool(self._conduct.from_meta)
+        return Rehearsal(recorder, account, work, self.values.syncs, notes, on_meta, self._job)
+
+    def _retape(self, needed: Sequence[Version]) -> None:
         if self._job is not None:
             with private.unrecorded():
-                self._retaped.append(self._job.retape(account, needed))
+                self._retaped.append(self._job.retape(self._account, needed))
                 self._retaped[-1].code_state(None)
 
     @contextlib.contextmanager
-    def _undone(self, conduct: DryConduct) -> Iterator[None]:
-        recorder = self.recorder
+    def undone(self) -> Iterator[None]:
+        recorder, conduct = self.recorder, self._conduct
         start = recorder.tape.tick()
         states = [(g, g.get_state()) for g in (torch.default_generator, recorder.stream.generator)]
         real, recorder.conduct = recorder.conduct, conduct

@@ -57,9 +57,10 @@ class Executor:
         keep_open: bool = False,
         draws: bool = False,
         spare_bytes: int = 0,
+        put_off: Sequence[Record] = (),
     ) -> None:
         """Run what `needed` depends on, or `everything`, which ends the last unit unless `keep_open`."""
-        request = Request(needed, deliver, everything, everything and not keep_open, draws, spare_bytes)
+        request = Request(needed, deliver, everything, everything and not keep_open, draws, spare_bytes, None, put_off)
         self.recorder.call.end_direct()
         with private.unrecorded(), self.recorder.ownership.watch.opened():
             self._check_workers()
@@ -114,6 +115,9 @@ class Executor:
             recovery.cancel_from(self.recorder, self.tape.last_sync)
             raise
         self._run_work(account, work, request.spare_bytes)
+        if request.put_off:
+            unit = self.tape.units[-1]
+            self._mark_run(unit, list(request.put_off), range(len(unit.records)))
         self._end_run(request.close)
 
     def _check_floor(self, account: Account, work: list[SegmentWork], spare_bytes: int) -> None:
@@ -207,7 +211,7 @@ class Executor:
             raise
         else:
             misled = _drawn_after(self._correct_strides(unit, program, machine), unit)
-            self._mark_run(segment, segment.records, set(program.recipes))
+            self._mark_run(unit, segment.records, set(program.recipes))
         finally:
             private.set_flags(flags)
             self._note_places(segment)
@@ -231,8 +235,7 @@ class Executor:
                 self.recorder.shapes.correct(wrong[-1].signature, position, layout)
         return wrong
 
-    def _mark_run(self, segment: Segment, ran: list[Record], recipes: Collection[int]) -> None:
-        unit = segment.unit
+    def _mark_run(self, unit: Unit, ran: list[Record], recipes: Collection[int]) -> None:
         for record in ran:
             record.stage = unit.stages
         unit.stages += 1
@@ -280,7 +283,7 @@ class Executor:
         partial = (version for record in segment.records if record.index not in finished for version in record.makes)
         for version in (*partial, *filter(None, map(segment.versions.get, program.reordered))):
             version.device = version.host = version.disk = None
-        self._mark_run(segment, [r for r in segment.records if r.index in finished], range(len(unit.records)))
+        self._mark_run(unit, [r for r in segment.records if r.index in finished], range(len(unit.records)))
         scheduled = {index for step in program.steps for index in step.op.completes}
         recovery.drop_folded(self.recorder, unit, scheduled, segment.records)
         frame = next((step.op for step in reversed(ran) if step.op.target in FRAMES), None)

@@ -45,6 +45,10 @@ def mark_lasting(recorder: Recorder) -> None:
     for tensor in [*lasting, *recorder.parameters.values()]:
         if isinstance(tensor, Managed):
             tensor._cell.lasting = True
+        elif isinstance(tensor, torch.Tensor):
+            for part in private.flattened(tensor):
+                if isinstance(part, Managed):
+                    part._cell.lasting = True
 
 
 def cells_to_return(recorder: Recorder, result: Any, escaped: bool, kept: Container[Cell | int] = ()) -> list[Cell]:

@@ -72,8 +72,8 @@ class Whole:
         outputs = tuple([Ref(next(made), result.layout) if result else None for result in signature.results])
         writes = tuple((names[i], new) for i, new in zip(op.written, made, strict=True))
         args, kwargs = tuple(map(named, signature.args)), {key: named(arg) for key, arg in signature.kwargs.items()}
-        details = op.phase, *op.origin, signature.flags, op.random, self.stages[index]
-        return Op(index, signature.target, args, kwargs, outputs, writes, *details)
+        details = op.phase, *op.origin[:2], signature.flags, op.random, self.stages[index]
+        return Op(index, signature.target, args, kwargs, outputs, writes, *details, compiled=op.origin[2])
 
 
 class _Row(NamedTuple):
@@ -125,7 +125,7 @@ class Template:
             new = Signature(op.target, bare.args, dict(bare.kwargs), op.flags, None, results, structure)
             signature = _SIGNATURES.setdefault(key, new)
         written = tuple(reads.index(old) for old, _ in op.writes)
-        origin = op.module, op.source
+        origin = op.module, op.source, op.compiled
         return _Row(op.index, signature, (*reads, *op.makes), len(reads), written, origin, op.random, op.phase)
 
 

@@ -71,6 +71,7 @@ class Request(NamedTuple):
     draws: bool = False  # run every random op
     spare_bytes: int = 0  # to leave free
     only: tuple[Unit, list[Record]] | None = None  # run just these
+    put_off: Sequence[Record] = ()  # of `everything`: those of the last unit that become recipes without running
 
 
 class SegmentWork(NamedTuple):
@@ -93,10 +94,12 @@ def split(tape: Tape, request: Request, planner: Planner, first: int = 0) -> lis
         selection = [request.only]
     elif request.everything:
         selection = [(unit, list(unit.pending)) for unit in tape.units]
+        for record in request.put_off:
+            selection[-1][1].remove(record)
     else:
         selection = tape.select(request.needed, request.draws) or [(tape.units[0], [])]
     later = {*request.needed, *staged}
-    if request.only or not request.everything:
+    if request.only or request.put_off or not request.everything:
         chosen = {record for _, records in selection for record in records}
         later.update([version for record in tape.pending() if record not in chosen for version in record.reads])
     earlier = {version for unit, records in selection[:-1] for r in unit.recipes + records for version in r.makes}

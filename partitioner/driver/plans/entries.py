@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from partitioner.driver.constants import FLOOR_MARGIN, MIN_ROOM_SHARE, RESIZED_SHARE
@@ -62,7 +62,9 @@ class PlanEntry(NamedTuple):
     def lower(self) -> Forms:
         planned = self.planned
         if planned.forms is None:
-            planned.forms, planned.relative = build_forms(self.recording, planned.conditions), None
+            # Each size would have kernels of its own. So the sizes after the first share a schedule that has none.
+            recording = replace(self.recording, fuses=planned.relative is None)
+            planned.forms, planned.relative = build_forms(recording, planned.conditions), None
         return planned.forms
 
     @property

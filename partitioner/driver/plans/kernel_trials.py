@@ -15,7 +15,7 @@ from partitioner.passes.ir.program import Program
 from partitioner.passes.ir.scratch import OF_A_CARD, ScratchModel, trial_of
 from partitioner.runtime.backends.device import Device
 from partitioner.runtime.machine.machine import Watch
-from partitioner.runtime.spec.ops import raw_kernel
+from partitioner.runtime.spec.ops import LAUNCHES
 
 # A guess that is too high by less is not worth a new plan.
 MIN_TOLERANCE_BYTES, TOLERANCE_SHARE = 1 << 20, 256
@@ -64,4 +64,4 @@ class KernelTrials:
 def runs_once(op: Op) -> bool:
     """It may write an operand and then allocate, so that running it again after an error would be wrong."""
     coded = op.facts.update and op.scratch and any(ref.layout.dtype.itemsize == 1 for ref in op.refs)
-    return bool(coded or (op.writes and (op.facts.foreign or op.target is raw_kernel)))
+    return bool(coded or (op.writes and (op.facts.foreign or op.target in LAUNCHES)))

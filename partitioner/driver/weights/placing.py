@@ -21,6 +21,7 @@ from partitioner.runtime.machine.staging import stage
 from partitioner.runtime.memory.buffers import Buffer
 from partitioner.runtime.spec.errors import UnsupportedError
 from partitioner.runtime.spec.tensor_layout import TensorLayout
+from partitioner.trace.tensors.companions import companions, is_packed
 from partitioner.trace.tensors.entries import StateEntry
 from partitioner.trace.tensors.ownership import follow
 from partitioner.trace.tensors.storage import Cell, Version
@@ -44,7 +45,7 @@ def place(
     _refuse_in_call("place")
     for name, tensor in named_tensors(model):
         known = isinstance(tensor, Managed | StateEntry) or owner.device.native_tensor(tensor) is not None
-        if not known or tensor.layout is not torch.strided:
+        if not (known or private.is_flattenable(tensor)) or tensor.layout is not torch.strided:
             raise UnsupportedError(f"{name} is not a plain dense tensor, so it cannot be placed.")
     on_meta = any(tensor.is_meta for _, tensor in named_tensors(model))
     if weights is not None and not on_meta:
@@ -61,6 +62,7 @@ def place(
         _fill(model, owner, dtype, weights)
     ownership = owner.recorder.ownership
     sharers: dict[int, list[tuple[str, torch.Tensor]]] = {}  # tensors that share a storage go on sharing it
+    _place_packed(model, owner)
     with private.unrecorded():
         for name, tensor in named_tensors(model):
             if isinstance(tensor, StateEntry):
@@ -68,12 +70,40 @@ def place(
                 become(tensor, source if source._cell.keeper is owner else tensor._values())
             if is_lazy(tensor):  # the first call shapes it, on the device, and takes it over
                 tensor.data = torch.empty(0, dtype=tensor.dtype, device=owner.device.reported)
-            elif not isinstance(tensor, Managed):
+            elif not isinstance(tensor, Managed) and not private.is_flattenable(tensor):
                 sharers.setdefault(private.storage_address(ownership.native(tensor)), []).append((name, tensor))
         ownership.referrers.look_again()
         for group in sharers.values():
             _place_group(owner, group)
         ownership.referrers.look_again()
+
+
+def _packed(name: str, module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
+    """A layer's quantized weights, each followed by the tensors that belong to it."""
+    own = (*module.named_parameters(name, recurse=False), *module.named_buffers(name, recurse=False))
+    found = [
+        (key, t)
+        for key, tensor in own
+        if is_packed(tensor)
+        for key, t in [(key, tensor), *companions(tensor, key, module)]
+    ]
+    return [(key, tensor) for key, tensor in found if not private.is_flattenable(tensor)]
+
+
+def _place_packed(model: torch.nn.Module, owner: Owner) -> None:
+    """Only their own code can move them, and it may quantize as it does so. So they pass the device a layer at a time."""
+    ownership, device = owner.recorder.ownership, owner.device.reported
+    for name, module in model.named_modules(prefix=type(model).__name__):
+        if all(isinstance(tensor, Managed | StateEntry) for _, tensor in _packed(name, module)):
+            continue
+        private.convert_own(module, lambda tensor: tensor.to(device) if is_packed(tensor) else tensor)
+        sharers: dict[int, dict[int, tuple[str, torch.Tensor]]] = {}
+        with private.unrecorded():
+            for key, tensor in _packed(name, module):
+                if not isinstance(tensor, Managed):
+                    sharers.setdefault(private.storage_address(ownership.native(tensor)), {})[id(tensor)] = key, tensor
+            for group in sharers.values():
+                _place_group(owner, list(group.values()), weight=True)
 
 
 def build(
@@ -125,7 +155,7 @@ def _fill(model: torch.nn.Module, owner: Owner, dtype: torch.dtype | None, weigh
         check_attributes(model)
 
 
-def _place_group(owner: Owner, group: list[tuple[str, torch.Tensor]]) -> None:
+def _place_group(owner: Owner, group: list[tuple[str, torch.Tensor]], weight: bool = False) -> None:
     """One that is on the device already stays as it is, if something that cannot follow shares its memory."""
     ownership, tensors = owner.recorder.ownership, [tensor for _, tensor in group]
     moves = tensors[0].device != owner.device.reported  # which leaves its aliases behind, as `Module.to` does
@@ -138,7 +168,7 @@ def _place_group(owner: Owner, group: list[tuple[str, torch.Tensor]]) -> None:
     start -= start % max(layout.dtype.itemsize for layout in layouts)
     nbytes = max(0, max(layout.end_bytes for layout in layouts) - start)
     source = torch.empty(0, dtype=torch.uint8, device=natives[0].device).set_(private.storage(natives[0]))
-    weight = isinstance(group[0][1], torch.nn.Parameter)
+    weight |= isinstance(group[0][1], torch.nn.Parameter)
     cell = Cell(owner, Value(nbytes, layouts[0].dtype, weight=weight))
     stage(owner.device, cell.version, source[start : start + nbytes])
     cell.home = group[0][1].device
@@ -161,11 +191,13 @@ def release(model: torch.nn.Module) -> None:
     optimizers = [optimizer for owner in OWNERS.values() for optimizer in owner.calls.optimizers]
     storages: dict[Cell, torch.Tensor] = {}
     with private.unrecorded():
-        for _, tensor in named_tensors(model):
+        inner = [tensor for name, module in model.named_modules() for _, tensor in _packed(name, module)]
+        for tensor in [*(tensor for _, tensor in named_tensors(model)), *inner]:
             home = (tensor._cell.home if isinstance(tensor, Managed) else None) or tensor.device
             grad, tensor.grad = tensor.grad, None
             states = [optimizer.state[tensor] for optimizer in optimizers if tensor in optimizer.state]
-            for item in (tensor, grad, *private.tree_tensors(states)):
+            parts = (part for state in private.tree_tensors(states) for part in private.flattened(state))
+            for item in (tensor, grad, *parts):
                 if isinstance(item, Managed):
                     become(item, _plain(item, home, storages))
             tensor.grad = grad

@@ -40,27 +40,29 @@ _SINCE_2_14 = torch.__version__ >= "2.14"
 _LOCAL = threading.local()
 
 
-@contextlib.contextmanager
-def as_cuda(capability: float) -> Iterator[None]:
-    """Any autocast region counts as CUDA's, whichever device it names."""
-    _install()
-    _LOCAL.capability, _LOCAL.casts = capability, {}
-    thread, start, clear = threading.get_ident(), torch.autocast.__init__, torch.clear_autocast_cache
+def autocast_on_cpu() -> contextlib.AbstractContextManager[Any]:
+    """An `autocast` that this thread makes for CUDA is made for the CPU."""
+    thread, start = threading.get_ident(), torch.autocast.__init__
 
     def on_cpu(self: Any, device_type: str, dtype: torch.dtype | None = None, *args: Any, **kwargs: Any) -> None:
         if device_type == "cuda" and threading.get_ident() == thread:
             device_type, dtype = "cpu", dtype or torch.float16
         start(self, device_type, dtype, *args, **kwargs)
 
+    return mock.patch.object(torch.autocast, "__init__", on_cpu)
+
+
+@contextlib.contextmanager
+def as_cuda(capability: float) -> Iterator[None]:
+    """Any autocast region counts as CUDA's, whichever device it names."""
+    _install()
+    _LOCAL.capability, _LOCAL.casts, clear = capability, {}, torch.clear_autocast_cache
+
     def clear_casts() -> None:
         getattr(_LOCAL, "casts", {}).clear()
         clear()
 
-    with (
-        mock.patch.object(torch.autocast, "__init__", on_cpu),
-        mock.patch.object(torch, "clear_autocast_cache", clear_casts),
-        private.interception(),
-    ):
+    with autocast_on_cpu(), mock.patch.object(torch, "clear_autocast_cache", clear_casts), private.interception():
         try:
             yield
         finally:

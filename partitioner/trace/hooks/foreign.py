@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
 import types
-import warnings
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
@@ -12,7 +12,8 @@ import torch
 from partitioner.runtime import private
 from partitioner.runtime.kernels.raw import Launch
 from partitioner.runtime.spec.errors import UnsupportedError
-from partitioner.runtime.spec.ops import raw_kernel
+from partitioner.runtime.spec.ops import pure_kernel, raw_kernel
+from partitioner.trace.hooks import triton_effects
 from partitioner.trace.origins import user_line
 
 _WRAPPERS = frozenset(
@@ -32,7 +33,7 @@ def refuse_wrappers(modules: Iterable[torch.nn.Module]) -> None:
 def refuse_higher_order(name: str) -> NoReturn:
     raise UnsupportedError(
         f"{user_line()} calls {name}, which runs a compiled graph of its own and cannot be recorded. Use plain "
-        "ops instead: scaled_dot_product_attention for attention, and Python for control flow."
+        "ops and Python's own control flow instead."
     )
 
 
@@ -48,24 +49,28 @@ def triton_launcher(gates: Any, original: Any, kernel: Any, grid: Any) -> Any:
         launcher = original(kernel, _frozen(grid))
         # The launch must not hold the tensors, or their memory would never be freed.
         tensors: list[torch.Tensor] = []
-        holes = private.tree_map_tensors(lambda t: _Hole.at(tensors, t), (args, kwargs))
+        written = triton_effects.written_by(kernel)
+        names = inspect.signature(triton_effects.function_of(kernel)).parameters if written else ()
+        named = dict(zip(names, args, strict=False)) | kwargs
+        # Those that it writes come first.
+        for tensor in private.tree_tensors([named.get(name) for name in sorted(written or ())]):
+            _Hole.at(tensors, tensor)
+        count, holes = len(tensors), private.tree_map_tensors(lambda t: _Hole.at(tensors, t), (args, kwargs))
+        launch = Launch(lambda real: _Hole.fill(launcher, holes, real))
         with gates.lock, private.no_function_modes():
-            gates.recorder.record_own(raw_kernel, Launch(lambda real: _Hole.fill(launcher, holes, real)), tensors)
+            if count:
+                gates.recorder.record_own(pure_kernel, launch, tensors[:count], tensors[count:])
+            else:
+                gates.recorder.record_own(raw_kernel, launch, tensors)
         tensors.clear()
+        named.clear()
 
     return record
 
 
-def compiler(_: Any, original: Any, callback: Any) -> None:
-    if callback:
-        warnings.warn(
-            "torch.compile has no effect inside a step that partitioner compiles: its code runs op by op.",
-            stacklevel=1,  # one place, so that it is shown once
-        )
-
-
-def flex_attention(*_: Any, **__: Any) -> NoReturn:
-    refuse_higher_order("flex_attention")
+def unpaged_state(_: Any, __: Any, optimizer: Any, param: torch.Tensor, dtype: torch.dtype = torch.float32) -> Any:
+    """A paged optimizer of bitsandbytes would keep its state in unified memory. The plan does that paging instead."""
+    return torch.zeros_like(param, dtype=dtype)
 
 
 class _Hole:
@@ -76,8 +81,9 @@ class _Hole:
 
     @classmethod
     def at(cls, tensors: list[torch.Tensor], tensor: torch.Tensor) -> _Hole:
-        tensors.append(tensor)
-        return cls(len(tensors) - 1)
+        if not any(tensor is known for known in tensors):
+            tensors.append(tensor)
+        return cls(next(i for i, known in enumerate(tensors) if tensor is known))
 
     @classmethod
     def fill(cls, launcher: Any, holes: Any, tensors: list[torch.Tensor]) -> None:

@@ -6,6 +6,7 @@ The hooks and patches are process-wide, so each does nothing on any thread but t
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import threading
 import weakref
@@ -39,6 +40,7 @@ from partitioner.trace.tensors.tensor import Managed, is_delayed
 _EMPTY = torch.ops.aten.empty.memory_format
 _DESCRIBES, _GRADIENT, _PURE, _IN_PLACE = Effect.DESCRIBES, Effect.GRADIENT, Effect.PURE, Effect.IN_PLACE
 _DESCRIBED = Managed, Placeholder, torch.Tensor
+_computes_inside = functools.cache(private.is_flattenable)
 _OPEN: weakref.WeakSet[Gates] = weakref.WeakSet()
 
 
@@ -69,6 +71,8 @@ class _Ops(private.RecordingMode):
             if not isinstance(op, schemas.OpOverload):
                 foreign.refuse_higher_order(op.__name__)
             known = facts(op)
+        if types and any(map(_computes_inside, types)):
+            return NotImplemented  # it does the op on the tensors inside it, and those ops come here
         if StateEntry in types:
             with self:
                 return entries.run(op, args, kwargs or {})

@@ -48,8 +48,9 @@ class Attachments:
         with torch.enable_grad():
             result: torch.Tensor = _Attached.apply(recorded, [values], self)  # type: ignore[no-untyped-call]
         self.mark(result.grad_fn)
-        watcher = private.version_watcher(result)
-        self._versions.setdefault(recorded._cell, []).append((watcher, private.version(watcher)))
+        if not isinstance(result, Managed):  # the recorder sees a write to one of ours
+            watcher = private.version_watcher(result)
+            self._versions.setdefault(recorded._cell, []).append((watcher, private.version(watcher)))
         if recorded.retains_grad:
             result.retain_grad()
         return result

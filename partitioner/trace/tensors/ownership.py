@@ -19,6 +19,7 @@ from partitioner.runtime.spec.errors import UnsupportedError
 from partitioner.runtime.spec.tensor_layout import TensorLayout
 from partitioner.trace.origins import user_line
 from partitioner.trace.tensors.attachments import Attachments
+from partitioner.trace.tensors.companions import companions
 from partitioner.trace.tensors.entries import StateEntry, entry_of
 from partitioner.trace.tensors.fingerprints import Fingerprints
 from partitioner.trace.tensors.referrers import MustStay, Referrers
@@ -76,7 +77,7 @@ class Ownership:
         if native is None:
             raise UnsupportedError(
                 f"{user_line()} uses a {type(tensor).__name__}, a tensor subclass that partitioner cannot "
-                "plan. Convert it to a plain tensor before the step."
+                "plan. Convert it to a plain tensor before the step, or give its class a __tensor_flatten__."
             )
         return native
 
@@ -132,6 +133,8 @@ class Ownership:
                 if not tensor.is_leaf or tensor.grad is None or isinstance(tensor.grad, Managed):
                     return True
         with private.unrecorded():
+            for name, part in companions(tensor, label):
+                self.adopt(part, name, weight)
             if not isinstance(tensor, Managed) and not self._adopt(tensor, label, weight):
                 return False
             assert isinstance(tensor, Managed)

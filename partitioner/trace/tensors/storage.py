@@ -46,8 +46,8 @@ class Cell:
     """A storage. It lives exactly as long as some tensor views it."""
 
     __slots__ = (
-        "__weakref__", "home", "keeper", "lasting", "loan", "mirrored", "newer", "updates", "version", "was_coded",
-        "wrappers", "writes",
+        "__weakref__", "home", "keeper", "lasting", "lingers", "loan", "mirrored", "newer", "updates", "version",
+        "was_coded", "wrappers", "writes",
     )  # fmt: skip
 
     def __init__(self, keeper: Keeper, value: Value) -> None:
@@ -55,6 +55,7 @@ class Cell:
         self.version = Version(self, value)
         self.wrappers: list[weakref.ref[Any]] = []
         self.lasting = False  # a weight, gradient or optimizer state: it stays ours between calls
+        self.lingers = False  # a large result of a compiled model, or what a loss has made of one
         self.loan: DeviceBuffer | None = None  # the user's memory, if that is what it views
         self.mirrored = False  # the user may hold a plain copy that stands for it
         self.home: torch.device | None = None  # where `release` puts it

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import weakref
+from dataclasses import dataclass
 from typing import Any, ClassVar, NoReturn
 
 import torch
@@ -95,7 +96,8 @@ class Managed(Wrapper):
     @classmethod
     @private.hidden_from_dynamo
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if any(issubclass(kind, Wrapper) and not issubclass(kind, Managed) for kind in types):
+        others = (kind for kind in types if not issubclass(kind, Managed))
+        if any(issubclass(kind, Wrapper) or private.is_flattenable(kind) for kind in others):
             return NotImplemented
         first = next(t for t in private.tree_tensors((args, kwargs)) if isinstance(t, Managed))
         return first._cell.keeper.run_outside(op, args, kwargs or {})
@@ -142,14 +144,43 @@ class Managed(Wrapper):
             return self.share_memory_()
         return self
 
-    def _refuse_pointer(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise UnsupportedError(
-            f"{user_line()} asks for the memory of a tensor that partitioner manages, which has no fixed "
-            "address. Wrap a raw kernel in torch.library.custom_op; outside a step, copy the tensor with "
-            ".clone() or call partitioner.release(model) first."
-        )
+    def _with_memory(self) -> torch.Tensor:
+        """A compiled model's large result becomes plain for code that needs its memory. Any other is refused."""
+        if not self._cell.lingers or private.recording():
+            _refuse_pointer()
+        self._cell.keeper.give_back(self)
+        return self
 
-    data_ptr = const_data_ptr = untyped_storage = __dlpack__ = _refuse_pointer
+    def data_ptr(self) -> Any:
+        if self._cell.lasting and not private.recording():
+            return _Address(id(self._cell), self._layout.offset * self._layout.dtype.itemsize)
+        return self._with_memory().data_ptr()
+
+    const_data_ptr = data_ptr
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return self._with_memory().untyped_storage()
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self._with_memory().__dlpack__(**options)
+
+
+def _refuse_pointer(*_: Any) -> NoReturn:
+    raise UnsupportedError(
+        f"{user_line()} asks for the memory of a tensor that partitioner manages, which has no fixed "
+        "address. Wrap a raw kernel in torch.library.custom_op; outside a step, copy the tensor with "
+        ".clone() or call partitioner.release(model) first."
+    )
+
+
+@dataclass(frozen=True)
+class _Address:
+    """Scripts compare pointers to find tied weights. This serves for that, and refuses to be used as a number."""
+
+    cell: int
+    offset: int
+
+    __index__ = __int__ = __add__ = __sub__ = __mod__ = __and__ = __lt__ = __gt__ = _refuse_pointer
 
 
 private.register_foreach_type(Managed)
