@@ -19,10 +19,10 @@ from partitioner.runtime.kernels import fusion
 from partitioner.runtime.spec.errors import UnsupportedError
 from partitioner.trace.hooks.modes import Gates
 from partitioner.trace.origins import INDUCTOR
-from partitioner.trace.reach import Reach
+from partitioner.trace.reach import OfNoEffect, Reach
 from partitioner.trace.tensors.tensor import Managed
 
-_HOLDERS = torch.nn.Module, torch.optim.Optimizer, torch.nn.Parameter
+_HOLDERS = torch.nn.Module, torch.optim.Optimizer, torch.nn.Parameter, OfNoEffect
 _REACHED: weakref.WeakKeyDictionary[Any, list[weakref.ref[Any]]] = weakref.WeakKeyDictionary()  # by compiled function
 _every_model = False
 
@@ -75,6 +75,8 @@ def _is_for_us(call: private_dynamo.CompiledCall) -> bool:
 
 def _is_ours(item: Any) -> bool:
     tensors: Iterable[Any] = [item]
+    if isinstance(item, OfNoEffect):  # such as the way into a compiled model
+        return True
     if isinstance(item, torch.nn.Module):
         if _every_model:
             return True

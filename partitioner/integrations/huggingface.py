@@ -26,9 +26,8 @@ def check(trainer: Any, runner: Runner) -> None:
     args, layout = trainer.args, runner.options.layout
     fix = "Set CUDA_VISIBLE_DEVICES to one GPU, or start the script with torchrun and pass layout=."
     check_device(runner, args.device, max(1 if layout else args.world_size, args.n_gpu), fix)
-    if layout is not None and layout._mesh().world > 1:
-        if args.world_size == 1:
-            raise UnsupportedError('the trainer has not joined the job. On CPUs, pass it ddp_backend="gloo".')
+    if layout is not None and layout._mesh().world > 1 and args.world_size == 1:
+        raise UnsupportedError('the trainer has not joined the job. On CPUs, pass it ddp_backend="gloo".')
 
 
 def place(trainer: Any, runner: Runner) -> None:

@@ -285,6 +285,8 @@ class Recorder:
         return self.stream.saved(generator)
 
     def _after_write(self, cell: Cell) -> None:
+        if self.conduct.undone:
+            return
         if cell.shared_with_numpy:
             self.keeper.finish_all()
         elif cell.mirrored and not self.staging:

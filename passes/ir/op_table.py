@@ -44,7 +44,7 @@ Traffic = enum.Enum("Traffic", "ALL NONE RESULTS LOOKUP LABELS ADDED_ROWS")
 # scratch.py: what its CUDA kernel allocates while it runs. UNKNOWN is a guess, until the first run has been measured.
 Scratch = enum.Enum("Scratch", "UNKNOWN NONE COPIES MATMUL REDUCTION SPLIT_KEYS ATTENTION KEY_SUMS SORTED_ROWS UPDATE")
 # tiling/rules.py and tiling/samples.py: how it is cut into pieces that run one after another.
-Tiles = enum.Enum("Tiles", "WHOLE BLOCKS MATMUL ROWS REDUCTION TOTAL LOSS TABLE ADDED_ROWS SAMPLES")
+Tiles = enum.Enum("Tiles", "WHOLE BLOCKS MATMUL ROWS REDUCTION TOTAL LOSS TABLE ADDED_ROWS SAMPLES PICKS ZEROS PADDING")
 # parallel/sharding_rules.py: how it divides among processes when an operand is split.
 Shards = enum.Enum(
     "Shards", "WHOLE BROADCAST MATMUL HEADS ALONG REDUCTION LAYER_NORM NEW_DIMENSION SLICE LOOKUP CLASSES SAMPLES"
@@ -143,6 +143,8 @@ _row(aten.cat, fusible=True, tiles=Tiles.SAMPLES, shards=Shards.BROADCAST, **_PA
 _row(aten.stack, shards=Shards.NEW_DIMENSION, **_PASS)
 _row(aten.select_backward, fusible=True, shards=Shards.NEW_DIMENSION, **_BARE)
 _row(aten.slice_backward, fusible=True, shards=Shards.SLICE, **_BARE)
+_row(aten.slice_backward.default, tiles=Tiles.PADDING)
+_row(aten.new_zeros.default, tiles=Tiles.ZEROS)
 _row(aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes, view=True)
 
 # Elementwise arithmetic, where it takes more than the tag says
@@ -269,6 +271,7 @@ if hasattr(aten, "cholesky"):  # until PyTorch 2.14
 _row(aten.embedding.default, traffic=Traffic.LOOKUP, tiles=Tiles.TABLE, shards=Shards.LOOKUP, **_COPIES)
 _row(aten.embedding_dense_backward.default, tiles=Tiles.TABLE, scratch=Scratch.SORTED_ROWS, sums=True)
 _row(aten.index, aten.index_select, aten.gather, aten.scatter, aten.scatter_add, aten.cumsum, **_COPIES)
+_row(aten.gather.default, aten.scatter_add.default, tiles=Tiles.PICKS)
 
 # Our own kernels
 _row(

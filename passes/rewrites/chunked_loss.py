@@ -7,6 +7,7 @@ An outlet is such an op whose own result is kept: the loss of each row, or a gra
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -32,22 +33,56 @@ Members = list[Axis | Pick]
 
 
 def chunk_losses(graph: Graph) -> Graph:
-    seeds = [op for op in graph.ops if op.target in _SEEDS and graph.sizes[op.fresh[0]] >= MIN_LOGITS_BYTES]
+    seeds = [op for op in graph.ops if (ref := _scores(op)) and graph.sizes[ref.value] >= MIN_LOGITS_BYTES]
     for seed in seeds:
-        if seed in graph.position:
-            restated, seed, moved = classes_last(graph, seed)
-            region = _Region(_split_reductions(restated, seed), seed)
+        if seed in graph.position and not seed.folded:
+            restated, seed, moved = classes_last(graph, seed) if seed.target in _SEEDS else (graph, seed, set())
+            scores = _scores(seed)
+            assert scores is not None
+            width = scores.layout.shape[-1]
+            region = _Region(_dense_columns(_split_reductions(restated, width), width), scores)
             if (rewritten := region.rewritten()) and region.wide.keys() >= moved:
                 graph = rewritten
     return graph
 
 
-def _split_reductions(graph: Graph, seed: Op) -> Graph:
+def _scores(op: Op) -> Ref | None:
+    """The wide value that an op shows to be part of a loss."""
+    if op.target is aten.logsumexp.default and op.refs and op.args[1] in ([-1], [len(op.refs[0].layout.shape) - 1]):
+        return op.refs[0] if len(op.refs[0].layout.shape) > 1 else None
+    return op.outputs[0] if op.target in _SEEDS else None
+
+
+def _dense_columns(graph: Graph, width: int) -> Graph:
+    """Labels or weights that are a slice, as shifted ones are, cannot be cut by rows until they have been copied."""
+    builder, ops = Builder(dict(graph.values)), list[Op]()
+
+    def dense(op: Op, ref: Ref) -> Ref:
+        shape = ref.layout.shape
+        if len(shape) < 3 or shape[-1] >= width or shape[:-1] != op.refs[0].layout.shape[:-1] or as_rows(ref):
+            return ref
+        copy = builder.temporary(TensorLayout.contiguous(ref.layout.dtype, shape), op.module)
+        builder.add(op, aten.clone.default, [ref], {"memory_format": torch.contiguous_format}, [copy])
+        return copy
+
+    for op in graph.ops:
+        by_rows = op.facts.tiles is Tiles.PICKS or (op.facts.elementwise and op.fresh)
+        if by_rows and not op.done and any(ref.layout.shape[-1:] == (width,) for ref in op.refs):
+            args = tuple(map_refs(functools.partial(dense, op), arg) for arg in op.args)
+            if builder.ops:
+                ops, op = ops + builder.take(()), replace(op, args=args)
+        ops.append(op)
+    return graph if len(ops) == len(graph.ops) else replace(graph, values=builder.values, ops=tuple(ops))
+
+
+def _split_reductions(graph: Graph, width: int) -> Graph:
     """Take the loss of each row first. The total weight, which backward needs, then waits for no logits."""
     builder = Builder(dict(graph.values))
     parts: dict[Op, list[Op]] = {}
-    for op in graph.readers[seed.fresh[0]]:
-        if op.target is not NLL or op.done or len(op.refs[0].layout.shape) != 2 or type(op.args[1]) is not Ref:
+    for op in graph.ops:
+        if op.target is not NLL or op.done or op.refs[0].layout.shape[1:] != (width,) or type(op.args[1]) is not Ref:
+            continue
+        if op.covers is not None:  # it is a part of one that has been split already
             continue
         (scores, labels, weight, reduction, ignored), (loss, total) = op.args, op.outputs
         dtype, (rows, classes) = scores.layout.dtype, scores.layout.shape
@@ -61,11 +96,12 @@ def _split_reductions(graph: Graph, seed: Op) -> Graph:
 
 
 def _rows_viewed(layout: TensorLayout, matrix: TensorLayout) -> np.ndarray | None:
-    """The rows of `matrix` that a view holds, if it holds each in full and in order."""
+    """The rows of `matrix` that a view holds, if it holds the same columns of each, and holds them in order."""
     width = matrix.shape[1]
-    if layout.dtype != matrix.dtype or layout.shape[-1:] != (width,) or layout.stride[-1] != 1:
+    column = layout.offset % width
+    if layout.dtype != matrix.dtype or layout.stride[-1:] != (1,) or column + layout.shape[-1] > width:
         return None
-    starts = np.array([layout.offset])
+    starts = np.array([layout.offset - column])
     for size, step in zip(layout.shape[:-1], layout.stride[:-1], strict=True):
         starts = (starts[:, None] + step * np.arange(size)).ravel()
     return None if (starts % width).any() or (np.diff(starts) <= 0).any() else starts // width
@@ -74,14 +110,14 @@ def _rows_viewed(layout: TensorLayout, matrix: TensorLayout) -> np.ndarray | Non
 class _Region:
     """The wide values around one `log_softmax`, and the ops that make and read them."""
 
-    def __init__(self, graph: Graph, seed: Op) -> None:
+    def __init__(self, graph: Graph, first: Ref) -> None:
         self.graph, self.builder = graph, Builder(dict(graph.values))
-        assert seed.outputs[0] is not None
-        self.width = seed.outputs[0].layout.shape[-1]
+        self.widths = {first.layout.shape[-1]}  # and that of a padded vocabulary, of which it is a slice
+        self._note_padding(first)
         self.wide: dict[int, TensorLayout] = {}
         self.picked: dict[int, TensorLayout] = {}  # temporaries that hold some rows of a wide value
         self.members: dict[Op, Members] = {}
-        self._grow(seed.fresh[0])
+        self._grow(first.value)
 
     def rewritten(self) -> Graph | None:
         self._shrink()
@@ -126,14 +162,26 @@ class _Region:
             made = maker.outputs[0] if maker and maker.fresh == (name,) and not maker.folded else None
             if name in self.wide or maker is None or made is None or not made.layout.dense or made.layout.offset:
                 continue
-            if (self.width, 1) not in zip(made.layout.shape, made.layout.stride, strict=True):
+            sizes = zip(made.layout.shape, made.layout.stride, strict=True)
+            if not (width := next((size for size, step in sizes if step == 1 and size in self.widths), 0)):
                 continue
-            self.wide[name] = TensorLayout.contiguous(made.layout.dtype, (made.layout.numel // self.width, self.width))
+            self.wide[name] = TensorLayout.contiguous(made.layout.dtype, (made.layout.numel // width, width))
             for op in (maker, *graph.readers[name]):
-                by_rows = op.target is aten.slice_backward.default or any(type(a.output) is Along for a in axes(op))
+                by_rows = op.facts.tiles is Tiles.PADDING or any(type(a.output) is Along for a in axes(op))
                 if by_rows and op.facts.tiles is not Tiles.MATMUL:
                     todo += op.fresh
-                    todo += [r.value for r in op.refs if r.layout.span > self.width and 1 in r.layout.stride]
+                    todo += [r.value for r in op.refs if r.layout.span > width and 1 in r.layout.stride]
+                    for ref in op.refs:
+                        self._note_padding(ref)
+                    if op.facts.tiles is Tiles.PADDING and op.refs[0].layout.shape[-1] in self.widths:
+                        self.widths.add(op.args[1][-1])
+
+    def _note_padding(self, ref: Ref) -> None:
+        maker = self.graph.producer.get(ref.value)
+        made = maker.outputs[0] if maker and maker.fresh == (ref.value,) else None
+        sliced = len(ref.layout.shape) > 1 and ref.layout.shape[-1] in self.widths and ref.layout.stride[-1] == 1
+        if made and sliced and made.layout.shape[-1:] == ref.layout.stride[-2:-1]:
+            self.widths.add(made.layout.shape[-1])
 
     def _shrink(self) -> None:
         """Give up the values that must be whole after all."""
@@ -176,16 +224,16 @@ class _Region:
             rows = matrix and _rows_viewed(ref.layout, matrix)
             if matrix is None or rows is None or len(rows) == matrix.shape[0]:
                 return ref
-            dense = self.builder.temporary(TensorLayout.contiguous(matrix.dtype, ref.layout.shape), "")
-            self.picked[dense.value] = TensorLayout.contiguous(matrix.dtype, (len(rows), self.width))
+            (*leading, columns), width = ref.layout.shape, matrix.shape[1]
+            dense = self.builder.temporary(TensorLayout.contiguous(matrix.dtype, (*leading, width)), "")
+            self.picked[dense.value] = TensorLayout.contiguous(matrix.dtype, (len(rows), width))
             members.append(Pick(op, ref.value, dense.value, rows, spreads=False))
-            return dense
+            return Ref(dense.value, dense.layout._replace(shape=(*leading, columns), offset=ref.layout.offset % width))
 
         op = replace(op, args=tuple(map_refs(whole, arg) for arg in op.args))
-        if op.target is aten.slice_backward.default:
-            last: Axis | Pick | None = self._spread(op)
-        else:
-            last = next(filter(self._is_by_rows, axes(op)), None)
+        last: Axis | Pick | None = next(filter(self._is_by_rows, axes(op)), None)
+        if last is None and op.facts.tiles is Tiles.PADDING:
+            last = self._spread(op)
         return [*members, last] if last else []
 
     def _spread(self, op: Op) -> Pick | None:
@@ -199,9 +247,9 @@ class _Region:
         ):
             return None
         shape = result.layout.shape
-        if source.layout.shape[-1] != self.width or not result.layout.is_contiguous:
+        if source.layout.shape[-1] != shape[-1] or not result.layout.is_contiguous:
             return None
-        rows = np.arange(result.layout.numel // self.width).reshape(*shape[:-1], 1)
+        rows = np.arange(result.layout.numel // shape[-1]).reshape(*shape[:-1], 1)
         taken = rows[(slice(None),) * (dim % len(shape)) + (slice(*bounds),)]
         return Pick(op, source.value, result.value, taken.ravel(), spreads=True)
 
@@ -211,8 +259,11 @@ class _Region:
             matrix = self.wide.get(ref.value) or self.picked.get(ref.value) if type(ref) is Ref else None
             if matrix is None or type(leaf) is not Along:
                 return matrix is None
-            flipped = matrix._replace(shape=matrix.shape[::-1], stride=matrix.stride[::-1])
-            return bool(ref.layout == (flipped if leaf.dim else matrix))
+            if leaf.dim:
+                return bool(ref.layout == matrix._replace(shape=matrix.shape[::-1], stride=matrix.stride[::-1]))
+            first, count = ref.layout.offset, ref.layout.shape[-1]  # of its columns, which may be a slice of them
+            some = matrix._replace(shape=(matrix.shape[0], count), offset=first)
+            return bool(ref.layout == some and 0 <= first <= matrix.shape[1] - count)
 
         return all(map(fits, (*axis.leaves(), axis.output)))
 

@@ -38,6 +38,23 @@ def unpacker(name: int, values: Mapping[int, Value]) -> Op:
     return Op(-1, dequantize, (small, wide.numel, wide.dtype), {}, (Ref(name, wide),), phase=Phase.BACKWARD)
 
 
+def _decodings(graph: Graph) -> dict[int, Op]:
+    """What forward makes from quantized weights alone, each with the last op of forward that reads it.
+
+    They are several times the size of their codes and cheap to make again, so they are never moved off the device.
+    """
+    from_weights = {name for name, value in graph.values.items() if value.weight and name not in graph.producer}
+    coded = {name for name in from_weights if graph.values[name].dtype.itemsize == 1}
+    last_readers: dict[int, Op] = {}
+    for op in graph.ops if coded else ():
+        if op.phase is Phase.FORWARD:
+            last_readers |= {name: op for name in op.reads if name in coded and name in graph.producer}
+            if op.replay and not (op.random or op.writes) and from_weights.issuperset(op.reads):
+                from_weights.update(op.makes)
+                coded.update(() if coded.isdisjoint(op.reads) else op.makes)
+    return last_readers
+
+
 class _Sequencer:
     """Walks a graph, and makes each operand exist just before the step that reads it."""
 
@@ -50,6 +67,7 @@ class _Sequencer:
         self.position = graph.position
         self.last_read = {name: i for i, op in enumerate(graph.ops) if not op.done for name in op.reads}
         self.on_host = {name for name, place in places.items() if not place.device}
+        self.decodings = _decodings(graph)
         self.steps: list[Step] = []
         self.early: list[Step] = []
         self.now = 0
@@ -113,10 +131,13 @@ class _Sequencer:
     def _leave(self, op: Op) -> None:
         swaps = []
         last = len(self.steps) - 1
-        for name, how in self.policy.leaves.get(op.index, ()):
+        leaves = self.policy.leaves.get(op.index, ())
+        if self.decodings and not self.policy.solved:
+            leaves += tuple((name, Leave.DROP) for name in op.reads if self.decodings.get(name) is op)
+        for name, how in leaves:
             if name not in self.have or self.values[name].lent:
                 continue
-            if how is Leave.SWAP:
+            if how is Leave.SWAP and name not in self.decodings:
                 swaps.append(name)
             elif name in self.graph.needed and self.last_read.get(name, -1) <= self.now:
                 continue

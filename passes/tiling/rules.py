@@ -99,7 +99,8 @@ def axes(op: Op) -> list[Axis]:
         return list(_matmul(op, result))
     if rule is Tiles.ADDED_ROWS and op.args[3] == 0:
         return [_axis(op, (Along(op.args[0], 0), *op.args[1:3], PieceArgument.START, op.args[4]), None)]
-    return list(_RULES[rule](op, result)) if rule in _RULES and result is not None and op.refs else []
+    known = rule in _RULES and (op.refs or rule is Tiles.ZEROS)
+    return list(_RULES[rule](op, result)) if known and result is not None else []
 
 
 def _axis(op: Op, args: Sequence[Any], output: Along | Ref | None, target: Any = None, **fields: Any) -> Axis:
@@ -253,7 +254,35 @@ def _table(op: Op, result: Ref) -> Iterator[Axis]:
         )
 
 
+def _picks(op: Op, result: Ref) -> Iterator[Axis]:
+    """`gather` along the last dimension, and its backward, if the index has a row for each row."""
+    source, _, *others = op.args
+    operands = [source, *(arg for arg in others if type(arg) is Ref)]
+    if len(op.refs) != len(operands) or len(operands) < 2 or _named_dims(op, 1) != {len(result.layout.shape) - 1}:
+        return
+    rows = [as_rows(ref) for ref in (*operands, result)]
+    if all(rows) and all(ref.layout.shape[:-1] == source.layout.shape[:-1] for ref in operands):
+        first, *rest, output = (Along(ref, 0) for ref in rows)
+        yield _axis(op, [first, 1, *rest], output)
+
+
+def _zeros(op: Op, result: Ref) -> Iterator[Axis]:
+    if output := as_rows(result):
+        yield _axis(op, [op.args[0], [PieceArgument.COUNT, output.layout.shape[1]]], Along(output, 0))
+
+
+def _padding(op: Op, result: Ref) -> Iterator[Axis]:
+    """The backward of a slice of the last dimension."""
+    source, output = as_rows(op.refs[0]), as_rows(result)
+    if source and output and _named_dims(op, 2) == {len(result.layout.shape) - 1}:
+        sizes = [PieceArgument.COUNT, output.layout.shape[1]]
+        yield _axis(op, [Along(source, 0), sizes, 1, *op.args[3:]], Along(output, 0))
+
+
 _RULES = {
+    Tiles.PICKS: _picks,
+    Tiles.ZEROS: _zeros,
+    Tiles.PADDING: _padding,
     Tiles.ROWS: _by_rows,
     Tiles.REDUCTION: _reduction,
     Tiles.TOTAL: _reduction,

@@ -110,4 +110,7 @@ class _Chunk:
         return self.parts[name]
 
     def _place(self, ref: Ref) -> Ref:
-        return Ref(self.parts[ref.value].value, ref.layout._replace(offset=0)) if ref.value in self.wide else ref
+        if ref.value not in self.wide:
+            return ref
+        column = ref.layout.offset % self.wide[ref.value].shape[1]
+        return Ref(self.parts[ref.value].value, ref.layout._replace(offset=column))

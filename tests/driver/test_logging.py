@@ -38,7 +38,7 @@ def test_a_refusal_between_calls_is_logged(virtual, caplog):
     caplog.set_level(logging.INFO, "partitioner")
     model = partitioner.place(mlp(), "virtual")
     with pytest.raises(partitioner.UnsupportedError) as raised:
-        next(model.parameters()).data_ptr()
+        next(model.parameters()).untyped_storage()
     assert caplog.messages[-1] == f"refused: {raised.value}"
 
 

@@ -1,12 +1,18 @@
 """`attach`, with the real libraries."""
 
 import copy
+import csv
+import pickle
+from pathlib import Path
+from types import SimpleNamespace
 
+import accelerate
 import lightning
 import pytest
 import torch
 import transformers as hf
 from torch.nn import functional as F
+from torch.nn.utils.rnn import pad_sequence
 
 import partitioner
 from partitioner.demo.training import eager_peak
@@ -48,6 +54,9 @@ def test_hugging_face_trains_evaluates_saves_and_resumes(tmp_path, name, argumen
     assert partitioner.attach(first, budget=budget, device="virtual") is first
     first.train()
     check(first)
+    assert any(step.op.facts.update for step in steps_of(first.plan))  # though an evaluation came last
+    assert sum(logged(first, "partitioner/new_plans")) > 0 < logged(first, "partitioner/bytes_to_device")[-1]
+    assert logged(first, "partitioner/peak_bytes")[-1] <= budget
     assert 0 < first.plan.peak_bytes <= first.stats.peak_bytes <= budget
     for wrap in (lambda run: partitioner.attach(run, budget=2 * budget, device="virtual"), lambda run: run):
         resumed = wrap(fresh(name, tmp_path / "resumed", 4, **arguments))
@@ -88,11 +97,11 @@ def test_varying_lengths_reuse_the_solvers_plans(tmp_path):
     training_step, reused = run.training_step, []
 
     def watched(*args):
-        account = run.plan and OWNERS["virtual"].accounts.last
+        account = run.model.plan and OWNERS["virtual"].accounts.last
         solves = account and account.planner.solves
         loss = training_step(*args)
         if run.state.global_step >= 10:
-            largest = max(run.plan.parts, key=lambda part: len(part.compiled.schedule.instructions))
+            largest = max(run.model.plan.parts, key=lambda part: len(part.compiled.schedule.instructions))
             reused.append(largest.compiled.solved and account.planner.solves == solves)
         return loss
 
@@ -163,11 +172,99 @@ def test_lightning_trains_validates_and_resumes(tmp_path, manual, settings):
     assert steps_of(fit.plan)
 
 
+def test_attaching_again_takes_the_new_budget_and_the_trainers_own_device(tmp_path):
+    run = partitioner.attach(fresh("gpt2", tmp_path, 2), budget=1000)
+    with pytest.raises(partitioner.BudgetError):
+        run.train()
+    partitioner.attach(run, budget="64MiB").train()
+    assert (run.plan.setting.budget, run.plan.setting.device) == (64 << 20, "cpu")
+    assert run.stats.peak_bytes > 1000
+
+
+def test_batch_size_finders_take_the_error_for_a_full_card():
+    with pytest.raises(torch.OutOfMemoryError) as caught:
+        partitioner.compile(torch.cumsum, budget=1000, device="virtual")(torch.ones(1000), 0)
+    for error in (caught.value, pickle.loads(pickle.dumps(caught.value))):
+        assert type(error) is partitioner.BudgetError and str(error) == str(caught.value)
+        assert accelerate.utils.memory.should_reduce_batch_size(error)
+        assert lightning.pytorch.utilities.memory.is_oom_error(error)
+
+
+def padded(folder, longest, **arguments):
+    """One long sample comes late among short ones."""
+    torch.manual_seed(0)
+    config = hf.GPT2Config(vocab_size=64, n_embd=32, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
+    run = trainer(hf.GPT2LMHeadModel(config), lambda: {}, folder, 2, remove_unused_columns=False, **arguments)
+    lengths = {"train": [8] * 40 + [longest.get("train", 8)], "eval": [8] * 8 + [longest.get("eval", 8)]}
+    run.train_dataset, run.eval_dataset = ([torch.randint(1, 64, (n,)) for n in one] for one in lengths.values())
+    run.data_collator = lambda rows: dict.fromkeys(["input_ids", "labels"], pad_sequence(rows, batch_first=True))
+    return run
+
+
+@pytest.mark.parametrize("where", ["train", "eval"])
+def test_a_dry_run_finds_the_longest_batch(tmp_path, where):
+    run = partitioner.attach(padded(tmp_path, {where: 1000}), budget=300_000, device="virtual")
+    with pytest.raises(partitioner.BudgetError):
+        run.dry_run()
+
+
+def test_a_dry_run_changes_nothing_and_looks_for_room_to_save(tmp_path, monkeypatch):
+    eager = padded(tmp_path, {}, gradient_accumulation_steps=3)
+    eager.train()
+    run = padded(tmp_path, {}, gradient_accumulation_steps=3, save_strategy="epoch")
+    plan = partitioner.attach(run, budget=300_000, device="virtual").dry_run()
+    assert any(step.op.facts.update for step in steps_of(plan)) and plan.peak_bytes <= 300_000
+    run.train()
+    assert logged(run) == pytest.approx(logged(eager), rel=1e-5)
+    monkeypatch.setattr("shutil.disk_usage", lambda path: SimpleNamespace(free=1000))
+    with pytest.raises(OSError, match=r"a checkpoint takes 5\d\d\.\d KiB"):
+        run.dry_run()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_lightning_has_a_dry_run_and_logs_our_figures(tmp_path):
+    data = torch.utils.data.DataLoader([(torch.randn(64), 1)] * 128, 64)
+    logger = lightning.pytorch.loggers.CSVLogger(tmp_path)
+    fit = lightning.Trainer(accelerator="cpu", max_epochs=1, logger=logger, log_every_n_steps=1, barebones=False)
+    model = Classifier(manual=False)
+    plan = partitioner.attach(fit, budget=150_000, device="virtual").dry_run(model, data, data)
+    assert any(step.op.facts.update for step in steps_of(plan)) and not model.losses
+    fit.fit(model, data)
+    rows = csv.DictReader(Path(logger.log_dir, "metrics.csv").read_text().splitlines())
+    assert [0 < int(peak) <= 150_000 for row in rows if (peak := row["partitioner/peak_bytes"])] == [True] * 2
+
+
+def test_accelerate_accumulates_clips_and_resumes(tmp_path):
+    def run(wrap):
+        torch.manual_seed(0)
+        accelerator, model = wrap(accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2)), mlp(dropout=0.1)
+        data = torch.utils.data.DataLoader([(torch.randn(64), i % 10) for i in range(256)], 64)
+        model, optimizer, data = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), eps=1e-4), data)
+        seen = []
+        for after in (accelerator.save_state, accelerator.load_state, len):
+            for x, y in data:
+                with accelerator.accumulate(model):
+                    accelerator.backward(loss := F.cross_entropy(model(x), y))
+                    if accelerator.sync_gradients:
+                        seen.append(accelerator.clip_grad_norm_(model.parameters(), 0.5))
+                    optimizer.step()
+                    optimizer.zero_grad()
+                seen.append(loss.item())
+            after(str(tmp_path))
+        return accelerator, (seen, model.state_dict())
+
+    accelerator, got = run(lambda one: partitioner.attach(one, budget=150_000, device="virtual"))
+    assert_same(got, run(lambda one: one)[1], exact=False)
+    assert 0 < accelerator.stats.peak_bytes <= 150_000
+    assert any(step.op.facts.update for step in steps_of(accelerator.plan))
+
+
 def test_what_attach_refuses(tmp_path):
     with pytest.raises(TypeError, match="not a Sequential"):
         partitioner.attach(mlp())
-    with pytest.raises(partitioner.UnsupportedError, match='device="virtual"'):
-        partitioner.attach(trainer(*gpt2(False), tmp_path, 1))
+    run = partitioner.attach(trainer(*gpt2(False), tmp_path, 1), device="virtual")
+    with pytest.raises(partitioner.UnsupportedError, match="another layout"):
+        partitioner.attach(run, device="virtual", layout=partitioner.Layout())
     with pytest.raises(partitioner.UnsupportedError, match="DDPStrategy"):
         partitioner.attach(
             lightning.Trainer(accelerator="cpu", strategy="ddp", devices=2, logger=False), device="virtual"

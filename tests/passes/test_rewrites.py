@@ -59,6 +59,51 @@ LOSSES = {
 }
 
 
+REAL = CLASSES - 12  # of a padded vocabulary
+
+
+def picked(scores, labels):
+    return scores.gather(-1, labels.unsqueeze(-1)).squeeze(-1)
+
+
+def preference(logits, y):
+    chosen, rejected = (picked(logits[:, :-1].log_softmax(-1), y.clamp(min=0)[:, 1:]) * (y[:, 1:] > 0)).sum(1).chunk(2)
+    return -F.logsigmoid(0.01 * (chosen - rejected)).mean()
+
+
+def policy_gradient(logits, y):
+    scaled = logits[:, :-1] / 0.7
+    scores = picked(scaled, y.clamp(min=0)[:, 1:]) - scaled.logsumexp(-1)
+    return -((scores - scores.detach()).exp() * (y[:, 1:] % 3 - 1)).mean()
+
+
+def teacher(model, y):
+    with torch.no_grad():
+        return 3 * model(y.clamp(min=0))
+
+
+def distillation(model, logits, y):
+    soft = F.kl_div((logits / 2).log_softmax(-1), (teacher(model, y) / 2).softmax(-1), reduction="batchmean")
+    return soft + flat(logits, y)
+
+
+def masked_distillation(model, logits, y):
+    theirs, ours = teacher(model, y)[:, :-1].log_softmax(-1), logits[:, :-1].log_softmax(-1)
+    return (F.kl_div(ours, theirs, reduction="none", log_target=True) * (y > 0)[:, 1:, None]).sum(-1).mean()
+
+
+OTHER_LOSSES = {
+    "padded": lambda model, logits, y: F.cross_entropy(logits[..., :REAL].reshape(-1, REAL), y.flatten() % REAL),
+    "padded_in_front_and_shifted": lambda model, logits, y: F.cross_entropy(
+        logits[:, :-1, -REAL:].double().reshape(-1, REAL), y[:, 1:].flatten() % REAL
+    ),
+    "preference": lambda model, logits, y: preference(logits, y),
+    "policy_gradient": lambda model, logits, y: policy_gradient(logits, y),
+    "distillation": distillation,
+    "masked_distillation": masked_distillation,
+}
+
+
 def batch(target, rows=BATCH):
     tokens = torch.randint(CLASSES, (rows, LENGTH))
     labels = tokens.roll(1).masked_fill(torch.rand(rows, LENGTH) < 0.2, -100)
@@ -94,13 +139,13 @@ def count(step, target):
     return sum(s.op.target is target for s in steps_of(step.plan))
 
 
-def check_in_less_than_the_logits(target, make_step, tolerance=1e-5, rows=BATCH, **options):
+def check_in_less_than_the_logits(target, make_step, tolerance=1e-5, rows=BATCH, labelled=1, **options):
     budget = target.fixed_bytes() + LOGITS_BYTES * rows // BATCH // 2
     step, got = train(target, lambda step: target.compile(step, budget), make_step, rows=rows, **options)
     _, want = train(target, lambda step: step, make_step, rows=rows, **options)
     torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance)
     target.check_peak(step, budget)
-    assert count(step, label_weight) == 1
+    assert count(step, label_weight) == labelled
     assert step.stats.bytes_to_host < LOGITS_BYTES / 2  # nor are they whole anywhere else
     return step
 
@@ -112,6 +157,12 @@ def test_the_logits_never_exist(target, small_pieces, loss):
     rows = sum(s.op.refs[0].layout.shape[0] for s in steps_of(step.plan) if s.op.target is aten._log_softmax.default)
     if loss not in ("gradient_depends_on_loss", "with_z_loss"):
         assert rows <= BATCH * LENGTH  # forward and backward share each chunk
+
+
+@pytest.mark.parametrize("loss", OTHER_LOSSES)
+def test_nor_do_they_under_slices_gathers_or_a_teacher(target, small_pieces, loss):
+    labelled = loss.startswith(("padded", "distillation"))
+    check_in_less_than_the_logits(target, step_with(OTHER_LOSSES[loss]), labelled=labelled, bias=True, tied=False)
 
 
 @pytest.mark.parametrize("loss", ["shifted", "transposed"])

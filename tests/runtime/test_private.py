@@ -1,4 +1,4 @@
-"""What we assume of PyTorch's private interfaces: a test for each function of the four modules that use them."""
+"""What we assume of PyTorch's private interfaces: a test for each function of the five modules that use them."""
 
 import collections
 import inspect
@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from partitioner.runtime import internals, private, private_autograd
+from partitioner.runtime import internals, private, private_autograd, private_dynamo
 from partitioner.runtime.spec import schemas
 from partitioner.runtime.spec.flags import Flags
 from partitioner.runtime.spec.tensor_layout import TensorLayout
@@ -42,7 +42,7 @@ class NoFunctions(TorchFunctionMode):
         raise AssertionError
 
 
-@pytest.mark.parametrize("module", [private, private_autograd, internals, schemas])
+@pytest.mark.parametrize("module", [private, private_autograd, private_dynamo, internals, schemas])
 def test_every_function_is_tested(module):
     tests, prefix = inspect.getsource(sys.modules[__name__]), module.__name__.rpartition(".")[2]
     names = [name for name, f in vars(module).items() if inspect.isfunction(f) and f.__module__ == module.__name__]
@@ -347,8 +347,68 @@ def test_compiler_entry(monkeypatch):
         raise AssertionError
 
     compiled = torch.compile(lambda x: x + 1, backend=refuse)
-    monkeypatch.setattr(".".join(private.COMPILER_ENTRY), lambda callback: None)
+    monkeypatch.setattr(".".join(private_dynamo.COMPILER_ENTRY), lambda callback: None)
     assert compiled(torch.ones(())).item() == 2
+
+
+@pytest.mark.parametrize("backend", ["inductor", "eager"])
+def test_a_compiled_call_can_be_run_as_it_is(monkeypatch, backend):
+    compiled, seen = (
+        torch.compile(function := lambda x: seen.append("body") or x + 1, backend=backend, fullgraph=True),
+        [],
+    )
+
+    def entry(callback):
+        if callback and (call := private_dynamo.CompiledCall.in_progress()):
+            call.allow_no_graph()
+            call.at_end(lambda: seen.append("end"))
+            seen.append((call.function, call.arguments, call.wants_inductor))
+
+    monkeypatch.setattr(".".join(private_dynamo.COMPILER_ENTRY), entry)
+    assert private_dynamo.uncompiled(compiled) is private_dynamo.uncompiled(function) is function
+    assert private_dynamo.compiled_like(compiled, function)(1) == 2
+    assert seen == [(function, ((1,), {}), backend == "inductor"), "body", "end"]
+
+
+def test_flex_attentions_helpers():
+    from torch.nn.attention import flex_attention
+
+    indices, table = [torch.arange(count) for count in (1, 2, 3, 4)], torch.arange(4.0)
+    scores = private_dynamo.over_positions(
+        lambda s, b, h, m, n: s + table[n] * m, True, torch.ones(1, 2, 3, 4), *indices
+    )
+    assert scores[0, 1, 2].tolist() == [1, 3, 5, 7]
+    assert private_dynamo.leaves_scores(flex_attention._identity) and not private_dynamo.leaves_scores(abs)
+    assert private_dynamo.safe_softmax(torch.tensor([[0, 0], [-torch.inf] * 2])).tolist() == [[0.5, 0.5], [0, 0]]
+
+
+def test_flattening():
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    plain = torch.ones(2)
+    nested = TwoTensor(TwoTensor(plain, plain), TwoTensor(plain, plain))
+    assert private.is_flattenable(nested) and private.is_flattenable(TwoTensor) and not private.is_flattenable(plain)
+    assert list(map(id, private.flattened(nested))) == [id(plain)] * 4
+
+
+def test_moving_modules():
+    assert private.parse_to("meta", torch.half) == (torch.device("meta"), torch.half, None)
+    outer = torch.nn.Linear(2, 2)
+    outer.inner = torch.nn.Linear(2, 2)
+    private.convert_own(outer, torch.Tensor.double)
+    assert (outer.weight.dtype, outer.inner.weight.dtype) == (torch.float64, torch.float32)
+
+
+def test_prepared_models():
+    accelerator, model = pytest.importorskip("accelerate").Accelerator(cpu=True), torch.nn.Linear(2, 2)
+    accelerator.prepare(model)
+    assert private.prepared_models(accelerator) == [model]
+
+
+def test_is_transformed():
+    seen = [private_autograd.is_transformed()]
+    torch.vmap(lambda x: seen.append(private_autograd.is_transformed()) or x)(torch.ones(2))
+    assert seen == [False, True]
 
 
 def test_wrap_optimizer_steps():

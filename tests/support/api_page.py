@@ -5,6 +5,7 @@ import re
 import textwrap
 
 import partitioner
+from partitioner.launcher.installation import Installation
 from partitioner.plan import Stats
 from partitioner.steps import CompiledStep
 from partitioner.tuning.result import Tuning
@@ -18,8 +19,8 @@ These are all of the public names, and anything else may change in any release. 
 
 <!-- Written from the docstrings by `PYTHONPATH=tests python -m support.api_page`. -->
 """
-RETURNED = {"CompiledStep": CompiledStep, "Stats": Stats, "Tuning": Tuning}  # users get these, and never make them
-COMPILERS_OWN = {"summary", "report"}
+RETURNED = {kind.__name__: kind for kind in (CompiledStep, Installation, Stats, Tuning)}  # users never make these
+COMPILERS_OWN = {"summary", "report", "start"}
 
 
 def public():

@@ -7,7 +7,9 @@ import triton
 import triton.language as tl
 from torch import nn
 
-from support import Target, check_like_eager, plain_step
+from partitioner.runtime.spec.ops import pure_kernel
+from partitioner.trace.hooks.triton_effects import written_by
+from support import Target, check_like_eager, plain_step, steps_of
 
 
 @triton.jit
@@ -33,6 +35,64 @@ class Square(torch.autograd.Function):
         return 2 * grad
 
 
+@triton.jit
+def put(where, values, mask):
+    tl.store(where, values, mask=mask)
+
+
+@triton.jit
+def widening_kernel(x, out, count, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    target = out + at
+    put(target, tl.load(x + at // 8, mask=at < count).to(out.dtype.element_ty) * 2, at < count)
+
+
+@triton.jit
+def adding_kernel(x, out):
+    tl.atomic_add(out, tl.load(x))
+
+
+@triton.jit
+def scattering_kernel(rows, first, second, flag):
+    target = first
+    for _ in range(2):
+        tl.store(pointer=target + tl.load(rows), value=tl.load(flag))
+        target = second
+
+
+def check_effects():
+    assert written_by(product_kernel) == written_by(widening_kernel) == {"out", "BLOCK"}
+    assert written_by(triton.heuristics({"BLOCK": lambda args: 8})(widening_kernel)) == {"out", "BLOCK"}
+    assert written_by(scattering_kernel) == {"first", "second"}
+    assert written_by(adding_kernel) is None
+
+
+def check_recomputed(target):
+    """A kernel that only fills a new tensor is run again, rather than its result kept."""
+    steps = []
+
+    def widened(x):
+        out = x.new_empty(len(x), 8 * x.shape[1])
+        widening_kernel[(2,)](x.detach(), out, out.numel(), BLOCK=out.numel() // 2)
+        return out
+
+    def run(wrap):
+        layers = [target.model(nn.Linear(128, 16)) for _ in range(8)]
+
+        def step(x):
+            for layer in layers:
+                x = layer(widened(x)) + x
+            x.square().mean().backward()
+
+        steps[:] = [wrap(step)]
+        for _ in range(3):
+            steps[0](torch.randn(512, 16).to(target.device))
+        return [layer.weight.grad for layer in layers]
+
+    check_like_eager(target, run)
+    assert any(step.again and step.op.target is pure_kernel for step in steps_of(steps[0].plan))
+
+
 def check(name):
     target, steps = Target(name, torch.device("cuda:0" if name == "cuda" else "cpu")), []
 
@@ -43,6 +103,9 @@ def check(name):
         return [steps[0](*target.batch()) for _ in range(3)], first.weight
 
     check_like_eager(target, run, exact=True)
+    check_effects()
+    if name != "cuda":  # there the budget between the two is chosen otherwise
+        check_recomputed(target)
     print(steps[0].plan.source)
 
 

@@ -52,12 +52,12 @@ def test_custom_ops_are_opaque_and_keep_their_place_in_the_random_stream(cpu):
 
 @pytest.mark.slow
 def test_raw_triton_launches_are_opaque_ops():
-    assert "raw_kernel" in run_script("support/raw_triton.py", "virtual")
+    assert "pure_kernel" in run_script("support/raw_triton.py", "virtual")
 
 
 @pytest.mark.gpu
 def test_raw_triton_launches_on_a_gpu():
-    assert "raw_kernel" in run_script("support/raw_triton.py", "cuda", interpret=ON_STAND_IN)
+    assert "pure_kernel" in run_script("support/raw_triton.py", "cuda", interpret=ON_STAND_IN)
 
 
 def test_an_extension_that_takes_a_pointer_is_refused_by_name():
@@ -145,22 +145,47 @@ def test_numpy_may_write_a_tensor_that_the_step_has_written_and_then_read(cpu):
     assert cpu.compile(step)(tensor, tensor.numpy()).tolist() == [4] * 4
 
 
-def test_higher_order_ops_are_refused_by_name():
-    from torch.nn.attention.flex_attention import flex_attention
-
-    x = torch.ones(1, 1, 8, 16)
-    with pytest.raises(partitioner.UnsupportedError, match=r"test_foreign.py:\d+ calls flex_attention"):
-        partitioner.compile(lambda: flex_attention(x, x, x), device="virtual")()
-    with pytest.raises(partitioner.UnsupportedError, match="calls cond"):
-        partitioner.compile(
-            lambda: torch.ops.higher_order.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), device="virtual"
-        )()
+def test_other_higher_order_ops_are_refused_by_name():
+    with pytest.raises(partitioner.UnsupportedError, match=r"test_foreign.py:\d+ calls out_dtype"):
+        step = lambda x: torch.ops.higher_order.out_dtype(torch.ops.aten.mm.default, torch.int32, x, x)  # noqa: E731
+        partitioner.compile(step, device="virtual")(torch.ones(2, 2, dtype=torch.int8))
 
 
-def test_an_inner_torch_compile_runs_op_by_op_with_a_warning():
-    inner = torch.compile(lambda x: x.sin() + 1)
-    with pytest.warns(UserWarning, match="torch.compile has no effect"):
-        assert partitioner.compile(inner, device="virtual")(torch.zeros(2)).tolist() == [1, 1]
+def test_a_weights_address_can_be_compared_but_not_used(target):
+    first, second = torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)
+    second.weight = first.weight
+    model = partitioner.place(torch.nn.Sequential(first, second), target.name)
+    assert len({param.data_ptr() for _, param in model.named_parameters(remove_duplicate=False)}) == 3
+    assert first.weight[0].data_ptr() == first.weight.data_ptr() != first.weight[1].data_ptr()
+    with pytest.raises(partitioner.UnsupportedError, match="has no fixed address"):
+        int(first.weight.data_ptr())
+
+
+def test_flash_attentions_forward_is_recomputed_with_its_dropout(cpu):
+    """Its op is known by name. This one has that name and that way of drawing."""
+
+    @torch.library.custom_op("flash_attn::_flash_attn_forward", mutates_args=())
+    def attention(q: torch.Tensor, dropout_p: float) -> torch.Tensor:
+        return torch.nn.functional.dropout(q.repeat(1, 8), dropout_p)
+
+    attention.register_fake(lambda q, dropout_p: q.new_empty(len(q), 8 * q.shape[1]))
+    steps = []
+
+    def run(wrap):
+        layers = [torch.nn.Linear(128, 16) for _ in range(8)]
+
+        def step(x):
+            for layer in layers:
+                x = layer(attention(x.detach(), 0.5)) + x
+            x.square().mean().backward()
+
+        steps[:] = [wrap(step)]
+        for _ in range(3):
+            steps[0](torch.randn(512, 16))
+        return [layer.weight.grad for layer in layers]
+
+    check_like_eager(cpu, run)
+    assert any(step.again and "flash_attn" in step.op.facts.name for step in steps_of(steps[0].plan))
 
 
 @pytest.fixture

@@ -104,7 +104,9 @@ class RealValues(Values):
             return 0
         needed = max(device.own.nbytes + absent_bytes, account.highest_floor) + account.reserve_bytes(device)
         room = (account.budget - needed) // DIRECT_SHARE
-        if room <= device.outside_bytes():
+        # What waits would run now, though a loss that is still to come might have run it in chunks.
+        largest = max((version.nbytes for record in recorder.tape.pending() for version in record.makes), default=0)
+        if room <= device.outside_bytes() + largest:
             return 0
         if waiting:
             self._player.run(everything=True, keep_open=True)

@@ -85,7 +85,12 @@ class Expectation:
     def _best_starts(self, conditions: Conditions, policy: Policy, costs: Costs) -> list[int]:
         forms = self.forms(conditions)
         graph = forms.graphs[PLAIN]
-        forward, backward = edges(graph, costs)
+        # A start between a projection and its loss, as at a teacher's first layer, would make the logits whole.
+        chunked = [op.sources for op in forms.graphs.get(policy.form or PLAIN, graph).ops if op.inner]
+        forward, backward = (
+            [start for start in starts if not any(min(ops) < start <= max(ops) for ops in chunked)]
+            for starts in edges(graph, costs)
+        )
         if not forward and not backward:
             return []
         (few, slower), (many, faster) = (choose_starts(graph, costs, among) for among in (forward, forward + backward))

@@ -91,7 +91,7 @@ def _packed(name: str, module: torch.nn.Module) -> list[tuple[str, torch.Tensor]
 
 
 def _place_packed(model: torch.nn.Module, owner: Owner) -> None:
-    """Only their own code can move them, and it may quantize as it does so. So they pass the device a layer at a time."""
+    """Only their own code can move them, and it may quantize as it does. So they pass the device a layer at a time."""
     ownership, device = owner.recorder.ownership, owner.device.reported
     for name, module in model.named_modules(prefix=type(model).__name__):
         if all(isinstance(tensor, Managed | StateEntry) for _, tensor in _packed(name, module)):
