@@ -318,6 +318,7 @@ def script_module_savers() -> list[tuple[Any, str]]:
     return [(_C.ScriptModule, name) for name in names if hasattr(_C.ScriptModule, name)]
 
 
+SUBCLASS_ENTRY = torch.Tensor, "_make_subclass"
 FREEZE_ENTRY = _C, "_freeze_module"  # behind `torch.jit.freeze`
 
 

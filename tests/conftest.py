@@ -7,7 +7,7 @@ from hypothesis import settings
 
 from partitioner.driver.devices import OWNERS
 from partitioner.driver.owner import Owner
-from partitioner.passes.rewrites import chunked_loss, gradients
+from partitioner.passes.rewrites import chunked_loss, gradients, products
 from partitioner.passes.tiling import apply, single_op
 from partitioner.runtime.backends import cpu as cpu_back_end
 from partitioner.runtime.backends.virtual import VirtualDevice
@@ -111,6 +111,7 @@ def small_pieces(monkeypatch):
         (apply, "MIN_TILE_BYTES"),
         (chunked_loss, "MIN_LOGITS_BYTES"),
         (gradients, "MIN_SAVED_BYTES"),
+        (products, "MIN_SAVED_BYTES"),
         (cpu_back_end, "MIN_MAPPED_BYTES"),
     ):
         monkeypatch.setattr(module, name, 4096)

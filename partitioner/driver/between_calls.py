@@ -208,6 +208,17 @@ def new_parameter(original: Any, kind: type, data: Any = None, requires_grad: bo
     return parameter
 
 
+def make_subclass(original: Any, kind: type, data: torch.Tensor, require_grad: bool = False, **options: Any) -> Any:
+    """How a quantized weight's class makes a new one of its kind, as it does whenever its model is moved."""
+    if not isinstance(data, Managed):
+        return original(kind, data, require_grad, **options)
+    tensor = data.detach().requires_grad_(require_grad)
+    tensor.__class__ = managed_class(kind)
+    if issubclass(kind, torch.nn.Parameter) and not issubclass(type(tensor), torch.nn.Parameter):
+        private.mark_parameter(tensor)
+    return tensor
+
+
 def convert_module(original: Any, module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
     """What `half` or `to` makes of our tensors is ours again at once, so a whole model is never outside the budget."""
     own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)] if OWNERS else []

@@ -63,6 +63,7 @@ def rows() -> list[Patch]:
         Patch(LASTING, tensor, "data", between_calls.set_data),
         Patch(LASTING, tensor, "set_", between_calls.set_view),
         Patch(LASTING, torch.nn.Parameter, "__new__", between_calls.new_parameter),
+        Patch(LASTING, *private.SUBCLASS_ENTRY, between_calls.make_subclass),
         *(Patch(LASTING, *saver, torchscript.save) for saver in private.script_module_savers()),
         Patch(LASTING, torch.ScriptModule, "__deepcopy__", torchscript.copy),
         Patch(LASTING, *private.FREEZE_ENTRY, torchscript.freeze),

@@ -82,7 +82,7 @@ def _split_reductions(graph: Graph, width: int) -> Graph:
     for op in graph.ops:
         if op.target is not NLL or op.done or op.refs[0].layout.shape[1:] != (width,) or type(op.args[1]) is not Ref:
             continue
-        if op.covers is not None:  # it is a part of one that has been split already
+        if len(op.outputs) == 1:  # it is a part of one that has been split already
             continue
         (scores, labels, weight, reduction, ignored), (loss, total) = op.args, op.outputs
         dtype, (rows, classes) = scores.layout.dtype, scores.layout.shape

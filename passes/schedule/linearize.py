@@ -82,8 +82,13 @@ class _Sequencer:
                 self._leave(op)
         self.now = len(graph.ops)
         self._ensure(sorted(graph.needed))
+        # A pass's temporary does not outlast its schedule, so no recipe may start from one.
+        lasting = {name for name in self.have if name < TEMPORARY}
+        if len(lasting) < len(self.have) and (dropped := sorted(graph.live - self.have)):
+            self._ensure([name for name in dropped if self._recipe([name], set(), lasting) is None])
+            lasting = {name for name in self.have if name < TEMPORARY}
         live = set(graph.live & self.have)
-        recipe = self._recipe(graph.live - self.have, live)
+        recipe = self._recipe(graph.live - self.have, live, lasting)
         assert recipe is not None, "a live value has no recipe"
         recipes = tuple(op.index for op in recipe if op.index >= 0)
         steps = (*self.early, *self.steps)
@@ -160,10 +165,10 @@ class _Sequencer:
         self._emit(packer(name, self.values, after.module), again=False)
         self.have.discard(name)
 
-    def _recipe(self, names: Iterable[int], inputs: set[int]) -> list[Op] | None:
+    def _recipe(self, names: Iterable[int], inputs: set[int], have: set[int] | None = None) -> list[Op] | None:
         """The ops that would remake `names`, in order, or None. What they start from is added to `inputs`."""
         found: dict[Op, Op] = {}
-        unpackers = []
+        unpackers, have = [], self.have if have is None else have
         todo, seen = list(names), set()
         while todo:
             name = todo.pop()
@@ -171,9 +176,9 @@ class _Sequencer:
                 continue
             seen.add(name)
             op = self.graph.producer.get(name)
-            if name in self.have:
+            if name in have:
                 inputs.add(name)
-            elif packed(name) in self.have:
+            elif packed(name) in have:
                 inputs.add(packed(name))
                 unpackers.append(unpacker(name, self.values))
             elif op in self.ran and op.replay and name in op.replay.makes and not self.values[name].lent:

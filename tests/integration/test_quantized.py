@@ -95,6 +95,7 @@ def test_packed_weights_are_streamed(cpu, layer, form):
         if ours and form == "step":
             partitioner.place(model, "virtual")
         model = cpu.compile(model, budget) if ours and form == "model" else model if ours else model.to("cpu")
+        model.to("cpu")  # as trainers do. These classes then make new weights.
         optimizer = torch.optim.AdamW([param for param in model.parameters() if param.requires_grad], eps=1e-4)
         step, losses = train(
             model, optimizer, lambda step: cpu.compile(step, budget) if ours and form == "step" else step

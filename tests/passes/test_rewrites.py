@@ -191,6 +191,24 @@ def test_logits_that_the_caller_needs_are_whole_and_the_rest_is_chunked(target, 
     assert count(step, label_weight) == 1
 
 
+def test_products_into_a_buffer_stream_the_matrix_that_they_take_slices_of(target, small_pieces):
+    def run(wrap):
+        torch.manual_seed(0)
+        head = target.model(nn.Linear(64, 4096, bias=False))
+
+        def step(x):
+            tile, total = x.new_empty(4, 1024), torch.zeros_like(x)
+            for rows in head.weight.detach().split(1024):
+                torch.mm(x, rows.t(), out=tile)
+                total.addmm_(tile.tanh(), rows)
+            return total
+
+        return wrap(step)(torch.randn(4, 64).to(target.device))
+
+    budget = target.fixed_bytes() + 64 * 4096  # a quarter of the matrix
+    assert_same(run(lambda step: target.compile(step, budget)), run(lambda step: step), exact=False)
+
+
 def test_an_ample_budget_rewrites_nothing(target, small_pieces):
     step, got = train(target, lambda step: target.compile(step, AMPLE), step_with(LOSSES["shifted"]))
     assert_same(got, train(target, lambda step: step, step_with(LOSSES["shifted"]))[1], exact=True)

@@ -62,7 +62,8 @@ class PatchTable:
                 lasting: Any = property(original.__get__, around(original.__set__, row.gate), doc=original.__doc__)
             else:
                 lasting = around(original, row.gate)
-            internals.set_attribute(owner, row.name, staticmethod(lasting) if row.name == "__new__" else lasting)
+            static = isinstance(inspect.getattr_static(owner, row.name), staticmethod)
+            internals.set_attribute(owner, row.name, staticmethod(lasting) if static else lasting)
 
     @contextlib.contextmanager
     def in_call(self, gates: Any) -> Iterator[None]:
