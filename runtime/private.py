@@ -307,6 +307,20 @@ class unrecorded(no_modes):
         _C._set_grad_enabled(False)  # the first of those puts it back
 
 
+def with_modes_of_its_own(kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Inside `unrecorded`: call someone else's kernel, which may use `vmap` or function modes as it would in eager."""
+    modes = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())]
+    try:
+        with _C._EnableTorchFunction(), contextlib.ExitStack() as stack:
+            keys = _C.DispatchKey.FuncTorchDynamicLayerFrontMode, _C.DispatchKey.FuncTorchDynamicLayerBackMode
+            for key in () if _C._functorch.peek_interpreter_stack() else keys:  # the step's own must not reach it
+                stack.enter_context(_C._SetExcludeDispatchKeyGuard(key, False))
+            return kernel(*args, **kwargs)
+    finally:
+        for mode in reversed(modes):
+            _C._push_on_torch_function_stack(mode)
+
+
 def saved_tensors_hooks() -> Any:
     """The innermost pair that packs and unpacks, or None."""
     return _C._autograd._top_saved_tensors_default_hooks(True)

@@ -54,6 +54,13 @@ class CompiledCall:
             count(1)
 
 
+def seen_as(replacement: Any, original: Any) -> Any:
+    """Dynamo traces the original wherever it meets the replacement."""
+    if inspect.isfunction(original):
+        replacement._torchdynamo_inline = original
+    return replacement
+
+
 def uncompiled(function: Any) -> Any:
     """What `torch.compile` was given, or the function itself."""
     return getattr(function, "_torchdynamo_orig_callable", function)

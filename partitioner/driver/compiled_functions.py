@@ -50,7 +50,7 @@ def compile_module(original: Any, module: torch.nn.Module, *args: Any, **kwargs:
 
 def choose_compiler(original: Any, callback: Any) -> Any:
     """Each call of a compiled function asks this. None has it run as plain Python."""
-    call = private_dynamo.CompiledCall.in_progress() if callback else None
+    call = private_dynamo.CompiledCall.in_progress() if callback and not fusion.compiling() else None
     if call is None or not (private.recording() if any_in_call() else _is_for_us(call)):
         return original(callback)
     call.allow_no_graph()

@@ -31,6 +31,7 @@ class CallState:
     refusal: BudgetError | None = None  # it has dropped ops that eager would have run, so the call must fail
     replayed: int = 0  # ops
     reshaping_inside: bool = False  # a call that replay is watching changes the shape of a tensor of its own
+    running: bool = False  # a schedule is
     direct: int = 0  # the calls that were run as they were made
     end_direct: Callable[[], None] = _nothing  # stops that, before the tape runs
 

@@ -1,7 +1,10 @@
-"""Shape functions for the ops that PyTorch picks only on CUDA, and has no fake kernel for."""
+"""Shape functions for ops that have no fake kernel: some that PyTorch picks only on CUDA, and two of ours."""
 
 from __future__ import annotations
 
+from typing import Any
+
+import torch
 from torch import Tensor
 
 GRU_GATES, GRU_SAVED = 3, 5  # hidden states' worth of each
@@ -32,3 +35,16 @@ def affine_grid(theta: Tensor, batch: int, channels: int, height: int, width: in
 
 def affine_grid_backward(grad: Tensor, batch: int, *image: int) -> Tensor:
     return grad.new_empty(batch, 2, 3)
+
+
+def flex_forward(_: Any, tensors: list[Tensor], statistics: int) -> list[Tensor]:
+    """The result is laid out as the queries are."""
+    query, _, value = tensors[:3]
+    order = [*sorted(range(3), key=lambda dim: -query.stride(dim)), 3]
+    out = torch.empty_permuted((*query.shape[:3], value.shape[3]), order, dtype=query.dtype, device=query.device)
+    wide = torch.promote_types(query.dtype, torch.float32)
+    return [out, *(query.new_empty(query.shape[:3], dtype=wide) for _ in range(statistics))]
+
+
+def flex_backward(_: Any, tensors: list[Tensor], __: Any, wanted: list[int]) -> list[Tensor]:
+    return [torch.empty_like(tensors[i]) for i in wanted]

@@ -301,6 +301,20 @@ _row(
 )  # fmt: skip
 
 
+def _flex_flops(_: Any, tensors: list[torch.Tensor], *rest: Any) -> float:
+    """As if half of the blocks were masked. Backward runs forward again."""
+    query, key, value = tensors[:3]
+    return float(query[..., 0].numel() * key.shape[2] * (key.shape[3] + value.shape[3])) * (3.5 if rest[1:] else 1)
+
+
+_FLEX: dict[str, Any] = {"scalars": frozenset({"launch"}), "flops": _flex_flops, "scratch": Scratch.UNKNOWN}
+_row(
+    ops.flex_forward, arguments=("launch", "tensors", "statistics"), fake=fake_kernels.flex_forward, replayable=True,
+    fragile=Fragile.ALL, **_FLEX,
+)  # fmt: skip
+_row(ops.flex_backward, arguments=("launch", "tensors", "grads", "wanted"), fake=fake_kernels.flex_backward, **_FLEX)
+
+
 # Other libraries' ops, by name, since those libraries may not be imported
 def _product_with_codes(left: torch.Tensor, _: Any, shape: list[int], *__: Any, **___: Any) -> float:
     return 2.0 * left.numel() * shape[0]

@@ -14,7 +14,11 @@ from partitioner.passes.ir.op_info import aten
 from partitioner.passes.tiling.builder import Builder
 from partitioner.runtime.spec.tensor_layout import TensorLayout
 
-_FUNCTIONAL = {aten.mm.out: aten.mm.default, aten.addmm.out: aten.addmm.default, aten.addmm_.default: aten.addmm.default}
+_FUNCTIONAL = {
+    aten.mm.out: aten.mm.default,
+    aten.addmm.out: aten.addmm.default,
+    aten.addmm_.default: aten.addmm.default,
+}
 
 
 def out_of_place(graph: Graph) -> Graph:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -207,7 +208,8 @@ class Device(abc.ABC):
         if isinstance(target, OwnOp):
             return target.__wrapped__
         function: Callable[..., Any] = target.op if type(target) is OpOverload else target
-        return function
+        foreign = isinstance(target, OpOverload) and target.namespace != "aten"
+        return functools.partial(private.with_modes_of_its_own, function) if foreign else function
 
     # Host memory, from the calling thread
 

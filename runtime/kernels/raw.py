@@ -14,7 +14,7 @@ from partitioner.runtime.spec import ops
 class Launch:
     """A kernel's launch that is only waiting for its tensors."""
 
-    run: Callable[[list[torch.Tensor]], object]
+    run: Callable[..., object]
 
 
 @ops.raw_kernel.kernel

@@ -46,6 +46,9 @@ quantize, dequantize, decode = map(OwnOp, ["quantize", "dequantize", "decode"])
 fused, raw_kernel, pure_kernel = map(OwnOp, ["fused", "raw_kernel", "pure_kernel"])
 LAUNCHES = (raw_kernel, pure_kernel)
 
+# PyTorch's compiled `flex_attention`, in `flex.py`
+flex_forward, flex_backward = map(OwnOp, ["flex_forward", "flex_backward"])
+
 # Collectives, in `collectives.py`. `arrive` waits for one, and the marks stand where a layout will put some.
 all_reduce, all_gather, reduce_scatter = map(OwnOp, ["all_reduce", "all_gather", "reduce_scatter"])
 all_to_all, send, receive = map(OwnOp, ["all_to_all", "send", "receive"])

@@ -4,6 +4,8 @@ import io
 
 import pytest
 import torch
+import transformers as hf
+from safetensors.torch import save_file
 from torch import nn
 
 import partitioner
@@ -142,3 +144,37 @@ def test_packed_optimizer_state_is_streamed_and_resumes(cpu, make):
     assert_same(on_cpu(model.state_dict()), eager.state_dict(), exact=False)
     cpu.check_peak(model, budget)
     assert model.stats.plans_built == plans and steps_of(model.plan)  # the count of steps is no part of a plan
+
+
+@pytest.mark.gpu
+def test_an_fp8_checkpoint_is_loaded_and_streamed_as_codes(cuda, tmp_path, monkeypatch):
+    """Transformers downloads its kernel for these, so a plain one takes its place."""
+    if torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("Transformers decodes the checkpoint for this card")
+
+    def product(x, codes, scales, block, *_, **__):
+        wide = scales.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)
+        return x @ (codes.float() * wide).to(x.dtype).T
+
+    monkeypatch.setattr("transformers.integrations.finegrained_fp8.fp8_linear", product)
+    config = hf.LlamaConfig(
+        vocab_size=64, hidden_size=128, intermediate_size=256, num_hidden_layers=2, num_attention_heads=2
+    )
+    state = hf.LlamaForCausalLM(config).state_dict()
+    for name, weight in [pair for pair in state.items() if "_proj" in pair[0]]:
+        state[name] = (64 * weight).to(torch.float8_e4m3fn)
+        state[f"{name}_scale_inv"] = torch.full([size // 128 for size in weight.shape], 1 / 64)
+    config.quantization_config = hf.FineGrainedFP8Config().to_dict()
+    config.save_pretrained(tmp_path)
+    save_file(state, tmp_path / "model.safetensors")
+
+    def run():
+        model = hf.AutoModelForCausalLM.from_pretrained(tmp_path, device_map="cuda")
+        with torch.no_grad():
+            return model, on_cpu(model(torch.arange(8, device="cuda")[None]).logits)
+
+    with partitioner.install(device="cuda") as installed:
+        model, got = run()
+    assert_same(got, run()[1], exact=False)
+    assert installed.stats.bytes_to_device < 2 * sum(tensor.numel() for tensor in state.values())
+    assert {name: tensor.dtype for name, tensor in saved(model).items()} == {n: t.dtype for n, t in state.items()}

@@ -370,6 +370,21 @@ def test_a_compiled_call_can_be_run_as_it_is(monkeypatch, backend):
     assert seen == [(function, ((1,), {}), backend == "inductor"), "body", "end"]
 
 
+def test_with_modes_of_its_own():
+    def kernel(x):
+        with torch.device("meta"):
+            return torch.vmap(torch.sum)(x).tolist(), torch.ones(1).is_meta
+
+    x = torch.ones(2, 3)
+    with NoFunctions(), private.unrecorded():
+        assert private.with_modes_of_its_own(kernel, x) == ([3, 3], True)
+
+
+def test_seen_as():
+    replacement = private_dynamo.seen_as(lambda x: x + 1, lambda x: x + 2)
+    assert torch.compile(lambda x: replacement(x), backend="eager", fullgraph=True)(torch.zeros(())).item() == 2
+
+
 def test_flex_attentions_helpers():
     from torch.nn.attention import flex_attention
 

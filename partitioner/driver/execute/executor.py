@@ -199,7 +199,7 @@ class Executor:
         check = Reference(segment, device) if options.verify and not runnable.verified else None
         flags = Flags(*private.current_flags())
         compacts = device.allocator.compacts(part.other_bytes + runnable.footprint.peak_bytes)
-        segment.started = True
+        segment.started = self.recorder.call.running = True
         try:
             machine.watches, machine.may_retry = account.trials.watches(program), may_retry
             with device.allocator.limited():
@@ -213,6 +213,7 @@ class Executor:
             misled = _drawn_after(self._correct_strides(unit, program, machine), unit)
             self._mark_run(unit, segment.records, set(program.recipes))
         finally:
+            self.recorder.call.running = False
             private.set_flags(flags)
             self._note_places(segment)
             self._meter.read(account)

@@ -1,7 +1,7 @@
 """PyTorch's higher-order ops, recorded as the plain ops that they stand for.
 
-`flex_attention` runs a stretch of queries at a time, so that its scores are never whole and the solver can recompute
-them. Autograd differentiates those ops, and with them whatever the score function has captured.
+Unless `flex_kernel.py` takes it, `flex_attention` runs a stretch of queries at a time, so that its scores are never
+whole and the solver can recompute them. Autograd differentiates those ops, and whatever the score function captures.
 """
 
 from __future__ import annotations
@@ -14,11 +14,14 @@ import torch
 from torch.nn import functional
 
 from partitioner.runtime import private_dynamo
+from partitioner.runtime.kernels.flex import FlexCall
+from partitioner.trace.hooks import flex_kernel
 from partitioner.trace.origins import INDUCTOR
 
 SCORES_SHARE = 16  # of the budget, that the scores of one stretch may take
 MIN_QUERIES, MAX_STRETCHES = 16, 64
-_STATISTICS = "partitioner_statistics"  # our own key among the kernel's options
+_STATISTICS = "partitioner_statistics"  # our own keys among the kernel's options
+_GIVEN = "partitioner_given"
 
 
 def cond(_: Any, __: Any, op: Any, test: Any, if_true: Any, if_false: Any, operands: Any) -> Any:
@@ -36,8 +39,9 @@ def while_loop(_: Any, __: Any, op: Any, test: Any, body: Any, carried: Any, oth
 def flex_options(
     _: Any, original: Any, query: Any, key: Any, value: Any, return_lse: bool, options: Any, return_aux: Any = None
 ) -> Any:
-    wanted = bool(return_lse or any(return_aux or ()))
-    return original(query, key, value, return_lse, options, return_aux) | {_STATISTICS: wanted}
+    wanted = bool(return_lse or (return_aux and return_aux.lse)), bool(return_aux and return_aux.max_scores)
+    ours = {_STATISTICS: wanted, _GIVEN: tuple((options or {}).items())}
+    return original(query, key, value, return_lse, options, return_aux) | ours
 
 
 def flex_attention(
@@ -47,7 +51,15 @@ def flex_attention(
     (batch, heads, length, _), device, keys = query.shape, query.device, key.shape[2]
     room = gates.recorder.device.limits.budget // SCORES_SHARE // max(1, batch * heads * keys * 4)
     rows = max(MIN_QUERIES, -(-length // MAX_STRETCHES), 1 << max(room, 1).bit_length() - 1)
-    statistics = options.get(_STATISTICS, True)
+    wanted, unit = options.get(_STATISTICS, (True, True)), 1 if options.get("BACKEND") == "FLASH" else math.log(2)
+    statistics = any(wanted)
+    if INDUCTOR.depth and _GIVEN in options:
+        call = FlexCall(scale, block_mask[-3:-1], options[_GIVEN], wanted)
+        if made := flex_kernel.attend(gates, [query, key, value], score_mod, block_mask, call):
+            total, largest = (
+                made[i] / unit if asked else query.new_empty(0) for i, asked in zip((1, -1), wanted, strict=True)
+            )
+            return made[0], total, largest
     with torch.autocast(device.type, enabled=False):
         group = heads // key.shape[1]
         key, value = (
@@ -68,9 +80,7 @@ def flex_attention(
             )
             scores = scores.to(wide).masked_fill(~allowed(m), -math.inf)
             parts.append([private_dynamo.safe_softmax(scores).to(query.dtype) @ value.to(query.dtype)])
-            parts[-1] += (
-                _statistics(scores, 1 if options.get("BACKEND") == "FLASH" else math.log(2)) if statistics else ()
-            )
+            parts[-1] += _statistics(scores, unit) if statistics else ()
         # The result is laid out as the queries are, which a script's `view` may count on.
         order = [*sorted(range(3), key=lambda dim: -query.stride(dim)), 3]
         out = torch.cat([part[0].permute(order) for part in parts], order.index(2)).contiguous()

@@ -196,9 +196,13 @@ class Gates:
                 with private.unrecorded():
                     self.recorder.lossy.choices.on_sight(param)
 
+    def _in_the_step(self) -> bool:
+        """A kernel that a schedule runs may call modules too."""
+        return threading.get_ident() == self._thread and not self.recorder.call.running
+
     def _ours_only(self, hook: Callable[..., None]) -> Callable[..., None]:
         def guarded(subject: Any, *_: Any) -> None:
-            if threading.get_ident() == self._thread:
+            if self._in_the_step():
                 with self.lock, private.no_function_modes():
                     hook(subject)
 
@@ -235,5 +239,5 @@ class Gates:
             self.direct.begin(module.parameters())
 
     def _leave_module(self, *_: Any) -> None:
-        if threading.get_ident() == self._thread:
+        if self._in_the_step():
             self.recorder.origins.leave()

@@ -16,7 +16,7 @@ import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from partitioner.runtime import internals, private
+from partitioner.runtime import internals, private, private_dynamo
 from partitioner.runtime.spec.errors import unknown_version
 from partitioner.trace.tensors.referrers import family
 
@@ -95,6 +95,7 @@ class PatchTable:
         known = self._replacements.get((owner, row.name))
         if known is None or known[0] is not original:
             gated = functools.wraps(original)(lambda *args, **kwargs: self.call(row, original, args, kwargs))
+            private_dynamo.seen_as(gated, original)
             known = self._replacements[owner, row.name] = original, classmethod(gated) if of_class else gated
         return known[1]
 
