@@ -247,7 +247,7 @@ class _ModelDryRun(OfNoEffect):
         def step(*args: Any, **kwargs: Any) -> None:
             total = (loss or _loss_of)(model(*args, **kwargs))
             if total is not None and total.requires_grad:
-                total.backward()  # type: ignore[no-untyped-call]
+                total.backward()
                 if optimizer is not None:
                     optimizer.step()
                     optimizer.zero_grad()

@@ -87,4 +87,4 @@ def leaves_scores(score_mod: Any) -> bool:
 
 def safe_softmax(scores: torch.Tensor) -> torch.Tensor:
     """Over the last dimension. A row with nothing but minus infinity gives zeros."""
-    return torch._safe_softmax(scores, -1)  # type: ignore[attr-defined, no-any-return]
+    return torch._safe_softmax(scores, -1)

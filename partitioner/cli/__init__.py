@@ -23,6 +23,6 @@ for command in (demo.demo, planning.plan, tuning.tune, machines.calibrate, machi
 def main() -> None:
     try:
         app(prog_name="partitioner")
-    except running.Launch as launch:
+    except running.Handover as launch:
         start = launch.start
     start()

@@ -17,7 +17,7 @@ from partitioner import files
 from partitioner.cli import common
 from partitioner.launcher import installation
 from partitioner.launcher import script as scripts
-from partitioner.launcher.rehearsal import Planned, ScriptRehearsal
+from partitioner.launcher.rehearsal import ScriptRehearsal, StopScript
 from partitioner.options import Options, parse_options
 from partitioner.plan import Plan, writer_for
 from partitioner.runtime.spec.errors import BudgetError, UnsupportedError
@@ -25,7 +25,7 @@ from partitioner.runtime.spec.errors import BudgetError, UnsupportedError
 STATS_FORMAT = 1
 
 
-class Launch(BaseException):
+class Handover(BaseException):
     """Carries the script out of the command, whose library would take some of the script's exceptions for its own."""
 
     def __init__(self, start: Callable[[], None]) -> None:
@@ -60,7 +60,7 @@ def run(
     ] = None,
 ) -> None:
     """Run a training script, unedited, inside a budget. Our flags go before the script, and its own after it."""
-    target = scripts.Script(script, args or (), module)
+    target = scripts.UsersScript(script, args or (), module)
     try:
         lossy = map(common.lossy_options, (allow, keep))
         flags = {"delay_after": delay_after, "fuse": fuse, "replay": replay, "verify": verify, "measure": measure}
@@ -80,8 +80,8 @@ def run(
     except (ValueError, OSError, UnsupportedError) as error:
         common.fail(error)
     if dry_run:
-        raise Launch(functools.partial(_rehearse, target, options, plans))
-    raise Launch(functools.partial(_train, target, options, plans, stats))
+        raise Handover(functools.partial(_rehearse, target, options, plans))
+    raise Handover(functools.partial(_train, target, options, plans, stats))
 
 
 def _check_writable(path: Path, script: scripts.Script) -> None:
@@ -97,7 +97,7 @@ def _say(text: object) -> None:
     print(f"partitioner: {text}", file=sys.stderr, flush=True)
 
 
-def _train(script: scripts.Script, options: Options, plans: Sequence[Path], stats: Path | None) -> None:
+def _train(script: scripts.UsersScript, options: Options, plans: Sequence[Path], stats: Path | None) -> None:
     installed, process = installation.install(options), os.getpid()
     try:
         script.run()
@@ -119,14 +119,14 @@ def _train(script: scripts.Script, options: Options, plans: Sequence[Path], stat
                 _say(error.strerror)
 
 
-def _rehearse(script: scripts.Script, options: Options, plans: Sequence[Path]) -> None:
+def _rehearse(script: scripts.UsersScript, options: Options, plans: Sequence[Path]) -> None:
     if options.device is None and options.hardware is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the plan is for that card, and not for one that is here
     rehearsal = ScriptRehearsal(options)
     rehearsal.start()
     try:
         script.run()
-    except Planned:
+    except StopScript:
         pass
     except SystemExit as end:
         if end.code:

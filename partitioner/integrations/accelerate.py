@@ -54,4 +54,4 @@ def wrap(accelerator: Any, runner: Runner) -> None:
 
     gates = {"prepare_model": prepare_model, "load_state": load_state, "log": log}
     for name, gate in (gates | {"clip_grad_norm_": clip, "clip_grad_value_": clip}).items():
-        wrap_method(accelerator, name, gate)  # type: ignore[arg-type]
+        wrap_method(accelerator, name, gate)

@@ -12,7 +12,7 @@ from partitioner import module_calls
 from partitioner.driver import compiled_functions, patch_table
 from partitioner.driver.devices import OWNERS, any_in_call
 from partitioner.integrations.attach import attach, is_attached
-from partitioner.launcher.watching import Watcher
+from partitioner.launcher.watching import Lookout
 from partitioner.options import Options
 from partitioner.plan import Plan, Stats
 from partitioner.runtime import private, private_autograd
@@ -20,7 +20,7 @@ from partitioner.runtime.spec.errors import format_bytes
 from partitioner.steps import Runner, compile_model, disabled
 
 
-class Installation(Watcher):
+class Installation(Lookout):
     """What `install` returns.
 
     Attributes:
@@ -45,7 +45,7 @@ class Installation(Watcher):
 
     def uninstall(self) -> None:
         """Take no more models. Those that have been taken keep their budget until they are released."""
-        if Watcher.active is self:
+        if Lookout.active is self:
             compiled_functions.leave_every_model_to_us(False)
         self.stop()
 
@@ -96,7 +96,8 @@ class Installation(Watcher):
         params = list(module.parameters())
         if params and not any(param.is_meta for param in params):
             if dtype or memory_format:
-                torch.nn.Module.to(module, dtype=dtype, **{"memory_format": memory_format} if memory_format else {})
+                rest: dict[str, Any] = {"memory_format": memory_format} if memory_format else {}
+                torch.nn.Module.to(module, dtype=dtype, **rest)
             self._take(module, device)
 
     def before_trainer(self, trainer: Any, method: str) -> None:
@@ -117,7 +118,7 @@ class Installation(Watcher):
             return load(**options)
         with torch.device("cpu"):
             result = load(**options | {"device_map": {"": "cpu"}})
-        model = result[0] if isinstance(result, tuple) else result
+        model: torch.nn.Module = result[0] if isinstance(result, tuple) else result
         vars(model).pop("hf_device_map", None)
         self._take(model, device)
         return result
@@ -147,9 +148,9 @@ class Installation(Watcher):
 
 
 def install(options: Options) -> Installation:
-    if isinstance(Watcher.active, Installation):
-        Watcher.active.runner.start_again(options)
-        return Watcher.active
+    if isinstance(Lookout.active, Installation):
+        Lookout.active.runner.start_again(options)
+        return Lookout.active
     installation = Installation(options)
     installation.start()
     return installation

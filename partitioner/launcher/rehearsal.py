@@ -21,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 from partitioner.driver import compiled_functions, patch_table
 from partitioner.driver.dry_run.recording import DryRun
 from partitioner.integrations import attach
-from partitioner.launcher.watching import Watcher
+from partitioner.launcher.watching import Lookout
 from partitioner.options import Options
 from partitioner.plan import Plan
 from partitioner.runtime import private
@@ -31,7 +31,7 @@ from partitioner.trace.hooks.as_cuda import autocast_on_cpu
 _CPU = torch.device("cpu")
 
 
-class Planned(BaseException):
+class StopScript(BaseException):
     """Ends the script. It is no `Exception`, so that the script's own handlers let it pass."""
 
 
@@ -52,7 +52,7 @@ def _here(device: Any) -> Any:
     return _CPU if named or type(device) is int else device
 
 
-class ScriptRehearsal(Watcher):
+class ScriptRehearsal(Lookout):
     """Records a script without running its ops, until it has seen a steady step."""
 
     def __init__(self, options: Options) -> None:
@@ -77,7 +77,7 @@ class ScriptRehearsal(Watcher):
             for name in ("synchronize", "set_device"):
                 self._patches.enter_context(mock.patch.object(torch.cuda, name, lambda *_, **__: None))
             self._patches.enter_context(autocast_on_cpu())
-            _CudaAsCpu().__enter__()
+            _CudaAsCpu().__enter__()  # type: ignore[no-untyped-call]
 
     def finish(self) -> None:
         """Plan what has been recorded, if that has not been done yet."""
@@ -107,7 +107,7 @@ class ScriptRehearsal(Watcher):
             self._recording.enter_context(owner.recording())
             self._recording.enter_context(register_optimizer_step_post_hook(self._after_update))
         elif self._updates > 1:
-            raise Planned
+            raise StopScript
         elif torch.is_grad_enabled() and (self._updates > self._steps or not self._trains):
             self._steps = self._updates
             with private.no_function_modes():
@@ -129,7 +129,7 @@ class ScriptRehearsal(Watcher):
                 self.outcome = attach.dry_run(trainer, self.runner)
             except (torch.OutOfMemoryError, OSError) as error:
                 self.outcome = error
-            raise Planned
+            raise StopScript
 
     def load_pretrained(self, load: Callable[..., Any], options: dict[str, Any]) -> Any:
         moved = options.get("device_map") is not None and not torch.cuda.is_available()

@@ -18,7 +18,7 @@ _PLUMBING = (_PACKAGE, "<frozen runpy>", "<partitioner schedule")
 
 
 @dataclass(frozen=True)
-class Script:
+class UsersScript:
     """A file or a module to run, with its arguments."""
 
     name: str

@@ -24,21 +24,21 @@ _TRAINERS = {
 }
 
 
-class Watcher(abc.ABC):
+class Lookout(abc.ABC):
     """Is told what the program does. One at a time is `active`, and only in the process that started it."""
 
-    active: ClassVar[Watcher | None] = None
+    active: ClassVar[Lookout | None] = None
 
     def start(self) -> None:
         _patch_libraries()
-        Watcher.active, self._undo = self, contextlib.ExitStack()
+        Lookout.active, self._undo = self, contextlib.ExitStack()
         for name, gate in (("__call__", _call), ("to", _to), ("cuda", _cuda)):
             self._undo.callback(setattr, torch.nn.Module, name, original := getattr(torch.nn.Module, name))
             setattr(torch.nn.Module, name, around(original, gate))
 
     def stop(self) -> None:
-        if Watcher.active is self:
-            Watcher.active = None
+        if Lookout.active is self:
+            Lookout.active = None
             self._undo.close()
 
     @abc.abstractmethod
@@ -57,32 +57,32 @@ class Watcher(abc.ABC):
 
 
 def _call(original: Any, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    if Watcher.active is not None:
-        Watcher.active.before_call(module)
+    if Lookout.active is not None:
+        Lookout.active.before_call(module)
     return original(module, *args, **kwargs)
 
 
 def _to(original: Any, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    if Watcher.active is not None:
-        Watcher.active.before_move(module, *args, **kwargs)
+    if Lookout.active is not None:
+        Lookout.active.before_move(module, *args, **kwargs)
     return original(module, *args, **kwargs)
 
 
 def _cuda(original: Any, module: torch.nn.Module, /, device: Any = None) -> Any:
-    if Watcher.active is not None:
-        Watcher.active.before_move(module, "cuda" if device is None else device)
+    if Lookout.active is not None:
+        Lookout.active.before_move(module, "cuda" if device is None else device)
     return original(module, device)
 
 
 def _trainer_method(name: str, original: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if Watcher.active is not None:
-        Watcher.active.before_trainer(trainer, name)
+    if Lookout.active is not None:
+        Lookout.active.before_trainer(trainer, name)
     return original(trainer, *args, **kwargs)
 
 
 def _from_pretrained(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     load = functools.partial(original, *args)
-    return load(**kwargs) if Watcher.active is None else Watcher.active.load_pretrained(load, kwargs)
+    return load(**kwargs) if Lookout.active is None else Lookout.active.load_pretrained(load, kwargs)
 
 
 def _patch_trainer(name: str, methods: str, module: Any) -> None:
@@ -98,7 +98,7 @@ def _patch_loader(module: Any) -> None:
 
 def _leave_child_alone() -> None:
     """A `DataLoader`'s worker may call a model too."""
-    Watcher.active = None
+    Lookout.active = None
 
 
 @functools.cache

@@ -40,7 +40,7 @@ def affine_grid_backward(grad: Tensor, batch: int, *image: int) -> Tensor:
 def flex_forward(_: Any, tensors: list[Tensor], statistics: int) -> list[Tensor]:
     """The result is laid out as the queries are."""
     query, _, value = tensors[:3]
-    order = [*sorted(range(3), key=lambda dim: -query.stride(dim)), 3]
+    order = [*sorted(range(3), key=lambda dim: -query.stride()[dim]), 3]
     out = torch.empty_permuted((*query.shape[:3], value.shape[3]), order, dtype=query.dtype, device=query.device)
     wide = torch.promote_types(query.dtype, torch.float32)
     return [out, *(query.new_empty(query.shape[:3], dtype=wide) for _ in range(statistics))]

@@ -1,7 +1,7 @@
 """A product that is written into a small tensor becomes a product and a copy, which can run in tiles.
 
-Hand-written chunked losses do that with one slice of the vocabulary after another. A slice keeps its whole matrix on the
-device, unless the op that reads it is tiled.
+Hand-written chunked losses do that with one slice of the vocabulary after another. A slice keeps its whole matrix on
+the device, unless the op that reads it is tiled.
 """
 
 from __future__ import annotations

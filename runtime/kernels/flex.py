@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import types
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
@@ -35,7 +36,9 @@ def kernel_for(scores: torch.fx.Graph, mask: torch.fx.Graph, call: FlexCall) -> 
     if (key := (str(scores), str(mask), call)) not in _KERNELS:
         if len(_KERNELS) >= MAX_KERNELS:
             _KERNELS.clear()
-        _KERNELS[key] = FlexKernel(*(torch.fx.GraphModule({}, graph).forward for graph in (scores, mask)), call)
+        _KERNELS[key] = FlexKernel(
+            torch.fx.GraphModule({}, scores).forward, torch.fx.GraphModule({}, mask).forward, call
+        )
     return _KERNELS[key]
 
 
@@ -43,9 +46,7 @@ class FlexKernel:
     """One pair of functions. It is given the queries, keys and values, the lists of blocks, and what was captured."""
 
     def __init__(self, score_mod: Callable[..., Any], mask_mod: Callable[..., Any], call: FlexCall) -> None:
-        from torch.nn.attention import flex_attention as flex
-
-        self.call = call
+        self.call, flex = call, importlib.import_module("torch.nn.attention.flex_attention")
         wanted = flex.AuxRequest(lse=call.statistics[0], max_scores=call.statistics[1])
 
         def attend(query: Any, key: Any, value: Any, lists: Any, for_scores: Any, for_mask: Any) -> Any:

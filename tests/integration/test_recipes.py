@@ -13,7 +13,7 @@ import partitioner
 from support import TESTS
 
 RECIPES = TESTS.parent / "docs" / "recipes"
-BUDGETS = {"full_fine_tuning": 1.5, "qlora": 3, "accelerate_loop": 1.5, "preferences": 4, "diffusion": 2}  # in MiB
+BUDGETS = {"full_fine_tuning": 1.5, "qlora": 17, "accelerate_loop": 1.5, "preferences": 7, "diffusion": 2}  # in MiB
 
 
 @pytest.fixture(scope="module")

@@ -82,7 +82,7 @@ def flex_attention(
             parts.append([private_dynamo.safe_softmax(scores).to(query.dtype) @ value.to(query.dtype)])
             parts[-1] += _statistics(scores, unit) if statistics else ()
         # The result is laid out as the queries are, which a script's `view` may count on.
-        order = [*sorted(range(3), key=lambda dim: -query.stride(dim)), 3]
+        order = [*sorted(range(3), key=lambda dim: -query.stride()[dim]), 3]
         out = torch.cat([part[0].permute(order) for part in parts], order.index(2)).contiguous()
         rest = [torch.cat([part[i] for part in parts], 2) if statistics else out.new_empty(0) for i in (1, 2)]
     return out.permute([order.index(dim) for dim in range(4)]), rest[0], rest[1]
@@ -104,7 +104,7 @@ def _mask(
     Eager asks only the mask function. Inductor's kernel visits only the listed blocks, and asks it in the partial ones.
     """
     *_, height, width, mask_mod = block_mask
-    listed = [_blocks(*block_mask[i : i + 2], -(-len(n) // width)) for i in (2, 4)] if INDUCTOR.depth else []
+    listed = [_blocks(block_mask[i], block_mask[i + 1], -(-len(n) // width)) for i in (2, 4)] if INDUCTOR.depth else []
 
     def allowed(m: torch.Tensor) -> torch.Tensor:
         mask = private_dynamo.over_positions(mask_mod, False, b, h, m, n, *captured)
