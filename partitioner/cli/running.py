@@ -84,7 +84,7 @@ def run(
     raise Handover(functools.partial(_train, target, options, plans, stats))
 
 
-def _check_writable(path: Path, script: scripts.Script) -> None:
+def _check_writable(path: Path, script: scripts.UsersScript) -> None:
     """Now, and not after hours of training."""
     nearest = next(one for one in (path, *path.parents) if one.exists())
     if nearest.is_dir() == (nearest == path) or not os.access(nearest, os.W_OK):
