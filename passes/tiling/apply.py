@@ -24,12 +24,26 @@ def floor(graph: Graph) -> tuple[int, str]:
     needs += [(graph.sizes[name] + graph.sizes[~name], "dequantizing") for name in graph.values if name < 0]
     best = max(needs, key=lambda need: need[0])
     splitter = Splitter(graph.values)
-    for op in sorted((op for op in graph.ops if not op.movable and not op.folded), key=graph.working_set, reverse=True):
+    ops = (op for op in _may_run(graph) if not op.movable and not op.folded)
+    for op in sorted(ops, key=graph.working_set, reverse=True):
         if op.inner or graph.working_set(op) > best[0]:
             least = splitter.least(op, splitter.builder)
             if least > best[0]:
                 best = least, (op.inner[0] if op.inner else op).describe()
     return best
+
+
+def _may_run(graph: Graph) -> list[Op]:
+    """All but the recipes that nothing calls for here. A write to what one reads may call for any."""
+    recipes = [op for op in graph.ops if op.done]
+    if any(not graph.overwriter[name].done for op in recipes for name in op.reads + op.makes if name in graph.overwriter):
+        return list(graph.ops)
+    wanted, found = set(graph.needed), []
+    for op in reversed(graph.ops):
+        if not op.done or not wanted.isdisjoint(op.makes):
+            found.append(op)
+            wanted.update(op.reads)
+    return found[::-1]
 
 
 class Cuts(NamedTuple):

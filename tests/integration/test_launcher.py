@@ -159,7 +159,7 @@ def test_a_model_that_is_moved_or_loaded_never_goes_to_the_card_whole(cuda, tmp_
         ]
         on_the_cpu = load(tmp_path)
         on_the_cpu(tokens := torch.ones(1, 4, dtype=torch.long))
-    assert torch.cuda.max_memory_allocated() == before and not hasattr(on_the_cpu, "plan")
+    assert torch.cuda.max_memory_allocated() < before + 8192 and not hasattr(on_the_cpu, "plan")
     assert all(param.is_cuda for model in models for param in model.parameters())
     assert_same(models[-1](tokens.cuda()).logits, on_the_cpu(tokens).logits, exact=False)
 

@@ -68,7 +68,7 @@ def picked(scores, labels):
 
 def preference(logits, y):
     chosen, rejected = (picked(logits[:, :-1].log_softmax(-1), y.clamp(min=0)[:, 1:]) * (y[:, 1:] > 0)).sum(1).chunk(2)
-    return -F.logsigmoid(0.01 * (chosen - rejected)).mean()
+    return F.softplus(0.01 * (rejected - chosen)).mean()
 
 
 def policy_gradient(logits, y):
