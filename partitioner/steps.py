@@ -234,6 +234,10 @@ class _ModelDryRun(OfNoEffect):
     def __init__(self, model: torch.nn.Module, runner: Runner) -> None:
         self._model, self._runner = weakref.ref(model), runner
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Some modules copy every attribute, and a copy is not compiled."""
+        return types.SimpleNamespace, ()
+
     def __call__(
         self,
         *args: Any,

@@ -89,8 +89,10 @@ def _check_writable(path: Path, script: scripts.UsersScript) -> None:
     nearest = next(one for one in (path, *path.parents) if one.exists())
     if nearest.is_dir() == (nearest == path) or not os.access(nearest, os.W_OK):
         raise ValueError(f"cannot write {path}: name a file in a folder that you can write to.")
-    if path.resolve() == Path(script.name).resolve():
-        raise ValueError(f"{path} is the script itself. Name another file.")
+    if path.suffix == ".py" or path.resolve() == Path(script.name).resolve():
+        raise ValueError(
+            f"{path} is a script, and would be overwritten. Name a file for the results, such as stats.json."
+        )
 
 
 def _say(text: object) -> None:
@@ -135,6 +137,8 @@ def _rehearse(script: scripts.UsersScript, options: Options, plans: Sequence[Pat
         scripts.report(error)
         raise
     rehearsal.finish()
+    if rehearsal.remark:
+        _say(rehearsal.remark)
     if not isinstance(plan := rehearsal.outcome, Plan):
         _say(plan or "there is nothing to plan: no torch.nn.Module with parameters was called.")
         sys.exit(common.DOES_NOT_FIT if isinstance(plan, BudgetError) else common.BAD_INPUT)

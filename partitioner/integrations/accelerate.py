@@ -14,6 +14,10 @@ from partitioner.steps import Runner, compile_model
 from partitioner.trace.hooks.patches import wrap_method
 
 
+def device_of(accelerator: Any) -> Any:
+    return accelerator.device
+
+
 def check(accelerator: Any, runner: Runner) -> None:
     if runner.options.spreads:
         raise UnsupportedError("a layout does not work with an Accelerator. Compile your step with layout= instead.")

@@ -1,6 +1,6 @@
 """Find which library a trainer is from, and hand it to that library's module.
 
-Each of those has `check`, `place` and `wrap`, and perhaps `dry_run`.
+Each of those has `device_of`, `check`, `place` and `wrap`, and perhaps `dry_run`.
 """
 
 from __future__ import annotations
@@ -10,6 +10,8 @@ import sys
 import weakref
 from types import ModuleType
 from typing import Any
+
+import torch
 
 from partitioner.integrations import accelerate, huggingface, lightning
 from partitioner.options import Options
@@ -49,6 +51,11 @@ def attach(trainer: Any, options: Options | Runner) -> None:
     runner.start_again(new.options)
     library.check(trainer, runner)
     library.place(trainer, runner)
+
+
+def device_of(trainer: Any) -> torch.device:
+    device: torch.device = _library(trainer).device_of(trainer)
+    return device
 
 
 def dry_run(trainer: Any, runner: Runner) -> Plan:

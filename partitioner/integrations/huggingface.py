@@ -17,6 +17,10 @@ from partitioner.steps import Runner, compile_model
 from partitioner.trace.hooks.patches import wrap_method
 
 
+def device_of(trainer: Any) -> Any:
+    return trainer.args.device
+
+
 def check(trainer: Any, runner: Runner) -> None:
     for name, enabled in (("DeepSpeed", trainer.is_deepspeed_enabled), ("FSDP", trainer.is_fsdp_enabled)):
         if enabled:

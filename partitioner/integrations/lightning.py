@@ -32,6 +32,10 @@ def _package(trainer: Any) -> Any:
     )
 
 
+def device_of(trainer: Any) -> Any:
+    return trainer.strategy.root_device
+
+
 def check(trainer: Any, runner: Runner) -> None:
     strategy, lightning = trainer.strategy, _package(trainer)
     if runner.options.spreads:

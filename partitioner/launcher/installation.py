@@ -10,14 +10,15 @@ import torch
 
 from partitioner import module_calls
 from partitioner.driver import compiled_functions, patch_table
-from partitioner.driver.devices import OWNERS, any_in_call
-from partitioner.integrations.attach import attach, is_attached
+from partitioner.driver.devices import OWNERS
+from partitioner.integrations.attach import attach, device_of, is_attached
 from partitioner.launcher.watching import Lookout
 from partitioner.options import Options
 from partitioner.plan import Plan, Stats
 from partitioner.runtime import private, private_autograd
 from partitioner.runtime.spec.errors import format_bytes
 from partitioner.steps import Runner, compile_model, disabled
+from partitioner.trace.tensors.entries import StateEntry
 
 
 class Installation(Lookout):
@@ -42,11 +43,13 @@ class Installation(Lookout):
         super().start()
         patch_table.install()
         compiled_functions.leave_every_model_to_us(True)
+        StateEntry.COMPUTES_ON_DEVICE = True
 
     def uninstall(self) -> None:
         """Take no more models. Those that have been taken keep their budget until they are released."""
         if Lookout.active is self:
             compiled_functions.leave_every_model_to_us(False)
+            StateEntry.COMPUTES_ON_DEVICE = False
         self.stop()
 
     def __enter__(self) -> Self:
@@ -60,9 +63,12 @@ class Installation(Lookout):
         if self.plan is None or account is None or owner is None:
             return f"nothing ran under the budget: {self._why_not()}"
         moved = f"{format_bytes(stats.bytes_to_device)} in and {format_bytes(stats.bytes_to_host)} out"
+        rest = f"{format_bytes(stats.host_peak_bytes)} on the host"
+        if owner.device.shares_host:
+            rest = f"{format_bytes(stats.resident_peak_bytes)} for the whole process with its libraries"
         return (
             f"peak {format_bytes(stats.reserved_peak_bytes)} of {format_bytes(account.budget)} on {owner.device.name}, "
-            f"and {format_bytes(stats.host_peak_bytes)} on the host; {stats.plans_built} plans built; "
+            f"and {rest}; {stats.plans_built} plans built; "
             f"the last step moved {moved}."
         )
 
@@ -103,14 +109,10 @@ class Installation(Lookout):
     def before_trainer(self, trainer: Any, method: str) -> None:
         if is_attached(trainer) or self._stands_back():
             return
-        inner = getattr(trainer, "accelerator", None)  # a trainer's own, which is left to that trainer
-        device = trainer.strategy.root_device if hasattr(trainer, "strategy") else (inner or trainer).device
-        if not self._is_ours(device):
-            self._elsewhere = device
-        elif not getattr(trainer, "_partitioner_inner", False):
-            if inner is not None:
-                vars(inner)["_partitioner_inner"] = True
+        if self._is_ours(device := device_of(trainer)):
             attach(trainer, self.runner)
+        else:
+            self._elsewhere = device
 
     def load_pretrained(self, load: Callable[..., Any], options: dict[str, Any]) -> Any:
         device = _destination(options)
@@ -124,7 +126,7 @@ class Installation(Lookout):
         return result
 
     def _stands_back(self) -> bool:
-        return self._busy or any(owner.caller for owner in OWNERS.values()) or any_in_call() or disabled()
+        return self._busy or any(owner.caller for owner in OWNERS.values()) or disabled()
 
     def _is_ours(self, device: torch.device) -> bool:
         """Without a device in the options, the budget is for the first GPU that is used, if there is any GPU."""

@@ -7,9 +7,6 @@ is what lies between one update of its first optimizer and the next, with what l
 from __future__ import annotations
 
 import contextlib
-import importlib
-import importlib.util
-import sys
 from collections.abc import Callable
 from typing import Any
 from unittest import mock
@@ -21,12 +18,14 @@ from torch.overrides import TorchFunctionMode
 from partitioner.driver import compiled_functions, patch_table
 from partitioner.driver.dry_run.recording import DryRun
 from partitioner.integrations import attach
+from partitioner.launcher.saves import stopping_at_saves
 from partitioner.launcher.watching import Lookout
 from partitioner.options import Options
 from partitioner.plan import Plan
 from partitioner.runtime import private
 from partitioner.steps import Runner
 from partitioner.trace.hooks.as_cuda import autocast_on_cpu
+from partitioner.trace.hooks.patches import around
 
 _CPU = torch.device("cpu")
 
@@ -58,6 +57,7 @@ class ScriptRehearsal(Lookout):
     def __init__(self, options: Options) -> None:
         self.runner = Runner(options)
         self.outcome: Plan | Exception | None = None
+        self.remark = ""
         self._dry: DryRun | None = None
         self._patches, self._lasting, self._recording = (contextlib.ExitStack() for _ in range(3))
         self._optimizer: torch.optim.Optimizer | None = None
@@ -68,20 +68,18 @@ class ScriptRehearsal(Lookout):
         super().start()
         patch_table.install()
         compiled_functions.leave_every_model_to_us(True)
-        savers = [(torch, "save")]
-        if importlib.util.find_spec("safetensors"):
-            savers.append((importlib.import_module("safetensors.torch"), "save_file"))
-        for owner, name in savers:  # the weights have no real values, and must not replace a checkpoint's
-            self._patches.enter_context(mock.patch.object(owner, name, _not_saved))
-        if self.runner.options.device is None and self.runner.options.hardware is not None:
-            for name in ("synchronize", "set_device"):
-                self._patches.enter_context(mock.patch.object(torch.cuda, name, lambda *_, **__: None))
+        if self.runner.options.device is None and (card := self.runner.options.hardware) is not None:
+            answers = dict.fromkeys(["synchronize", "set_device", "reset_peak_memory_stats"])
+            for name, answer in (answers | {"current_device": 0, "get_device_name": card.name}).items():
+                self._patches.enter_context(mock.patch.object(torch.cuda, name, mock.Mock(return_value=answer)))
+            self._patches.enter_context(mock.patch.object(torch, "load", around(torch.load, _load_here)))
             self._patches.enter_context(autocast_on_cpu())
             _CudaAsCpu().__enter__()  # type: ignore[no-untyped-call]
 
     def finish(self) -> None:
         """Plan what has been recorded, if that has not been done yet."""
         self.stop()
+        compiled_functions.leave_every_model_to_us(False)
         if self._dry is not None and self.outcome is None:
             self._recording.close()
             self._conclude(self._dry.rehearsal(None).plan)
@@ -96,7 +94,7 @@ class ScriptRehearsal(Lookout):
             self.outcome = error
 
     def before_call(self, module: torch.nn.Module) -> None:
-        if self._in_trainer or (self._dry is not None and (self._dry.recorder.origins.stack or private.in_backward())):
+        if self._in_trainer or (self._dry is not None and self._in_step()):
             return
         if (first := next(module.parameters(), None)) is None:
             return
@@ -106,6 +104,7 @@ class ScriptRehearsal(Lookout):
             self._recording.enter_context(self._dry.on_the_card())
             self._recording.enter_context(owner.recording())
             self._recording.enter_context(register_optimizer_step_post_hook(self._after_update))
+            self._recording.enter_context(stopping_at_saves(self._stop_early, self._in_step))
         elif self._updates > 1:
             raise StopScript
         elif torch.is_grad_enabled() and (self._updates > self._steps or not self._trains):
@@ -113,6 +112,18 @@ class ScriptRehearsal(Lookout):
             with private.no_function_modes():
                 self._dry.next_step()
         self._trains |= torch.is_grad_enabled()
+
+    def _in_step(self) -> bool:
+        assert self._dry is not None
+        return bool(self._dry.recorder.origins.stack or self._dry.recorder.call.updating or private.in_backward())
+
+    def _stop_early(self, action: str) -> None:
+        if self._updates < 2:
+            seen = (
+                "its first step, which also makes the optimizer's state" if self._updates else "what came before that"
+            )
+            self.remark = f"the dry run stopped where the script would {action}, so this is the plan of {seen}."
+        raise StopScript
 
     def _after_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         self._optimizer = self._optimizer or optimizer
@@ -136,5 +147,5 @@ class ScriptRehearsal(Lookout):
         return load(**options | ({"device_map": {"": "cpu"}} if moved else {}))
 
 
-def _not_saved(*_: Any, **__: Any) -> None:
-    print("partitioner: a dry run does not save tensors.", file=sys.stderr)
+def _load_here(original: Any, file: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
+    return original(file, _CPU, *args, **kwargs)

@@ -36,7 +36,9 @@ def floor(graph: Graph) -> tuple[int, str]:
 def _may_run(graph: Graph) -> list[Op]:
     """All but the recipes that nothing calls for here. A write to what one reads may call for any."""
     recipes = [op for op in graph.ops if op.done]
-    if any(not graph.overwriter[name].done for op in recipes for name in op.reads + op.makes if name in graph.overwriter):
+    if any(
+        not graph.overwriter[name].done for op in recipes for name in op.reads + op.makes if name in graph.overwriter
+    ):
         return list(graph.ops)
     wanted, found = set(graph.needed), []
     for op in reversed(graph.ops):

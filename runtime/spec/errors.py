@@ -11,7 +11,7 @@ _LOG = logging.getLogger(__name__)
 
 
 # Accelerate's and Lightning's batch-size finders look for these words, and not at the error's class.
-AS_OUT_OF_MEMORY = " This counts as CUDA running out of memory."
+AS_OUT_OF_MEMORY = " A batch-size finder will take this for CUDA running out of memory."
 
 
 class BudgetError(torch.OutOfMemoryError):

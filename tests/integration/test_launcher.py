@@ -1,5 +1,6 @@
 """`partitioner.install`, and `partitioner run` on scripts that know nothing of us."""
 
+import copy
 import json
 import os
 import signal
@@ -14,8 +15,10 @@ from typer.testing import CliRunner
 
 import partitioner
 from partitioner.cli import app
+from partitioner.launcher.rehearsal import ScriptRehearsal, StopScript
+from partitioner.options import parse_options
 from partitioner.trace.tensors.tensor import Managed
-from support import AMPLE, TESTS, assert_same, mlp, plain_step, steps_of
+from support import AMPLE, TESTS, assert_same, mlp, on_cpu, plain_step, steps_of
 from support.real_models import gpt2, logged, trainer
 
 SCRIPT = """
@@ -34,7 +37,7 @@ for i in range(3):
     optimizer.step()
     optimizer.zero_grad()
     print(f"{loss.item():.6f}")
-    torch.save(model.state_dict(), "saved.pt")
+    if i: torch.save(model.state_dict(), "saved.pt")
 """
 
 
@@ -98,6 +101,59 @@ def test_a_dry_run_plans_for_a_card_that_is_not_here_and_saves_nothing(folder):
 
 
 @pytest.mark.parametrize(
+    "save",
+    [
+        "open(old, 'wb')",
+        "os.replace(os.path.join(folder, 'other'), old)",
+        "shutil.rmtree(folder)",
+        "torch.save(model.state_dict(), old)",
+        "torch.save(model.state_dict(), open(new, 'wb'))",
+        "pickle.dump(model.state_dict(), open(new, 'wb'))",
+        "save_file(model.state_dict(), old)",
+    ],
+)
+def test_a_dry_run_stops_before_it_changes_a_file(tmp_path, save):
+    for name in ("old", "other"):
+        (tmp_path / name).write_text(name)
+        os.utime(tmp_path / name, (1, 1))
+    model, rehearsal = mlp(1), ScriptRehearsal(parse_options(device="virtual"))
+    scope = {"folder": tmp_path, "old": tmp_path / "old", "new": tmp_path / "new", "model": model}
+    exec("import os, pickle, shutil, torch\nfrom safetensors.torch import save_file", scope)
+    rehearsal.start()
+    try:
+        with pytest.raises(StopScript):
+            plain_step(model, torch.optim.AdamW(model.parameters()))(torch.ones(8, 64), torch.ones(8).long())
+            exec(save, scope)
+    finally:
+        rehearsal.finish()
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"old": "old", "other": "other"}
+    assert "first step" in rehearsal.remark and any(step.op.facts.update for step in steps_of(rehearsal.outcome))
+
+
+@pytest.mark.gpu
+def test_copies_of_a_state_dict_go_on_with_the_gpus_tensors(cuda):
+    def run():
+        torch.manual_seed(0)
+        model = mlp(1).cuda()
+        step, anchor = plain_step(model, torch.optim.SGD(model.parameters(), 0.1)), copy.deepcopy(model.state_dict())
+        cloned, scaled = (
+            {name: make(v) for name, v in model.state_dict().items()} for make in (torch.clone, torch.neg)
+        )
+        for _ in range(2):
+            sum((param - anchor[name]).square().sum() for name, param in model.named_parameters()).backward()
+            step(*cuda.batch())
+            for name, param in model.named_parameters():
+                cloned[name].mul_(0.9).add_(param.data, alpha=0.1)
+                scaled[name] = 0.9 * scaled[name] + 0.1 * (param.detach() + model.state_dict()[name])
+        model.load_state_dict(cloned)
+        return on_cpu((model.state_dict(), scaled, anchor))
+
+    with partitioner.install(device="cuda"):
+        got = run()
+    assert_same(got, run(), exact=False)
+
+
+@pytest.mark.parametrize(
     ("args", "message"),
     [
         (["--budget", "8G", "code/train.py"], "ambiguous"),
@@ -109,7 +165,7 @@ def test_a_dry_run_plans_for_a_card_that_is_not_here_and_saves_nothing(folder):
         (["-m", "code/train.py"], "leave out -m"),
         (["--out", "plan.png", "code/train.py"], ".html"),
         (["--stats", "code", "code/train.py"], "cannot write"),
-        (["--stats", "code/train.py", "code/train.py"], "the script itself"),
+        (["--stats", "code/train.py", "code/train.py"], "would be overwritten"),
     ],
 )
 def test_bad_input_is_refused_before_the_script_starts(folder, monkeypatch, args, message):
@@ -149,6 +205,7 @@ def test_several_models_share_one_budget(target):
 @pytest.mark.gpu
 def test_a_model_that_is_moved_or_loaded_never_goes_to_the_card_whole(cuda, tmp_path):
     gpt2(False)[0].save_pretrained(tmp_path)
+    cuda.fixed_bytes()  # which makes the libraries' workspaces
     before, load = torch.cuda.memory_allocated(), hf.AutoModelForCausalLM.from_pretrained
     torch.cuda.reset_peak_memory_stats()
     with partitioner.install(budget=AMPLE):

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import copy
 import weakref
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -19,10 +19,11 @@ from partitioner.runtime.memory.buffers import Buffer
 from partitioner.runtime.spec.tensor_layout import TensorLayout
 from partitioner.trace.shapes import map_leaves
 from partitioner.trace.tensors.storage import Version
-from partitioner.trace.tensors.tensor import Managed, Wrapper, dress, read, wrap, written_tensors
+from partitioner.trace.tensors.tensor import Managed, Wrapper, dress, on_host, read, wrap, written_tensors
 from partitioner.trace.tensors.turning import become
 
 _CPU, _COPY = torch.device("cpu"), torch.ops.aten.copy_.default
+_CLONE = torch.ops.aten.clone.default
 _PICKLED: weakref.WeakKeyDictionary[Version, weakref.ref[torch.UntypedStorage]] = weakref.WeakKeyDictionary()
 
 
@@ -30,6 +31,8 @@ class StateEntry(Wrapper):
     """What a state dict holds for one of our tensors. It passes its ops on to that tensor."""
 
     WRAPPED_ATTRIBUTES = ("_source", "_memory", "_gathered")
+    # Under the launcher a script takes its entries for the GPU's tensors, and expects what it makes of them there.
+    COMPUTES_ON_DEVICE: ClassVar[bool] = False
     _source: Managed
     _memory: torch.Tensor  # the mirror, once its address is known outside
     _gathered: torch.Tensor | None  # the mirror, where tensors are divided
@@ -93,6 +96,8 @@ class StateEntry(Wrapper):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         source = self._source
+        if self._stands_for_the_device():
+            return self._own_copy()
         if source._cell.loan is not None:
             values = self._values()
         else:
@@ -102,6 +107,17 @@ class StateEntry(Wrapper):
                 values = memo[id(source._cell)].view(source._layout).detach()
         with private.unrecorded():
             return dress(values, self, lambda attributes: copy.deepcopy(attributes, memo))
+
+    def _stands_for_the_device(self) -> bool:
+        return self.COMPUTES_ON_DEVICE and not self._source.is_cpu and self._gathered is None
+
+    def _own_copy(self) -> StateEntry:
+        """The entry of a copy that is ours too, since a copy of every weight may not fit the device."""
+        values = self._values()
+        with private.unrecorded():
+            copied = on_host(self._source._cell.keeper, values)
+            copied._cell.lasting = True
+            return entry_of(copied)
 
     def _whole(self) -> Buffer:
         if not self._is_divided():
@@ -156,6 +172,13 @@ def run(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     entries: dict[int, StateEntry] = {}
     # Between steps, work on the user's own tensors is no business of the budget.
     plain = not (written or private.recording() or any(isinstance(tensor, Managed) for tensor in tensors))
+    only_entries = all(
+        isinstance(t, StateEntry) and t._stands_for_the_device() for t in tensors if t.dim() or t is first
+    )
+    if only_entries and plain and isinstance(first, StateEntry) and kwargs.get("device") is None:
+        if op is _CLONE:
+            return first._own_copy()
+        device, plain = first._source.device, False
 
     def operand(leaf: Any) -> Any:
         if isinstance(leaf, StateEntry):
