@@ -114,6 +114,15 @@ def test_a_large_result_behaves_as_a_plain_one(cpu, use):
     assert_same(train(cpu, loss, 6 * LOGITS_BYTES)[1], train(cpu, loss)[1], exact=False)
 
 
+def test_a_wrong_index_raises_where_it_is_used(cpu):
+    model, tokens = cpu.compile(language_model()), torch.randint(CLASSES, (ROWS, LENGTH))
+    logits = model(tokens)
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        logits.gather(-1, torch.full(logits.shape, CLASSES))
+    with pytest.raises(IndexError):
+        model[0](tokens + CLASSES)
+
+
 def test_evaluation_runs_its_loss_in_chunks_too(cpu):
     model, batches = language_model().eval(), torch.randint(CLASSES, (3, ROWS, LENGTH))
     with torch.no_grad():

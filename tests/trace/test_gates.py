@@ -279,10 +279,17 @@ def test_a_pointer_is_refused_with_the_users_line(ask):
 
 
 def test_a_subclass_that_computes_in_its_own_way_is_refused():
+    from torch.testing._internal.logging_tensor import LoggingTensor
+
+    with pytest.raises(partitioner.UnsupportedError, match=r"LoggingTensor.*plain tensor"):
+        partitioner.compile(lambda x: x * 2, device="virtual")(LoggingTensor(torch.ones(2)))
+
+
+def test_a_subclass_that_names_its_inner_tensors_computes_with_them():
     from torch.testing._internal.two_tensor import TwoTensor
 
-    with pytest.raises(partitioner.UnsupportedError, match=r"TwoTensor.*plain tensor"):
-        partitioner.compile(lambda x: x * 2, device="virtual")(TwoTensor(torch.ones(2), torch.ones(2)))
+    pair = partitioner.compile(lambda x: x * 2, device="virtual")(TwoTensor(torch.ones(2), torch.arange(2.0)))
+    assert (pair.a.tolist(), pair.b.tolist()) == ([2, 2], [0, 2])
 
 
 def test_the_gates_close_after_an_error():

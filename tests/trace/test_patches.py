@@ -43,13 +43,22 @@ def step_of(kind, scheduler=None):
 def flex(_):
     from torch.nn.attention.flex_attention import flex_attention
 
-    with pytest.raises(partitioner.UnsupportedError):
-        flex_attention(*[torch.ones(1, 1, 8, 16)] * 3)
+    flex_attention(*[torch.ones(1, 1, 8, 16)] * 3)
+
+
+def control_flow(_):
+    torch.cond(PLAIN.sum() > 0, lambda x: x.sin(), lambda x: x.cos(), (PLAIN,))
+    torch.while_loop(lambda x: x.sum() < 3, lambda x: (x * 2,), (PLAIN,))
+
+
+def paged_state(layer):
+    import bitsandbytes
+
+    bitsandbytes.optim.PagedAdamW8bit(layer.parameters()).get_state_buffer(layer.weight)
 
 
 def compiled(_):
-    with pytest.warns(UserWarning, match="no effect"):
-        torch.compile(lambda x: x + 1)(torch.ones(2))
+    torch.compile(lambda x: x + 1)(torch.ones(2))
 
 
 def triton_launch(_):
@@ -125,6 +134,8 @@ CALLS = [
     wake_threads,
     sequences,
     flex,
+    control_flow,
+    paged_state,
     compiled,
     triton_launch,
 ]
@@ -137,7 +148,7 @@ def reached(monkeypatch):
     import torch._dynamo.eval_frame
     import torch.nn.attention.flex_attention  # noqa: F401
 
-    pytest.importorskip("triton")
+    pytest.importorskip("triton"), pytest.importorskip("bitsandbytes")
     rows, call = set(), PatchTable.call
     monkeypatch.setattr(PatchTable, "call", lambda self, row, *rest: rows.add(row) or call(self, row, *rest))
     return rows
@@ -210,6 +221,7 @@ def test_every_lasting_patch_takes_effect(tmp_path):
         torch.jit.save(scripted, io.BytesIO()), copy.deepcopy(scripted), torch.jit.freeze(scripted)
         torch.ones(2).set_(PLAIN).data = PLAIN
         torch.clear_autocast_cache()
+        torch.compile(torch.neg, backend="eager")(PLAIN), nn.Tanh().compile()
     finally:
         sys.setprofile(None)
     assert [row.name for row in patch_table.rows() if row.kind is Kind.LASTING and row.gate.__code__ not in seen] == []

@@ -40,7 +40,7 @@ def to_put_off(unit: Unit, cells: Collection[Cell]) -> list[Record]:
     read, overwritten, found = set[Version](), set[Version](), []
     for record in reversed(unit.pending) if wanted and unit.phase is Phase.FORWARD else ():
         known, made = facts(record.signature.target), record.makes
-        pure = known.replayable and not (record.random or record.written or known.foreign)
+        pure = known.replayable and not (record.random or record.written or known.foreign or _may_raise(record))
         free = read.isdisjoint(made) and overwritten.isdisjoint(record.reads)
         if pure and free and len(made) == 1 and made[0] in wanted and made[0].nbytes >= least:
             found.append(record)
@@ -49,6 +49,12 @@ def to_put_off(unit: Unit, cells: Collection[Cell]) -> list[Record]:
             read.update(record.reads)
             overwritten.update(old for old, _ in record.writes)
     return found[::-1]
+
+
+def _may_raise(record: Record) -> bool:
+    """Whether it may check an index. A script can catch that error only where the op stands."""
+    dtypes = {layout.dtype for layout in record.signature.layouts}
+    return not (facts(record.signature.target).fusible or dtypes.isdisjoint((torch.int32, torch.int64)))
 
 
 def joined_to_the_graph(recorder: Recorder, cells: Collection[Cell], result: Any) -> Any:
