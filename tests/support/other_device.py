@@ -13,6 +13,7 @@ from partitioner.runtime.backends.virtual import VirtualDevice
 from partitioner.runtime.spec.tensor_layout import TensorLayout
 
 _setup_privateuseone_for_python_backend("other")
+torch.other.get_amp_supported_dtype = lambda: [torch.bfloat16, torch.float16]
 DEVICE = torch.device("other", 0)
 aten = torch.ops.aten
 

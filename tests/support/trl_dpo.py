@@ -58,6 +58,6 @@ if __name__ == "__main__":
     assert logged(ours) == pytest.approx(logged(eager), rel=1e-3)
     assert ours.stats.peak_bytes <= budget
     assert len(ours.plan.parts) > 10, "it has many syncs"
-    assert any(step.op.facts.name == "raw_kernel" for step in steps)
+    assert any(step.op.facts.name == "pure_kernel" for step in steps)
     assert any(step.again for step in steps), "it still recomputes"
     print("ok")

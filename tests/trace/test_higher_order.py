@@ -95,6 +95,9 @@ def test_they_run_inside_a_custom_op(cpu):
 
 
 def test_cond_and_while_loop(target):
+    if target.device.type == "other":
+        pytest.skip("Eager's cond needs Dynamo, which cannot trace that device's tensors")
+
     def run(wrap):
         model = target.model(nn.Linear(8, 8))
 
