@@ -42,6 +42,9 @@ Seq = Annotated[
 Budget = Annotated[
     str | None, typer.Option(help='Such as "20GiB" or "80%".', show_default="the device, less a reserve")
 ]
+DeviceName = Annotated[
+    str | None, typer.Option(help='"cuda", "cuda:1", "cpu" or "virtual".', show_default="the GPU if there is one")
+]
 HostBudget = Annotated[
     str | None, typer.Option(help="The same for host RAM.", show_default="no limit for a built-in profile")
 ]

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from partitioner.cli.common import fail
+from partitioner.cli.common import DeviceName, fail
 from partitioner.demo.report import run_demo
 from partitioner.demo.training import MEASURED_STEPS
 from partitioner.runtime.spec.errors import BudgetError, UnsupportedError
@@ -21,9 +21,7 @@ def demo(
     budget: Annotated[
         str | None, typer.Option(help='Such as "30MiB".', show_default="at most a fifth of eager's peak")
     ] = None,
-    device: Annotated[
-        str | None, typer.Option(help='"cuda", "cuda:1", "cpu" or "virtual".', show_default="the GPU if there is one")
-    ] = None,
+    device: DeviceName = None,
     steps: Annotated[
         int | None, typer.Option(min=MEASURED_STEPS + 1, help="Training steps.", show_default="50, or 12 on cpu")
     ] = None,

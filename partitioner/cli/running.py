@@ -40,9 +40,7 @@ def run(
     host_budget: Annotated[
         str | None, typer.Option(help="The same for host RAM.", show_default="80% of what is available")
     ] = None,
-    device: Annotated[
-        str | None, typer.Option(help='"cuda", "cuda:1", "cpu" or "virtual".', show_default="the GPU if there is one")
-    ] = None,
+    device: common.DeviceName = None,
     hardware: common.Card = None,
     spill_dir: Annotated[Path | None, typer.Option(metavar="FOLDER", help="For what exceeds both budgets.")] = None,
     allow: common.Allow = None,
