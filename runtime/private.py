@@ -149,9 +149,13 @@ def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
 
 
-def storage(tensor: torch.Tensor) -> torch.UntypedStorage:
-    """`tensor.untyped_storage()`, past any override of the method."""
-    return _C.TensorBase.untyped_storage(tensor)  # type: ignore[no-any-return]
+# `tensor.untyped_storage()`, past any override of the method.
+storage: Callable[[torch.Tensor], torch.UntypedStorage] = _C.TensorBase.untyped_storage
+
+
+def tensor_over(memory: torch.UntypedStorage, dtype: torch.dtype) -> torch.Tensor:
+    """A flat one, made past any override of `set_`."""
+    return _C.TensorBase.set_(torch.empty(0, dtype=dtype, device=memory.device), memory)  # type: ignore[no-any-return]
 
 
 def aliases(tensor: torch.Tensor) -> int:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]  # `signal.signal` is patched inside a step
 import contextlib
+import sys
+import threading
 import traceback
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import torch
@@ -17,6 +19,25 @@ def _flush_denormals() -> None:
     # Moments decay into denormals, which x86 cores handle some twenty times slower. The setting is
     # per thread, so the user's own arithmetic is not affected.
     torch.set_flush_denormal(True)
+
+
+@contextlib.contextmanager
+def _as_a_worker() -> Iterator[None]:
+    """Lend the calling thread to an update: it flushes denormals, and Ctrl-C waits, so as not to leave half of one."""
+    flushed, interrupts = sys.float_info.min / 2 == 0, list[int]()
+    handler = _signal.getsignal(_signal.SIGINT)
+    holds = callable(handler) and threading.current_thread() is threading.main_thread()
+    try:
+        if holds:
+            _signal.signal(_signal.SIGINT, lambda number, _: interrupts.append(number))
+        _flush_denormals()
+        yield
+    finally:
+        torch.set_flush_denormal(flushed)
+        if holds:
+            _signal.signal(_signal.SIGINT, handler)
+        if interrupts:
+            _signal.raise_signal(_signal.SIGINT)
 
 
 def ended() -> Future[None]:
@@ -64,24 +85,22 @@ class Workers:
         return futures
 
     def run_tiles(self, jobs: Sequence[Job]) -> None:
-        """Run jobs side by side and wait, while nothing is queued. That saves two changes of thread."""
-        due, helpers = deque(jobs), []
+        """Run jobs side by side and wait, while nothing is queued. The caller is one of the threads that run them."""
+        due, helpers = iter(jobs), []
 
         def take_turns() -> None:
-            with contextlib.suppress(IndexError):  # none is left. A job's own error is kept in `error`.
-                while True:
-                    self._run([due.popleft()], "")
+            for job in due:
+                job()
 
-        try:
-            for _ in range(min(self.threads, len(jobs))):
-                helpers.append(self._tiles.submit(take_turns))
-            wait(helpers)
-        except RuntimeError:  # the interpreter is exiting, and takes no new work
-            take_turns()
-        finally:  # Ctrl-C must not leave half an update
-            wait(helpers)
-            error, self.error = self.error, None
-        if error is not None:
+        with _as_a_worker():
+            try:
+                with contextlib.suppress(RuntimeError):  # the interpreter is exiting, and takes no new work
+                    for _ in range(min(self.threads, len(jobs)) - 1):
+                        helpers.append(self._tiles.submit(take_turns))
+                take_turns()
+            finally:
+                errors = [helper.exception() for helper in helpers if not helper.cancel()]
+        for error in filter(None, errors):
             raise error
 
     def drain(self) -> BaseException | None:

@@ -36,6 +36,9 @@ _CONSTANTS = frozenset(
 _SEQUENCES = frozenset([tuple, list, torch.Size])
 _PLAIN = frozenset([torch.Tensor, torch.nn.Parameter])
 _ANSWERS = frozenset([aten._local_scalar_dense.default, aten.equal.default, aten.allclose.default])  # with no tensor
+# On a plain tensor, and given only numbers, these take no memory and read no value.
+_VIEWS = frozenset(getattr(torch.Tensor, name) for name in ("view", "transpose", "permute", "unsqueeze", "expand"))
+_NUMBERS = frozenset([int])
 _OP_BY_OP = -1  # the price of a function that must be followed through the dispatcher each time
 _META = torch.device("meta")
 
@@ -89,8 +92,15 @@ class DirectRun:
 
     def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A function that replay knows, whose ops therefore follow from its key. They pass the dispatcher unseen."""
+        if not private_autograd.only_recorded():
+            return NotImplemented
+        if function in _VIEWS and type(args[0]) is torch.Tensor and not kwargs and not torch.is_grad_enabled():
+            numbers = args[1] if len(args) == 2 and type(args[1]) in _SEQUENCES else args[1:]
+            if _NUMBERS.issuperset(map(type, numbers)):
+                self._recorder.call.direct += 1
+                return private_autograd.as_the_mode(function, *args)
         with self._lock:
-            if not self._may_go_on() or not private_autograd.only_recorded():
+            if not self._may_go_on():
                 return NotImplemented
             casts = torch.is_autocast_enabled(self._kind) and torch.get_autocast_dtype(self._kind)
             parts = [function, casts, function in safe.ATTENTION and private_autograd.attention_settings()]
@@ -148,8 +158,10 @@ class DirectRun:
             self.end("the memory that it needs")
             return NotImplemented
         self._left -= price
-        if price:
-            for tensor in (result,) if type(result) is torch.Tensor else flatten(result):
+        if price and type(result) is torch.Tensor:
+            self._device.count_plain(result)
+        elif price:
+            for tensor in flatten(result):
                 if type(tensor) is torch.Tensor:
                     self._device.count_plain(tensor)
         self._recorder.call.direct += 1
@@ -165,7 +177,7 @@ class DirectRun:
         if self.on:
             # A view of a tensor of ours must be one of ours, and a call that runs out of memory is made again.
             views = any(isinstance(leaf, Managed) for leaf in flatten(result))
-            once = any(known.random or known.target in _ANSWERS or (known.written and len(ops) > 1) for known, _ in ops)
+            once = any(op.target in _ANSWERS or ((op.random or op.written) and len(ops) > 1) for op, _ in ops)
             self._keep(key, _OP_BY_OP if views or once else sum([price for _, price in ops]))
         return result
 
@@ -174,13 +186,13 @@ class DirectRun:
         real = []
         for item in items:
             kind = type(item)
-            if kind in _CONSTANTS:
-                key += kind, item
-            elif kind in _PLAIN:
+            if kind in _PLAIN:
                 if item.layout is not torch.strided or item.is_nested or (casts and item.requires_grad):
                     raise _Unsuited
                 key += item.dtype, item.shape, item.stride()
                 self._left -= self._device.count_plain(item)
+            elif kind in _CONSTANTS:
+                key += kind, item
             elif kind is Managed:
                 layout, item = item._layout, self._view(item)
                 if casts and item.requires_grad and item.dtype is torch.float32:

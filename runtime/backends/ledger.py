@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -15,31 +16,36 @@ from partitioner.runtime.spec.queues import Queue
 from partitioner.runtime.spec.tensor_layout import rounded
 
 
+class _Entry(weakref.ref[torch.UntypedStorage]):
+    """A storage in a ledger."""
+
+    __slots__ = ("key", "nbytes")
+    key: int
+    nbytes: int
+
+
 class Ledger:
     """The bytes of live storages. A storage leaves when it dies, not when a schedule says so."""
 
     def __init__(self) -> None:
-        self._live: dict[int, tuple[weakref.ref[torch.UntypedStorage], int]] = {}
+        self.live: dict[int, _Entry] = {}  # by the storage's id
         self.nbytes = 0
-
-    def __contains__(self, storage: torch.UntypedStorage) -> bool:
-        return id(storage) in self._live
 
     def add(self, storage: torch.UntypedStorage, nbytes: int | None = None) -> None:
         """`nbytes` is for one of which only a part counts."""
         key = id(storage)
-        if key not in self._live:
-            size = rounded(storage.nbytes() if nbytes is None else nbytes)
-            self._live[key] = weakref.ref(storage, lambda _: self._forget(key)), size
-            self.nbytes += size
+        if key not in self.live:
+            entry = self.live[key] = _Entry(storage, self._forget)
+            entry.key, entry.nbytes = key, rounded(storage.nbytes() if nbytes is None else nbytes)
+            self.nbytes += entry.nbytes
 
     def remove(self, storage: torch.UntypedStorage) -> None:
-        self._forget(id(storage))
+        if id(storage) in self.live:
+            self._forget(self.live[id(storage)])
 
-    def _forget(self, key: int) -> None:
-        entry = self._live.pop(key, None)
-        if entry is not None:
-            self.nbytes -= entry[1]
+    def _forget(self, entry: Any) -> None:
+        if self.live.pop(entry.key, None) is not None:
+            self.nbytes -= entry.nbytes
 
 
 class LedgerDevice(Device):
@@ -69,7 +75,7 @@ class LedgerDevice(Device):
     def count_plain(self, tensor: torch.Tensor) -> int:
         """As when it is lent, a small view of a large tensor counts for itself alone."""
         storage, plain = private.storage(tensor), self._plain
-        if storage in plain or storage in self.ledger:
+        if id(storage) in plain.live or id(storage) in self.ledger.live:
             return 0
         before = plain.nbytes
         plain.add(storage, min(tensor.nbytes, storage.nbytes()))
@@ -114,5 +120,6 @@ class LedgerDevice(Device):
 
     def _measure(self) -> int:
         used = self.ledger.nbytes + self.outside_bytes()
-        self._peak = max(self._peak, used)
+        if used > self._peak:
+            self._peak = used
         return used

@@ -5,6 +5,7 @@ An array of uint16 holds bfloat16 values and an array of int16 holds float16 val
 
 from __future__ import annotations
 
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -13,15 +14,15 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-_BITS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
+_TYPE_STRINGS = {torch.bfloat16: "u2", torch.float16: "i2", torch.float32: "f4", torch.uint8: "u1", torch.int8: "i1"}
 _I16, _I32 = ir.IntType(16), ir.IntType(32)
 
 
 def as_array(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
     """The elements of a dense CPU tensor in memory order, without a copy."""
-    flat = tensor.as_strided((tensor.numel(),), (1,))
-    # DLPack, because `.numpy()` would pin the storage's size for good.
-    return np.from_dlpack(flat.view(_BITS.get(flat.dtype, flat.dtype)))
+    # `.numpy()` would pin the storage's size for good, and DLPack takes five times as long.
+    interface = {"shape": (tensor.numel(),), "typestr": _TYPE_STRINGS[tensor.dtype], "data": (tensor.data_ptr(), False)}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, memory=tensor.untyped_storage()))
 
 
 @intrinsic

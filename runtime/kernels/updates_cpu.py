@@ -301,5 +301,4 @@ def update(*operands: Any) -> None:
 
 
 def update_many(updates: Sequence[Update]) -> None:
-    jobs = [job for one in updates for _, job in tiles(*one, threads=torch.get_num_threads())]
-    jobs[0]() if len(jobs) == 1 else run_jobs(jobs)
+    run_jobs([job for one in updates for _, job in tiles(*one, threads=torch.get_num_threads())])

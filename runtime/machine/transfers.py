@@ -143,7 +143,9 @@ class Transfers:
                 start = end
         if tiles:
             tiles[-1][1].result()
-        self.device.streams.copy(Queue.COPY_IN, target_bytes[start:], source_bytes[start:])
+        if start:
+            target_bytes, source_bytes = target_bytes[start:], source_bytes[start:]
+        self.device.streams.copy(Queue.COPY_IN, target_bytes, source_bytes)
         self.device.bytes_to_device += slot.nbytes
         self.unfilled.discard(slot)
         target.copied = self.record(Queue.COPY_IN)

@@ -30,8 +30,7 @@ class Buffer:
         dtype, shape, stride, offset, conj, neg = layout
         typed = self._typed.get(dtype)
         if typed is None:
-            typed = torch.empty(0, dtype=dtype, device=self.storage.device).set_(self.storage)
-            self._typed[dtype] = typed
+            typed = self._typed[dtype] = private.tensor_over(self.storage, dtype)
         tensor = typed.as_strided(shape, stride, offset + self.base // dtype.itemsize)
         return private.set_view_bits(tensor, layout) if conj or neg else tensor
 

@@ -107,9 +107,9 @@ class Slabs:
 
     def parts(self, data: torch.Tensor) -> list[slice]:
         """Of a row of bytes, each inside one slab. CUDA refuses a copy that is pinned only in part."""
-        start = data.data_ptr()
-        edges = [0, *(slab.stop - start for slab in self._over(start, start + len(data)))][:-1] or [0]
-        return list(map(slice, edges, [*edges[1:], len(data)]))
+        start, nbytes = data.data_ptr(), data.numel()
+        edges = [0, *[slab.stop - start for slab in self._over(start, start + nbytes)]][:-1] or [0]
+        return list(map(slice, edges, [*edges[1:], nbytes]))
 
     def _over(self, start: int, stop: int) -> Iterator[_Slab]:
         position = bisect.bisect(self._slabs, start, key=lambda slab: slab.stop)
