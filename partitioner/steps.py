@@ -118,6 +118,13 @@ class Runner:
         placing.place(model, owner, limits=account.limits)
         owner.accounts.use(account)  # a checkpoint may be loaded, or an optimizer's closure run, before the first call
 
+    def place_wrapped(self, module: torch.nn.Module) -> None:
+        """For a layer of a model that is still being loaded."""
+        owner, account = self.open()
+        with private.unrecorded():
+            owner.device.impose(account.limits)
+        placing.place_wrapped(module, type(module).__name__, owner)
+
     def open(self, tensors: Any = ()) -> tuple[Owner, Account]:
         owner = self.find_device(tensors)
         if self.account is None:

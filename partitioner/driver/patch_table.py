@@ -39,6 +39,7 @@ from partitioner.trace.tensors.entries import StateEntry
 from partitioner.trace.tensors.tensor import Managed
 
 LASTING, IN_CALL, FUNCTION = Kind
+_MXFP4 = "transformers.quantizers.quantizer_mxfp4:Mxfp4HfQuantizer"
 _CHECKPOINTS = "torch.distributed.checkpoint"
 
 
@@ -75,6 +76,7 @@ def rows() -> list[Patch]:
         Patch(LASTING, f"{_CHECKPOINTS}.staging:BlockingAsyncStager", "stage", savers.stage_state_dict),
         Patch(LASTING, f"{_CHECKPOINTS}.default_planner:DefaultLoadPlanner", "create_local_plan", savers.plan_load),
         Patch(LASTING, *private.STAGER_ENTRY, savers.stage_tensor),
+        Patch(LASTING, _MXFP4, "get_state_dict_and_metadata", savers.unwrap_codes),
         # Memory that is used without an op
         *_rows(IN_CALL, tensor, "numpy tolist __repr__ __deepcopy__ __reduce_ex__ __dlpack__", readers.plain_reader),
         *_rows(IN_CALL, tensor, "data_ptr untyped_storage apply_ map_", readers.plain_reader),
@@ -108,6 +110,7 @@ def rows() -> list[Patch]:
         Patch(IN_CALL, torch.ScriptMethod, "__call__", replaying.call_script),
         # Other people's kernels and compilers
         Patch(IN_CALL, "triton.runtime.jit:KernelInterface", "__getitem__", foreign.triton_launcher),
+        Patch(IN_CALL, "triton.tools.tensor_descriptor:TensorDescriptor", "__post_init__", foreign.check_descriptor),
         Patch(IN_CALL, "bitsandbytes.optim.optimizer:Optimizer8bit", "get_state_buffer", foreign.unpaged_state),
         Patch(LASTING, torch, "compile", compiled_functions.compile_function),
         Patch(LASTING, torch.nn.Module, "compile", compiled_functions.compile_module),

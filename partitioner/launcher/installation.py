@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import torch
@@ -18,7 +19,9 @@ from partitioner.plan import Plan, Stats
 from partitioner.runtime import private, private_autograd
 from partitioner.runtime.spec.errors import format_bytes
 from partitioner.steps import Runner, compile_model, disabled
+from partitioner.trace.hooks.patches import around
 from partitioner.trace.tensors.entries import StateEntry
+from partitioner.trace.tensors.wrappers import is_wrapper
 
 
 class Installation(Lookout):
@@ -116,14 +119,38 @@ class Installation(Lookout):
 
     def load_pretrained(self, load: Callable[..., Any], options: dict[str, Any]) -> Any:
         device = _destination(options)
-        if device is None or self._stands_back() or not self._is_ours(device):
+        if self._stands_back():
             return load(**options)
-        with torch.device("cpu"):
+        if device is None or not self._is_ours(device):
+            with self._clearing_the_card():
+                return load(**options)
+        with torch.device("cpu"), self._clearing_the_card():
             result = load(**options | {"device_map": {"": "cpu"}})
         model: torch.nn.Module = result[0] if isinstance(result, tuple) else result
         vars(model).pop("hf_device_map", None)
         self._take(model, device)
         return result
+
+    @contextlib.contextmanager
+    def _clearing_the_card(self) -> Iterator[None]:
+        """Transformers lays out MXFP4 codes on the GPU whatever it is asked. They leave as the next ones come."""
+        last: list[torch.nn.Module] = []
+
+        def set_attribute(original: Any, module: torch.nn.Module, name: str, value: Any) -> None:
+            card = getattr(value, "device", None) if is_wrapper(value) else None
+            if isinstance(card, torch.device) and card.type == "cuda" and self._is_ours(card):
+                self.runner.use_device(card)
+                while last:  # by now the loader holds none of its tensors
+                    self.runner.place_wrapped(last.pop())
+                last.append(module)
+            original(module, name, value)
+
+        original = torch.nn.Module.__setattr__
+        torch.nn.Module.__setattr__ = around(original, set_attribute)  # type: ignore[method-assign]
+        try:
+            yield
+        finally:
+            torch.nn.Module.__setattr__ = original  # type: ignore[method-assign]
 
     def _stands_back(self) -> bool:
         return self._busy or any(owner.caller for owner in OWNERS.values()) or disabled()

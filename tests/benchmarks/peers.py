@@ -49,10 +49,7 @@ class Result(NamedTuple):
     our_bytes: int
     our_seconds: float
     loss_gap: float
-
-    @property
-    def speed_up(self):
-        return self.their_seconds / self.our_seconds
+    speed_up: float  # the median of the rounds' own ratios
 
 
 def _selective(context, op, *args, **kwargs):
@@ -176,7 +173,9 @@ def compare(given, cases):
                         their_seconds, our_seconds = map(statistics.median, zip(*rounds, strict=True))
                         losses = zip(theirs.ask("losses"), ours.ask("losses"), strict=False)
                         gap = max(abs(a - b) for a, b in losses)
-                        yield Result(model, peer, ample, peak, their_seconds, ours.ask("peak"), our_seconds, gap)
+                        speed = statistics.median(a / b for a, b in rounds)
+                        own = ours.ask("peak"), our_seconds
+                        yield Result(model, peer, ample, peak, their_seconds, *own, gap, speed)
                 except ChildProcessError as error:
                     yield ChildProcessError(f"| {model} | {peer} | failed: {error} |")
 
@@ -253,7 +252,7 @@ def arguments(*argv):
     parser.add_argument("--models", nargs="*", default=list(shapes.MODELS), choices=list(shapes.MODELS))
     parser.add_argument("--peers", nargs="*", default=PEERS, choices=PEERS)
     parser.add_argument("--scale", type=float, default=1.0)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument(
         "--jobs", type=int, default=max(2, os.cpu_count() // 4), help="comparisons that warm up at once"
     )

@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import nn
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from partitioner.runtime.spec.ops import pure_kernel
 from partitioner.trace.hooks.triton_effects import written_by
@@ -93,6 +94,23 @@ def check_recomputed(target):
     assert any(step.again and step.op.target is pure_kernel for step in steps_of(steps[0].plan))
 
 
+@triton.jit
+def doubling_kernel(source, target):
+    target.store([0], 2 * source.load([0]))
+
+
+def check_wrapped(target):
+    """The tensors inside a launch's arguments are its operands too."""
+
+    def step(x):
+        bits, product, doubled = (x + 1).view(torch.int32), torch.empty_like(x), torch.empty_like(x)
+        product_kernel[(1,)](triton.reinterpret(bits, tl.float32), x, triton.reinterpret(product, tl.float32), 64, 64)
+        doubling_kernel[(1,)](*(TensorDescriptor.from_tensor(t, [64]) for t in (product, doubled)))
+        return product + 1, doubled + 1
+
+    check_like_eager(target, lambda wrap: wrap(step)(torch.arange(64.0).to(target.device)), exact=True)
+
+
 def check(name):
     target, steps = Target(name, torch.device("cuda:0" if name == "cuda" else "cpu")), []
 
@@ -104,6 +122,7 @@ def check(name):
 
     check_like_eager(target, run, exact=True)
     check_effects()
+    check_wrapped(target)
     if name != "cuda":  # there the budget between the two is chosen otherwise
         check_recomputed(target)
     print(steps[0].plan.source)

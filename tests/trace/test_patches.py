@@ -65,6 +65,7 @@ def triton_launch(_):
     from support import raw_triton
 
     assert callable(raw_triton.product_kernel[(1,)])
+    raw_triton.TensorDescriptor.from_tensor(torch.ones(4), [4])
 
 
 def on_a_stream(_):
@@ -148,7 +149,7 @@ def reached(monkeypatch):
     import torch._dynamo.eval_frame
     import torch.nn.attention.flex_attention  # noqa: F401
 
-    pytest.importorskip("triton"), pytest.importorskip("bitsandbytes")
+    pytest.importorskip("triton.tools.tensor_descriptor"), pytest.importorskip("bitsandbytes")
     rows, call = set(), PatchTable.call
     monkeypatch.setattr(PatchTable, "call", lambda self, row, *rest: rows.add(row) or call(self, row, *rest))
     return rows
@@ -207,6 +208,8 @@ def test_a_checkpointed_function_runs_once(cpu):
 
 
 def test_every_lasting_patch_takes_effect(tmp_path):
+    from transformers.quantizers.quantizer_mxfp4 import Mxfp4HfQuantizer
+
     model, seen = partitioner.compile(nn.Linear(2, 2), device="virtual"), set()
     optimizer, scripted = torch.optim.SGD(model.parameters()), torch.jit.script(model.eval())
     sys.setprofile(lambda frame, event, _: seen.add(frame.f_code))
@@ -220,7 +223,7 @@ def test_every_lasting_patch_takes_effect(tmp_path):
         model.state_dict(), optimizer.load_state_dict(optimizer.state_dict()), nn.GRU(2, 2).to("cpu")
         torch.jit.save(scripted, io.BytesIO()), copy.deepcopy(scripted), torch.jit.freeze(scripted)
         torch.ones(2).set_(PLAIN).data = PLAIN
-        torch.clear_autocast_cache()
+        torch.clear_autocast_cache(), Mxfp4HfQuantizer.get_state_dict_and_metadata(None, model)
         torch.compile(torch.neg, backend="eager")(PLAIN), nn.Tanh().compile()
     finally:
         sys.setprofile(None)

@@ -27,6 +27,7 @@ from partitioner.trace.tensors.ownership import follow
 from partitioner.trace.tensors.storage import Cell, Version
 from partitioner.trace.tensors.tensor import Managed, wrap
 from partitioner.trace.tensors.turning import become
+from partitioner.trace.tensors.wrappers import wrapped_weights
 
 
 def _refuse_in_call(what: str) -> None:
@@ -92,18 +93,29 @@ def _packed(name: str, module: torch.nn.Module) -> list[tuple[str, torch.Tensor]
 
 def _place_packed(model: torch.nn.Module, owner: Owner) -> None:
     """Only their own code can move them, and it may quantize as it does. So they pass the device a layer at a time."""
-    ownership, device = owner.recorder.ownership, owner.device.reported
+    device = owner.device.reported
     for name, module in model.named_modules(prefix=type(model).__name__):
+        place_wrapped(module, name, owner)
         if all(isinstance(tensor, Managed | StateEntry) for _, tensor in _packed(name, module)):
             continue
         private.convert_own(module, lambda tensor: tensor.to(device) if is_packed(tensor) else tensor)
-        sharers: dict[int, dict[int, tuple[str, torch.Tensor]]] = {}
-        with private.unrecorded():
-            for key, tensor in _packed(name, module):
-                if not isinstance(tensor, Managed):
-                    sharers.setdefault(private.storage_address(ownership.native(tensor)), {})[id(tensor)] = key, tensor
-            for group in sharers.values():
-                _place_group(owner, list(group.values()), weight=True)
+        _place_weights(owner, _packed(name, module))
+
+
+def place_wrapped(module: torch.nn.Module, name: str, owner: Owner) -> None:
+    """The weights that one module keeps in a kernel library's objects."""
+    _place_weights(owner, wrapped_weights(module, name, owner.device.reported))
+
+
+def _place_weights(owner: Owner, weights: list[tuple[str, torch.Tensor]]) -> None:
+    sharers: dict[int, dict[int, tuple[str, torch.Tensor]]] = {}
+    with private.unrecorded():
+        for key, tensor in weights:
+            if not isinstance(tensor, Managed):
+                address = private.storage_address(owner.recorder.ownership.native(tensor))
+                sharers.setdefault(address, {})[id(tensor)] = key, tensor
+        for group in sharers.values():
+            _place_group(owner, list(group.values()), weight=True)
 
 
 def build(
@@ -192,6 +204,8 @@ def release(model: torch.nn.Module) -> None:
     storages: dict[Cell, torch.Tensor] = {}
     with private.unrecorded():
         inner = [tensor for name, module in model.named_modules() for _, tensor in _packed(name, module)]
+        for device in {owner.device.reported for owner in OWNERS.values()}:
+            inner += [tensor for module in model.modules() for _, tensor in wrapped_weights(module, "", device)]
         for tensor in [*(tensor for _, tensor in named_tensors(model)), *inner]:
             home = (tensor._cell.home if isinstance(tensor, Managed) else None) or tensor.device
             grad, tensor.grad = tensor.grad, None

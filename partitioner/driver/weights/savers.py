@@ -1,6 +1,6 @@
 """PyTorch's own savers and loaders, on our tensors and inside the budget for RAM.
 
-The first five are gates of lasting rows in `patch_table.py`. Each leaves other tensors alone.
+The first six are gates of lasting rows in `patch_table.py`. Each leaves other tensors alone.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ from partitioner.runtime.disk import mapped
 from partitioner.runtime.disk.spill import default_directory
 from partitioner.runtime.machine import staging
 from partitioner.runtime.memory.buffers import Buffer
+from partitioner.trace.tensors import wrappers
 from partitioner.trace.tensors.entries import StateEntry
 from partitioner.trace.tensors.tensor import Managed, Wrapper
 
@@ -67,6 +68,12 @@ def stage_state_dict(original: Any, stager: Any, state_dict: Any) -> Any:
     others = [leaf for leaf in leaves if not isinstance(leaf, Wrapper)]
     staged = iter(original(stager, {"others": others})["others"])
     return private.tree_map(lambda leaf: _snapshot(leaf) if isinstance(leaf, Wrapper) else next(staged), state_dict)
+
+
+def unwrap_codes(original: Any, quantizer: Any, model: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Transformers saves MXFP4 codes past `state_dict`, and may reorder them first. It is given copies on the CPU."""
+    with wrappers.replaced(model, _snapshot):
+        return original(quantizer, model, *args, **kwargs)
 
 
 def _snapshot(tensor: Wrapper) -> torch.Tensor:

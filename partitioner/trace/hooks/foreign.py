@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import types
 from collections.abc import Iterable
@@ -15,6 +16,9 @@ from partitioner.runtime.spec.errors import UnsupportedError
 from partitioner.runtime.spec.ops import pure_kernel, raw_kernel
 from partitioner.trace.hooks import triton_effects
 from partitioner.trace.origins import user_line
+from partitioner.trace.shapes import meta_tensor
+from partitioner.trace.tensors.tensor import Managed
+from partitioner.trace.tensors.wrappers import map_inside
 
 _WRAPPERS = frozenset(
     ["DistributedDataParallel", "DataParallel", "FullyShardedDataParallel", "FSDPModule", "DeepSpeedEngine"]
@@ -53,9 +57,9 @@ def triton_launcher(gates: Any, original: Any, kernel: Any, grid: Any) -> Any:
         names = inspect.signature(triton_effects.function_of(kernel)).parameters if written else ()
         named = dict(zip(names, args, strict=False)) | kwargs
         # Those that it writes come first.
-        for tensor in private.tree_tensors([named.get(name) for name in sorted(written or ())]):
-            _Hole.at(tensors, tensor)
-        count, holes = len(tensors), private.tree_map_tensors(lambda t: _Hole.at(tensors, t), (args, kwargs))
+        hollow = functools.partial(map_inside, torch.Tensor, functools.partial(_Hole.at, tensors))
+        hollow([named.get(name) for name in sorted(written or ())])
+        count, holes = len(tensors), hollow((args, kwargs))
         launch = Launch(lambda real: _Hole.fill(launcher, holes, real))
         with gates.lock, private.no_function_modes():
             if count:
@@ -66,6 +70,19 @@ def triton_launcher(gates: Any, original: Any, kernel: Any, grid: Any) -> Any:
         named.clear()
 
     return record
+
+
+def check_descriptor(_: Any, original: Any, descriptor: Any) -> None:
+    """A tensor descriptor asks for an address only to see that it is aligned, which the offset decides."""
+    base = descriptor.base
+    if not isinstance(base, Managed):
+        return original(descriptor)  # type: ignore[no-any-return]
+    try:
+        with private.unrecorded():
+            descriptor.base = meta_tensor(base._layout)
+            original(descriptor)
+    finally:
+        descriptor.base = base
 
 
 def unpaged_state(_: Any, __: Any, optimizer: Any, param: torch.Tensor, dtype: torch.dtype = torch.float32) -> Any:
@@ -87,7 +104,7 @@ class _Hole:
 
     @classmethod
     def fill(cls, launcher: Any, holes: Any, tensors: list[torch.Tensor]) -> None:
-        args, kwargs = private.tree_map(lambda x: tensors[x.position] if type(x) is cls else x, holes)
+        args, kwargs = map_inside(cls, lambda hole: tensors[hole.position], holes)
         launcher(*args, **kwargs)
 
 

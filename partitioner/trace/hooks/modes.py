@@ -36,6 +36,7 @@ from partitioner.trace.replay.safe import Effect
 from partitioner.trace.tensors import entries
 from partitioner.trace.tensors.entries import StateEntry
 from partitioner.trace.tensors.tensor import Managed, is_delayed
+from partitioner.trace.tensors.wrappers import may_have_wrappers, wrapped_weights
 
 _EMPTY = torch.ops.aten.empty.memory_format
 _DESCRIBES, _GRADIENT, _PURE, _IN_PLACE = Effect.DESCRIBES, Effect.GRADIENT, Effect.PURE, Effect.IN_PLACE
@@ -225,6 +226,9 @@ class Gates:
             recorder.conduct.on_sight(module)
             for part in module.modules():
                 recurrent.unflatten(part)
+                if may_have_wrappers(part):
+                    for name, weight in wrapped_weights(part, recorder.origins.modules[part], recorder.device.reported):
+                        recorder.ownership.adopt(weight, name, weight=True)
             recorder.lossy.choices.on_sight(module)
             for name, param in module.named_parameters(prefix=recorder.origins.stack[-1]):
                 if is_parameter(param):
