@@ -22,18 +22,25 @@ def _flush_denormals() -> None:
 
 
 @contextlib.contextmanager
-def _as_a_worker() -> Iterator[None]:
-    """Lend the calling thread to an update: it flushes denormals, and Ctrl-C waits, so as not to leave half of one."""
-    flushed, interrupts = sys.float_info.min / 2 == 0, list[int]()
-    handler = _signal.getsignal(_signal.SIGINT)
+def _flushing_denormals() -> Iterator[None]:
+    before = sys.float_info.min / 2 == 0
+    try:
+        _flush_denormals()
+        yield
+    finally:
+        torch.set_flush_denormal(before)
+
+
+@contextlib.contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Ctrl-C waits until the end, so that it does not leave half an update."""
+    handler, interrupts = _signal.getsignal(_signal.SIGINT), list[int]()
     holds = callable(handler) and threading.current_thread() is threading.main_thread()
     try:
         if holds:
             _signal.signal(_signal.SIGINT, lambda number, _: interrupts.append(number))
-        _flush_denormals()
         yield
     finally:
-        torch.set_flush_denormal(flushed)
         if holds:
             _signal.signal(_signal.SIGINT, handler)
         if interrupts:
@@ -92,7 +99,7 @@ class Workers:
             for job in due:
                 job()
 
-        with _as_a_worker():
+        with uninterrupted(), _flushing_denormals():
             try:
                 with contextlib.suppress(RuntimeError):  # the interpreter is exiting, and takes no new work
                     for _ in range(min(self.threads, len(jobs)) - 1):

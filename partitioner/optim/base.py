@@ -18,6 +18,7 @@ from partitioner.runtime import private
 from partitioner.runtime.spec.coding import BLOCKS, MAX_BLOCK, STATE_BLOCK
 from partitioner.runtime.spec.errors import UnsupportedError
 from partitioner.runtime.spec.updates import Hyper, Update
+from partitioner.runtime.workers import uninterrupted
 
 # `foreach` and `fused` choose among PyTorch's kernels for the same arithmetic, and here there is only one.
 _SHARED = {"maximize": False, "differentiable": False, "foreach": None, "fused": None, "master_weights": False}
@@ -111,7 +112,7 @@ class Optimizer(torch.optim.Optimizer):
         if divisor != 1:
             with private.unrecorded():
                 scale = torch.tensor(1 / divisor, dtype=torch.float32, device="cpu")
-        with torch.no_grad():
+        with uninterrupted(), torch.no_grad():
             updates = [self._prepare(group, param, scale) for group, param in work]
             running.run(updates)
             for (_, param), update in zip(work, updates, strict=True):

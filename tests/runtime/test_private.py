@@ -663,3 +663,9 @@ def test_hooks_are_diverted_from_a_functions_node_and_its_result():
     after.grad_fn.register_prehook(lambda grads: seen.append(grads[0].tolist()))
     (after + before).sum().backward()
     assert [list(hooks.values()) for hooks in taken] == [[seen.append]] and seen == [[2, 2]]
+
+
+def test_a_tensor_over_a_storage_shares_all_of_it():
+    values = torch.zeros(3)
+    private.tensor_over(values.untyped_storage(), torch.int32).fill_(0x3F800000)
+    assert values.tolist() == [1, 1, 1]

@@ -4,8 +4,18 @@ import signal
 import sys
 
 import pytest
+import torch
 
+import partitioner
 from partitioner.runtime.workers import Workers
+
+
+@pytest.fixture(autouse=True)
+def ctrl_c_raises():
+    """A shell ignores it for a job in the background."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 def flushes():
@@ -29,3 +39,16 @@ def test_a_tiles_error_reaches_the_caller_once(threads):
         workers.run_tiles([int, lambda: 1 / 0, int])
     workers.run_tiles([lambda: done.append(1)] * 5)
     assert done == [1] * 5
+
+
+def test_ctrl_c_waits_for_an_uncompiled_optimizers_step():
+    class Interrupted(partitioner.optim.AdamW):
+        def _advance(self, *args):
+            signal.raise_signal(signal.SIGINT)
+            return super()._advance(*args)
+
+    params = [torch.nn.Parameter(torch.ones(3)) for _ in range(2)]
+    sum(params).sum().backward()
+    with pytest.raises(KeyboardInterrupt):
+        Interrupted(params, lr=0.5, weight_decay=0).step()
+    assert torch.cat(params).tolist() == pytest.approx([0.5] * 6)
