@@ -112,8 +112,10 @@ def _rule(call: TrialCall, inputs: Sequence[Any]) -> Callable[[], Shape | None] 
     target = call.target
     pointwise = type(target) is OpOverload and target.namespace == "aten" and torch.Tag.pointwise in target.tags
     rule = _broadcast if pointwise else _RULES.get(target)
-    if rule is None or facts(target).written or any(isinstance(item, torch.Tensor) and item.dim() for item in inputs):
+    if rule is None or facts(target).written:
         return None
+    if any(isinstance(item, torch.Tensor) and (item.dim() or rule is not _broadcast) for item in inputs):
+        return None  # the rule would not be given its shape
     layouts = [leaf.layout for leaf in call.leaves() if type(leaf) is Ref]
     if not layouts or any(0 in layout.shape or layout.conj or layout.neg for layout in layouts):
         return None

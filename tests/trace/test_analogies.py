@@ -19,6 +19,7 @@ OPS = {
     "reductions": lambda a, b: (a.sum(1), a.mean((0, -1), keepdim=True), b.long().sum(-1), a.sum(2, dtype=torch.half)),
     "cat": lambda a, b: (torch.cat([a, a[:, :1]], 1), torch.cat([a[..., None], a[..., None]], -1), torch.cat([b, b])),
     "lookup": lambda a, b: torch.nn.functional.embedding((b > b).long(), a[0]),
+    "one_row": lambda a, b: torch.nn.functional.embedding(torch.tensor(0), a[0]),
     "unslice": lambda a, b: torch.ops.aten.slice_backward(a, [*a.shape[:2], 2 * a.shape[2] + 9], 2, 9, 1 << 40, 2),
 }
 
