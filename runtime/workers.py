@@ -22,10 +22,10 @@ def _flush_denormals() -> None:
 
 
 @contextlib.contextmanager
-def _flushing_denormals() -> Iterator[None]:
+def flushing_denormals(on: bool) -> Iterator[None]:
     before = sys.float_info.min / 2 == 0
     try:
-        _flush_denormals()
+        torch.set_flush_denormal(on)
         yield
     finally:
         torch.set_flush_denormal(before)
@@ -99,7 +99,7 @@ class Workers:
             for job in due:
                 job()
 
-        with uninterrupted(), _flushing_denormals():
+        with uninterrupted(), flushing_denormals(True):
             try:
                 with contextlib.suppress(RuntimeError):  # the interpreter is exiting, and takes no new work
                     for _ in range(min(self.threads, len(jobs)) - 1):

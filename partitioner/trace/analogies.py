@@ -19,9 +19,7 @@ from partitioner.runtime.spec.tensor_layout import TensorLayout
 from partitioner.trace.strides import MAX_PATTERNS, SMALL_SIZE, Order, TrialCall, in_order, order_of, pattern
 
 Shape = tuple[int, ...]
-Rule = Callable[
-    ..., Shape | None
-]  # from the operands' shapes, and the op's arguments. None if they do not go together.
+Rule = Callable[..., Shape | None]  # from the operands' shapes and the arguments. None if they do not go together.
 
 
 def _broadcast(shapes: Sequence[Shape], *_: Any) -> Shape | None:

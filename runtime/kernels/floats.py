@@ -20,7 +20,7 @@ _I16, _I32 = ir.IntType(16), ir.IntType(32)
 
 def as_array(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
     """The elements of a dense CPU tensor in memory order, without a copy."""
-    # `.numpy()` would pin the storage's size for good, and DLPack takes five times as long.
+    # `.numpy()` would pin the storage's size for good, and DLPack is slow.
     interface = {"shape": (tensor.numel(),), "typestr": _TYPE_STRINGS[tensor.dtype], "data": (tensor.data_ptr(), False)}
     return np.asarray(SimpleNamespace(__array_interface__=interface, memory=tensor.untyped_storage()))
 

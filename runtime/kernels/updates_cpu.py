@@ -28,7 +28,7 @@ from partitioner.runtime.kernels.lanes import (
 from partitioner.runtime.kernels.updates import aligned, twin
 from partitioner.runtime.spec.coding import MAX_BLOCK, SCALE_BYTES, block_of
 from partitioner.runtime.spec.updates import Hyper, Maybe, Update
-from partitioner.runtime.workers import Job, Workers
+from partitioner.runtime.workers import Job, Workers, flushing_denormals
 
 # A smaller tile spends more time in Python than in the kernel. A larger one delays its transfer.
 MIN_TILE, MAX_TILE = 1 << 17, 1 << 21
@@ -256,9 +256,10 @@ def tiles(
     if not aligned(param, grad, first, second, shown, third, copy):
 
         def strided() -> None:
-            param.copy_(grad) if h is None else twin(param, grad, first, second, scale, h, shown, third)
-            if copy is not None:
-                copy.copy_(param)
+            with flushing_denormals(False):  # a thread that OpenMP starts now would inherit the setting for good
+                param.copy_(grad) if h is None else twin(param, grad, first, second, scale, h, shown, third)
+                if copy is not None:
+                    copy.copy_(param)
 
         return [(1.0, strided)]
 
