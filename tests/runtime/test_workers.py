@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import partitioner
+from partitioner.optim import running
 from partitioner.runtime.workers import Workers
 
 
@@ -41,14 +42,11 @@ def test_a_tiles_error_reaches_the_caller_once(threads):
     assert done == [1] * 5
 
 
-def test_ctrl_c_waits_for_an_uncompiled_optimizers_step():
-    class Interrupted(partitioner.optim.AdamW):
-        def _advance(self, *args):
-            signal.raise_signal(signal.SIGINT)
-            return super()._advance(*args)
-
+def test_ctrl_c_waits_for_an_uncompiled_optimizers_step(monkeypatch):
+    run = running.run  # which comes after the steps have been counted
+    monkeypatch.setattr(running, "run", lambda updates: (signal.raise_signal(signal.SIGINT), run(updates)))
     params = [torch.nn.Parameter(torch.ones(3)) for _ in range(2)]
     sum(params).sum().backward()
     with pytest.raises(KeyboardInterrupt):
-        Interrupted(params, lr=0.5, weight_decay=0).step()
+        partitioner.optim.AdamW(params, lr=0.5, weight_decay=0).step()
     assert torch.cat(params).tolist() == pytest.approx([0.5] * 6)
