@@ -462,8 +462,13 @@ def current_flags() -> tuple[Any, ...]:
         precision("cuda", "matmul"),
         precision("cuda", "conv"),
         precision("mkldnn", "matmul"),
-        _DENORMAL * 1.0 == 0.0,  # PyTorch has no getter. The flag is the processor's, so Python's floats obey it too.
+        flushes_denormals(),
     )
+
+
+def flushes_denormals() -> bool:
+    """PyTorch has no getter. The flag is the processor's, so Python's floats obey it too."""
+    return _DENORMAL * 1.0 == 0.0
 
 
 def set_flags(flags: Flags) -> None:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]  # `signal.signal` is patched inside a step
 import contextlib
-import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import torch
+
+from partitioner.runtime import private
 
 Job = Callable[[], object]
 
@@ -23,7 +24,7 @@ def _flush_denormals() -> None:
 
 @contextlib.contextmanager
 def flushing_denormals(on: bool) -> Iterator[None]:
-    before = sys.float_info.min / 2 == 0
+    before = private.flushes_denormals()
     try:
         torch.set_flush_denormal(on)
         yield

@@ -158,10 +158,8 @@ class DirectRun:
             self.end("the memory that it needs")
             return NotImplemented
         self._left -= price
-        if price and type(result) is torch.Tensor:
-            self._device.count_plain(result)
-        elif price:
-            for tensor in flatten(result):
+        if price:
+            for tensor in (result,) if type(result) is torch.Tensor else flatten(result):
                 if type(tensor) is torch.Tensor:
                     self._device.count_plain(tensor)
         self._recorder.call.direct += 1
@@ -186,13 +184,13 @@ class DirectRun:
         real = []
         for item in items:
             kind = type(item)
-            if kind in _PLAIN:
+            if kind in _CONSTANTS:
+                key += kind, item
+            elif kind in _PLAIN:
                 if item.layout is not torch.strided or item.is_nested or (casts and item.requires_grad):
                     raise _Unsuited
                 key += item.dtype, item.shape, item.stride()
                 self._left -= self._device.count_plain(item)
-            elif kind in _CONSTANTS:
-                key += kind, item
             elif kind is Managed:
                 layout, item = item._layout, self._view(item)
                 if casts and item.requires_grad and item.dtype is torch.float32:

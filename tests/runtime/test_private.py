@@ -669,3 +669,11 @@ def test_a_tensor_over_a_storage_shares_all_of_it():
     values = torch.zeros(3)
     private.tensor_over(values.untyped_storage(), torch.int32).fill_(0x3F800000)
     assert values.tolist() == [1, 1, 1]
+
+
+def test_flushes_denormals():
+    try:
+        assert torch.set_flush_denormal(True) == private.flushes_denormals()
+    finally:
+        torch.set_flush_denormal(False)
+    assert not private.flushes_denormals()

@@ -158,5 +158,5 @@ def _start(layout: TensorLayout) -> int:
 
 
 def _moved(buffer: Buffer, where: torch.device) -> Buffer:
-    data = torch.empty(0, dtype=torch.uint8, device=buffer.storage.device).set_(buffer.storage)
+    data = private.tensor_over(buffer.storage, torch.uint8)
     return Buffer(data.to(where).untyped_storage(), buffer.nbytes, buffer.base)

@@ -179,7 +179,7 @@ def _place_group(owner: Owner, group: list[tuple[str, torch.Tensor]], weight: bo
     start = min(layout.offset * layout.dtype.itemsize for layout in layouts)
     start -= start % max(layout.dtype.itemsize for layout in layouts)
     nbytes = max(0, max(layout.end_bytes for layout in layouts) - start)
-    source = torch.empty(0, dtype=torch.uint8, device=natives[0].device).set_(private.storage(natives[0]))
+    source = private.tensor_over(private.storage(natives[0]), torch.uint8)
     weight |= isinstance(group[0][1], torch.nn.Parameter)
     cell = Cell(owner, Value(nbytes, layouts[0].dtype, weight=weight))
     stage(owner.device, cell.version, source[start : start + nbytes])
