@@ -8,7 +8,7 @@ from hypothesis import settings
 from partitioner.driver.devices import OWNERS
 from partitioner.driver.owner import Owner
 from partitioner.passes.rewrites import chunked_loss, gradients, products
-from partitioner.passes.tiling import apply, attention, single_op, stretches
+from partitioner.passes.tiling import apply, attention, loops, single_op
 from partitioner.runtime.backends import cpu as cpu_back_end
 from partitioner.runtime.backends.virtual import VirtualDevice
 from support import ON_STAND_IN, Target
@@ -110,7 +110,7 @@ def small_pieces(monkeypatch):
         (single_op, "MIN_TILE_BYTES"),
         (apply, "MIN_TILE_BYTES"),
         (attention, "MIN_TILE_BYTES"),
-        (stretches, "MIN_TILE_BYTES"),
+        (loops, "MIN_TILE_BYTES"),
         (chunked_loss, "MIN_LOGITS_BYTES"),
         (gradients, "MIN_SAVED_BYTES"),
         (products, "MIN_SAVED_BYTES"),

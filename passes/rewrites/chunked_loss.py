@@ -21,8 +21,9 @@ from partitioner.passes.ir.op_info import NLL, aten
 from partitioner.passes.ir.op_table import Tiles
 from partitioner.passes.rewrites.transposed_loss import classes_last
 from partitioner.passes.tiling.builder import Builder
-from partitioner.passes.tiling.chunks import CHUNK_COUNTS, Chunks, Pick, in_chunks
+from partitioner.passes.tiling.chunks import CHUNK_COUNTS, Chunks, in_chunks
 from partitioner.passes.tiling.rules import Along, Axis, as_rows, axes
+from partitioner.passes.tiling.stretches import Pick
 from partitioner.runtime.spec.ops import label_weight, reduce_loss
 from partitioner.runtime.spec.tensor_layout import TensorLayout, rounded
 
@@ -227,7 +228,7 @@ class _Region:
             (*leading, columns), width = ref.layout.shape, matrix.shape[1]
             dense = self.builder.temporary(TensorLayout.contiguous(matrix.dtype, (*leading, width)), "")
             self.picked[dense.value] = TensorLayout.contiguous(matrix.dtype, (len(rows), width))
-            members.append(Pick(op, ref.value, dense.value, rows, spreads=False))
+            members.append(Pick(op, ref.value, dense.value, rows, spreads=False, larger=matrix))
             return Ref(dense.value, dense.layout._replace(shape=(*leading, columns), offset=ref.layout.offset % width))
 
         op = replace(op, args=tuple(map_refs(whole, arg) for arg in op.args))
@@ -251,7 +252,7 @@ class _Region:
             return None
         rows = np.arange(result.layout.numel // shape[-1]).reshape(*shape[:-1], 1)
         taken = rows[(slice(None),) * (dim % len(shape)) + (slice(*bounds),)]
-        return Pick(op, source.value, result.value, taken.ravel(), spreads=True)
+        return Pick(op, source.value, result.value, taken.ravel(), spreads=True, larger=self.wide[result.value])
 
     def _is_by_rows(self, axis: Axis) -> bool:
         def fits(leaf: Any) -> bool:
@@ -271,11 +272,9 @@ class _Region:
         """Where the rows of each height of value are among the tallest's, so that all can be cut in step."""
         heights = {layout.shape[0] for layout in self.wide.values()}
         origins = {max(heights): np.arange(max(heights))}
-        matrices = self.wide | self.picked
         picks = [member for members in self.members.values() for member in members if isinstance(member, Pick)]
-        by_height = [(matrices[pick.target if pick.spreads else pick.source].shape[0], pick) for pick in picks]
-        for height, pick in sorted(by_height, key=lambda pair: -pair[0]):
-            if height not in origins:
+        for pick in sorted(picks, key=lambda pick: -pick.larger.shape[0]):
+            if (height := pick.larger.shape[0]) not in origins:
                 return None
             if not np.array_equal(
                 origins.setdefault(len(pick.rows), origins[height][pick.rows]), origins[height][pick.rows]

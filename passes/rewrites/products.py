@@ -11,7 +11,7 @@ from dataclasses import replace
 from partitioner.passes.constants import MIN_SAVED_BYTES
 from partitioner.passes.ir.graph import Graph, Op, Ref
 from partitioner.passes.ir.op_info import aten
-from partitioner.passes.tiling.builder import Builder
+from partitioner.passes.tiling.builder import Builder, restate
 from partitioner.runtime.spec.tensor_layout import TensorLayout
 
 _FUNCTIONAL = {
@@ -22,19 +22,16 @@ _FUNCTIONAL = {
 
 
 def out_of_place(graph: Graph) -> Graph:
-    chosen = {op for op in graph.ops if op.target in _FUNCTIONAL and _dwarfed(graph, op)}
-    if not chosen:
-        return graph
-    builder, ops = Builder(dict(graph.values)), list[Op]()
-    for op in graph.ops:
-        if op not in chosen:
-            ops.append(op)
-            continue
-        out = op.kwargs.get("out", op.args[0])
-        product = builder.temporary(TensorLayout.contiguous(out.layout.dtype, out.layout.shape), op.module)
-        ops.append(replace(op, target=_FUNCTIONAL[op.target], kwargs={}, outputs=(product,), writes=(), covers=()))
-        ops.append(replace(op, target=aten.copy_.default, args=(out, product), kwargs={}, covers=op.completes))
-    return replace(graph, values=builder.values, ops=tuple(ops))
+    return restate(graph, {op for op in graph.ops if op.target in _FUNCTIONAL and _dwarfed(graph, op)}, _with_copy)
+
+
+def _with_copy(builder: Builder, op: Op) -> None:
+    out = op.kwargs.get("out", op.args[0])
+    product = builder.temporary(TensorLayout.contiguous(out.layout.dtype, out.layout.shape), op.module)
+    builder.ops += [
+        replace(op, target=_FUNCTIONAL[op.target], kwargs={}, outputs=(product,), writes=(), covers=()),
+        replace(op, target=aten.copy_.default, args=(out, product), kwargs={}),
+    ]
 
 
 def _dwarfed(graph: Graph, op: Op) -> bool:

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import torch
 
 from partitioner.passes.constants import MIN_SAVED_BYTES
 from partitioner.passes.ir.graph import Graph, Op, Ref
 from partitioner.passes.ir.op_info import aten
-from partitioner.passes.tiling.builder import Builder
+from partitioner.passes.tiling.builder import Builder, restate
 from partitioner.runtime.spec.arguments import HERE
 from partitioner.runtime.spec.tensor_layout import TensorLayout
 
@@ -24,21 +22,16 @@ _TRIANGLES = {
 
 def compare_positions(graph: Graph) -> Graph:
     large = {op for op in graph.ops if op.target in _TRIANGLES and op.refs and not op.done and _is_large(op)}
-    if not large:
-        return graph
-    builder, ops = Builder(dict(graph.values)), list[Op]()
-    for op in graph.ops:
-        if op not in large:
-            ops.append(op)
-            continue
-        (compare, fill), (rows, columns) = _TRIANGLES[op.target], op.refs[0].layout.shape[-2:]
-        across, down = _positions(builder, op, 0, columns), _positions(builder, op, op.argument("diagonal", 0), rows)
-        outside = builder.temporary(TensorLayout.contiguous(torch.bool, (rows, columns)), op.module)
-        column = Ref(down.value, TensorLayout.contiguous(torch.int64, (rows, 1)))
-        builder.add(op, compare, [across, column], outputs=[outside])
-        builder.add(op, fill, [op.refs[0], outside, 0], outputs=op.outputs, writes=op.writes)
-        ops += builder.take(op.completes)
-    return replace(graph, values=builder.values, ops=tuple(ops))
+    return restate(graph, large, _compare)
+
+
+def _compare(builder: Builder, op: Op) -> None:
+    (compare, fill), (rows, columns) = _TRIANGLES[op.target], op.refs[0].layout.shape[-2:]
+    across, down = _positions(builder, op, 0, columns), _positions(builder, op, op.argument("diagonal", 0), rows)
+    outside = builder.temporary(TensorLayout.contiguous(torch.bool, (rows, columns)), op.module)
+    column = Ref(down.value, TensorLayout.contiguous(torch.int64, (rows, 1)))
+    builder.add(op, compare, [across, column], outputs=[outside])
+    builder.add(op, fill, [op.refs[0], outside, 0], outputs=op.outputs, writes=op.writes)
 
 
 def _is_large(op: Op) -> bool:

@@ -50,10 +50,11 @@ def overlap(program: Program, residency: Residency, room: int, costs: Costs) -> 
 
     busy = [0.0, *itertools.accumulate(0.0 if step.host else costs.device(step.op) for step in program.steps)]
     needed = {stay: stay.first for stay in fetches}
+    following = {stay.previous: stay for stay in residency.stays}
 
     def free_later(stay: Stay, time: float) -> bool:
         size, start = program.values[stay.value].size, stay.last + 1
-        stop = min(bisect.bisect_left(times.steps, time), stay.following.first if stay.following else end)
+        stop = min(bisect.bisect_left(times.steps, time), following[stay].first if stay in following else end)
         if stay.last in loops:
             stop = min(stop, loops[stay.last].stop)
         steps = _affordable(spare[start:stop], size)

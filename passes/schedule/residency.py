@@ -31,7 +31,6 @@ class Stay:
     fetched: bool = False
     earliest: int = 0  # a fetch cannot come before this step, when the host has the value
     previous: Stay | None = None
-    following: Stay | None = None
     offload: int | None = None  # copied to the host after this step
     freed: bool = False  # otherwise it is overwritten in place, or stays to the end
     in_place: bool = False  # it took over the memory of its last version
@@ -138,8 +137,6 @@ class _Planner:
 
     def _arrive(self, name: int, t: int) -> Stay:
         stay = self.resident[name] = Stay(name, t, t, previous=self.latest.get(name))
-        if stay.previous:
-            stay.previous.following = stay
         self.latest[name] = stay
         self.result.stays.append(stay)
         self.used += self.sizes[name]

@@ -19,6 +19,7 @@ from partitioner.passes.ir.policy import LINEAR, Leave, Policy
 from partitioner.passes.solver.activations import Activations, Option
 from partitioner.passes.solver.blocks import Blocks, block_starts
 from partitioner.passes.solver.variants import PLAIN, Forms
+from partitioner.passes.tiling.builder import MAX_PIECES
 from partitioner.passes.tiling.gathering import activation_bytes
 from partitioner.passes.tiling.lines import lines
 
@@ -31,8 +32,14 @@ def large_ops(graph: Graph, room: int) -> list[Op]:
 
 
 def count_tiles(graph: Graph, room: int) -> int:
-    """About how many pieces its large activations would be cut into, an op at a time."""
-    sizes = (graph.working_set(op) for op in large_ops(graph, room))
+    """About how many pieces its large activations would be cut into, an op at a time.
+
+    If a loss's own operands do not fit, each of its chunks has tiles of them.
+    """
+    sizes = [graph.working_set(op) for op in large_ops(graph, room)]
+    for op in (op for op in graph.ops if op.inner):
+        chunks = min(MAX_PIECES, -(-op.args[1].peak_bytes() // max(room, 1)))
+        sizes += [2 * size] * chunks if (size := sum(graph.sizes[n] for n in op.reads + op.fresh[:-1])) > room else []
     return sum(TILE_SHARE * size // max(room, 1) for size in sizes if size > room)
 
 

@@ -17,12 +17,12 @@ from partitioner.passes.tiling.chunks import CHUNK_COUNTS
 from partitioner.passes.tiling.frames import FRAMES, open_windows, terms_of
 from partitioner.passes.tiling.gathering import Gathered, gather
 from partitioner.passes.tiling.head_major import Twins, with_twins
+from partitioner.passes.tiling.loops import NO_ROOM, RowStretch
 from partitioner.passes.tiling.masks import Mask, Term, find_formulas, mask_of, parts_of, with_formulas
 from partitioner.passes.tiling.rows import Spreader, alone
 from partitioner.passes.tiling.rules import Axis, axes
 from partitioner.passes.tiling.samples import by_samples
 from partitioner.passes.tiling.single_op import Tiling
-from partitioner.passes.tiling.stretches import RowStretch
 
 
 def floor(graph: Graph) -> tuple[int, str]:
@@ -159,9 +159,9 @@ class Splitter:
     def _least_in_loops(self, op: Op, builder: Builder) -> int:
         key = _likeness(op, builder.values)
         if key not in self._needs:
-            needs = [stretch.need(builder, stretch.narrowest) for stretch in _stretches(op, builder)]
+            needs = [stretch.need(builder, stretch.narrowest) for stretch in _stretches(op, builder, 0)]
             needs += [Attention(op, mask_of(op)).least(builder)] if has_tiles(op) else []
-            self._needs[key] = min(needs, default=1 << 62)
+            self._needs[key] = min(needs, default=NO_ROOM)
         return self._needs[key]
 
     def attention_tile(self, attention: Attention, room: int) -> Tile | None:
@@ -177,7 +177,7 @@ class Splitter:
             attention = Attention(op, self.masks.get(op) or mask_of(op))
             tile = self.attention_tile(attention, room)
             return tile and attention.write(self.builder, tile)
-        for stretch in sorted(_stretches(op, self.builder), key=lambda stretch: stretch.most_runs):
+        for stretch in _stretches(op, self.builder, room):
             if (width := stretch.width(self.builder, room)) is not None:
                 return stretch.write(self.builder, width, op.completes)
         return None
@@ -270,9 +270,7 @@ class Splitter:
         dims = tuple(getattr(leaf, "dim", None) for leaf in (*tiling.axis.leaves(), *tiling.axis.results))
         key = op.target, count, shapes, dims, tuple(builder.values[name].size for name in names)
         if key not in self._needs:
-            trial = builder.trial()
-            tiles = (tile for tile in tiling.write(trial, count, sample=True) if tile.target not in FRAMES)
-            self._needs[key] = max(map(trial.working_set, tiles))
+            self._needs[key] = tiling.stretch.largest_step(builder, count)
         return self._needs[key]
 
 
@@ -285,8 +283,15 @@ def _likeness(op: Op, values: Mapping[int, Value]) -> Hashable:
     return op.target, op.random, op.inner, shapes, sizes, repr(others)
 
 
-def _stretches(op: Op, builder: Builder) -> Iterator[RowStretch]:
-    """The ways to run an op by itself in windows of rows. The ops around a loss may be one stretch."""
+def _stretches(op: Op, builder: Builder, room: int) -> Iterator[RowStretch]:
+    """The ways to run an op by itself in windows of rows, with those that move the least first."""
+    yield from (found := sorted(_along_lines(op, builder), key=lambda stretch: stretch.most_runs))
+    for stretch in sorted(found, key=lambda stretch: stretch.members[0].line.crosswise):
+        yield from stretch.with_passing(builder, room)
+
+
+def _along_lines(op: Op, builder: Builder) -> Iterator[RowStretch]:
+    """The ops around a loss may be one stretch."""
     if not op.inner:
         if builder.working_set(op) >= 2 * MIN_TILE_BYTES:
             yield from (RowStretch([member], op.makes) for member in alone(op, builder.values))

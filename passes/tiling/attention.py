@@ -29,11 +29,11 @@ from partitioner.passes.ir.graph import Op, Ref, Value
 from partitioner.passes.ir.op_info import ACCUMULATE, CAST, aten
 from partitioner.passes.ir.op_table import Tiles
 from partitioner.passes.tiling.builder import Builder
+from partitioner.passes.tiling.collector import wide
 from partitioner.passes.tiling.frames import Frames, in_trips
 from partitioner.passes.tiling.lines import for_result
 from partitioner.passes.tiling.masks import MASKS, Mask, Term, mask_of, parts_of
 from partitioner.passes.tiling.rules import expanded
-from partitioner.passes.tiling.stretches import wide
 from partitioner.runtime.spec.arguments import HERE
 from partitioner.runtime.spec.boxes import box_of, compacted, is_gathered
 from partitioner.runtime.spec.ops import add_narrow, first_block, merged_lse, next_block

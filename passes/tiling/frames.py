@@ -111,7 +111,7 @@ class Frames:
         """The name of a window on an operand, or on what earlier frames have made of a result."""
         value = self.builder.values[whole]
         piece = self.builder.name(Value(nbytes, value.dtype, value.label, box=box))
-        self._given.append(Window(piece, self._drafts.get(whole, whole), _starts(start)))
+        self._given.append(Window(piece, self._drafts.get(whole, whole), self._starts(start)))
         return piece
 
     def copy(self, like: Op, first: Ref, start: np.ndarray) -> Ref:
@@ -121,7 +121,7 @@ class Frames:
             shape=tuple(size if step else 1 for size, step in zip(view.shape, view.stride, strict=True))
         )
         piece = self.builder.temporary(compacted(own), self.builder.values[first.value].label)
-        args = Ref(first.value, own), _starts(start), list(piece.layout.stride)
+        args = Ref(first.value, own), self._starts(start), list(piece.layout.stride)
         self.builder.add(like, copy_window, args, outputs=[piece])
         return Ref(piece.value, piece.layout._replace(shape=view.shape))
 
@@ -129,7 +129,7 @@ class Frames:
         """Make a value that this frame computes a window on a result, or on an operand that it overwrites."""
         if box is not None:
             self.builder.values[piece] = replace(self.builder.values[piece], box=box)
-        self._made.append(Window(piece, whole if whole in self.wholes else self.draft(whole), _starts(start)))
+        self._made.append(Window(piece, whole if whole in self.wholes else self.draft(whole), self._starts(start)))
 
     @contextlib.contextmanager
     def frame(
@@ -180,6 +180,6 @@ class Frames:
         values = self.builder.values
         return [Ref(name, TensorLayout.flat(values[name].dtype, values[name].nbytes)) for name in names]
 
-
-def _starts(start: Any) -> Any:
-    return start if type(start) is int or start.size > 1 else start.item()
+    def _starts(self, start: Any) -> Any:
+        trips = self.builder.trips
+        return np.broadcast_to(start, trips) if trips > 1 else start if type(start) is int else start.item()

@@ -9,8 +9,8 @@ from partitioner.passes.constants import LARGE_OP_SHARE, MAX_ROW_KINDS, STRETCH_
 from partitioner.passes.ir.graph import Op, Value
 from partitioner.passes.ir.program import Program, Step
 from partitioner.passes.tiling.builder import Builder
+from partitioner.passes.tiling.loops import RowStretch, sum_bytes
 from partitioner.passes.tiling.rows import Member, Spreader, StorageRows
-from partitioner.passes.tiling.stretches import RowStretch, sum_bytes
 
 
 class Gathered(NamedTuple):

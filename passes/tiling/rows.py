@@ -9,12 +9,16 @@ from __future__ import annotations
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
 
-from partitioner.passes.ir.graph import Op, Ref, Value
+from partitioner.passes.ir.graph import Op, Ref, Value, map_refs
+from partitioner.passes.ir.op_info import LOOKUP_BACKWARD
 from partitioner.passes.tiling.lines import SUMS_IN_PLACE, FreeLine, lines
+from partitioner.passes.tiling.rules import Along, Axis
+from partitioner.runtime.spec.ops import add_to_rows
 from partitioner.runtime.spec.tensor_layout import TensorLayout
 
 
@@ -76,12 +80,28 @@ class Member:
     whole: frozenset[int]  # the operands that stay on the device
     sums: tuple[Ref, ...]  # the results that every window adds to
 
+    @cached_property
+    def axis(self) -> Axis:
+        op, dims = self.op, iter((*self.line.operands, *self.line.results))
+
+        def cut(ref: Ref) -> Along | Ref:
+            return ref if (dim := next(dims)) is None else Along(ref, dim, self.inner)
+
+        args = tuple(map_refs(cut, arg) for arg in op.args)
+        kwargs = {key: map_refs(cut, arg) for key, arg in op.kwargs.items()}
+        if op.target in SUMS_IN_PLACE:
+            return Axis(op, self.count, op.target, args[1:], {}, op.refs[0])
+        first, *others = [ref and cut(ref) for ref in op.outputs] or [None]
+        if op.target is LOOKUP_BACKWARD and self.sums:  # a window's gradient would be as large as the table
+            return Axis(op, self.count, add_to_rows, (*args[:2], 0, args[3]), {}, first)
+        return Axis(op, self.count, op.target, args, kwargs, first, None, tuple(others), bool(op.facts.arguments))
+
 
 def member(op: Op, line: FreeLine, count: int, inner: int, values: Mapping[int, Value]) -> Member | None:
     results = [ref for ref in op.outputs if ref is not None]
     rows: dict[int, StorageRows] = {}
     whole = set()
-    for ref, dim in zip((*op.refs, *results), (*line.operands, *line.results), strict=True):
+    for ref, dim in zip(_views(op), (*line.operands, *line.results), strict=True):
         if dim is not None and (ref.layout.shape[dim] % (count * inner) or not ref.layout.numel):
             return None
         if dim is None or not ref.layout.stride[dim] or values[ref.value].lent:
@@ -110,7 +130,7 @@ def member(op: Op, line: FreeLine, count: int, inner: int, values: Mapping[int, 
 def alone(op: Op, values: Mapping[int, Value]) -> Iterator[Member]:
     """The ways to cut an op by itself."""
     for line in lines(op):
-        views = zip((*op.refs, *filter(None, op.outputs)), (*line.operands, *line.results), strict=True)
+        views = zip(_views(op), (*line.operands, *line.results), strict=True)
         count = next((ref.layout.shape[dim] for ref, dim in views if dim is not None), 1)
         if count > 1 and (found := member(op, line, count, 1, values)):
             yield found

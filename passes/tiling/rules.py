@@ -53,6 +53,7 @@ class Axis:
     output: Along | Ref | None  # a Ref is the sum of the pieces' results or, with `norm`, the norm of their norms
     norm: Any = None  # the order
     others: tuple[Along | Ref | None, ...] = ()  # the results after the first
+    states_layout: bool = False  # its arguments are the whole op's, and may give the result's sizes or strides
 
     @property
     def results(self) -> tuple[Along | Ref | None, ...]:
@@ -62,16 +63,15 @@ class Axis:
         items = [*self.args, *self.kwargs.values()]
         return [leaf for item in items for leaf in (item if type(item) is list else [item])]
 
-    def bind(self, start: int, stop: int, place: Callable[[Ref], Ref]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """One piece's arguments. `place` may move each stretch of an operand to a value of its own."""
+    def bind(self, start: int, stop: int, view: Callable[[Along], Ref]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """One piece's arguments. `view` gives its part of each operand that is cut."""
 
         def piece(leaf: Any) -> Any:
             if type(leaf) is PieceArgument:
                 return start if leaf is PieceArgument.START else stop - start
             if type(leaf) is not Along:
                 return leaf
-            stretch = leaf.ref._replace(layout=leaf.stretch(start, stop))
-            return place(stretch) if type(stretch) is Ref else ShapeOf(stretch.layout._replace(offset=0))
+            return view(leaf) if type(leaf.ref) is Ref else ShapeOf(leaf.stretch(start, stop)._replace(offset=0))
 
         return _mapped(piece, self.args, self.kwargs)
 

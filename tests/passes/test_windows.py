@@ -17,6 +17,7 @@ from partitioner.passes.ir.program import Step
 from partitioner.passes.schedule.instructions import Action, Move
 from partitioner.passes.schedule.verify import ScheduleError, verify
 from partitioner.passes.solver import search
+from partitioner.passes.tiling import loops
 from partitioner.runtime.backends.virtual import VirtualDevice
 from partitioner.runtime.spec.boxes import is_gathered
 from support import assert_same, on_cpu, slow, steps_of
@@ -28,6 +29,7 @@ WIDTH, CLASSES = 32, 96
 def in_windows(small_pieces, monkeypatch):
     """Whatever else would be faster."""
     monkeypatch.setattr(search, "MAX_TILES_SEARCHED", -1)
+    monkeypatch.setattr(loops, "MIN_PASSING_ROWS", 8)
 
 
 class Layer(nn.Module):
@@ -138,6 +140,47 @@ def test_after_running_out_of_memory_anywhere_the_step_goes_on(cpu, in_windows, 
             launches = itertools.count()
             assert_same(train(cpu, lambda step: cpu.compile(step, 400 << 10), **case)[1], want, exact=False)
     assert caplog.text.count("ran out of memory") >= 4
+
+
+def wide_head(dtype=torch.float32):
+    """A tied table that is larger than the room, and whose logits are larger still."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(2000, 128), nn.Tanh(), nn.Linear(128, 2000)).to(dtype)
+    model[-1].weight = model[0].weight
+    nn.init.normal_(model[0].weight, std=0.1)
+    return model
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), slow(torch.bfloat16, 2e-2)])
+def test_a_weight_that_does_not_fit_passes_through_each_window(target, in_windows, dtype, tolerance):
+    def run(wrap):
+        model = target.model(wide_head(dtype))
+        ids = torch.randint(2000, (1501,)).to(target.device)
+        step = wrap(lambda: F.cross_entropy(model(ids).float(), ids.flip(0)).backward())
+        step(), step()  # the second adds to the first's gradients
+        return step, on_cpu([p.grad for p in model.parameters()])
+
+    budget = target.fixed_bytes() + (900 << 10)
+    (_, want), (step, got) = run(lambda step: step), run(lambda step: target.compile(step, budget))
+    for mine, theirs in zip(got, want, strict=True):
+        torch.testing.assert_close(mine, theirs, rtol=tolerance, atol=tolerance * theirs.abs().max().item())
+    target.check_peak(step, budget)
+    assert any(s.op.trips > 1 and s.op.facts.tiles is Tiles.MATMUL for s in steps_of(step.plan))
+
+
+def test_no_length_enlarges_the_schedule_of_a_weight_that_does_not_fit(in_windows):
+    def count_steps(length):
+        with torch.device("meta"):
+            model = wide_head()
+        ids = torch.ones(length, dtype=torch.long)
+        step = partitioner.compile(
+            lambda: F.cross_entropy(model(ids), ids).backward(), budget=ids.nbytes + (900 << 10), device="virtual"
+        )
+        (program,) = programs(step.dry_run())
+        assert max(program.values[name].nbytes for s in program.steps for name in s.op.makes) == length * 128 * 4
+        return len(program.steps)
+
+    assert count_steps(1 << 15) < 1.5 * count_steps(1 << 13)
 
 
 def dry_run(length, budget, samples=1):

@@ -6,8 +6,8 @@ import random
 import pytest
 
 from partitioner.passes.ir.program import IN_LOOPS
-from partitioner.passes.tiling import apply, rows, single_op, stretches
-from partitioner.passes.tiling.stretches import RowStretch
+from partitioner.passes.tiling import apply, loops, rows, single_op
+from partitioner.passes.tiling.loops import RowStretch
 from partitioner.runtime.backends import cpu
 from support.samples import MATCH, REFUSED, judge, module_cases, operator_cases
 
@@ -61,7 +61,7 @@ def test_samples_match_eager_with_every_op_in_a_loop_that_can_be(monkeypatch):
         return RowStretch([member], op.makes).write(splitter.builder, rng.choice([1, 2]), op.completes)
 
     monkeypatch.setattr(apply.Splitter, "expand", always)
-    monkeypatch.setattr(stretches, "MAX_UNROLLED", 2)
+    monkeypatch.setattr(loops, "MAX_UNROLLED", 2)
     everything = dict(operator_cases(per_entry=8))
     some = rng.sample(sorted(everything), len(everything) if os.environ.get("TEST_ALL_SAMPLES") else 15)
     verdicts = {name: judge(name, everything[name], runs=1) for name in sorted({*some, *BY_RULE, *BY_LINE})}
