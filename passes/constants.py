@@ -177,9 +177,9 @@ STRETCH_SHARE = 2
 # Its windows take this fraction of what is left, and there are at least so many, so that their transfers overlap.
 WINDOW_SHARE, MIN_WINDOWS = 3, 4
 
-# Where a weight passes through the device for each window, a tile of it takes this fraction of the room, and a window
-# has at least so many rows.
-PASSING_TILE_SHARE, MIN_PASSING_ROWS = 16, 64
+# Where a weight passes through the device for each window, a tile of it takes this fraction of the room. It is at most
+# so many times the bytes of a window.
+PASSING_TILE_SHARE, MAX_PASSING_RATIO = 16, 16
 
 # A loop's trip has up to so many windows or tiles, if that keeps it to so many ops. It always has two windows.
 MAX_UNROLLED, LOOP_OPS = 8, 256
@@ -189,7 +189,10 @@ MAX_UNROLLED, LOOP_OPS = 8, 256
 MIN_WINDOWS_GAIN, SCHEDULING_SECONDS = 0.1, 5e-4
 
 # Where ops would be cut into more tiles than this, only plans in windows are tried, and at most so many.
-MAX_TILES_SEARCHED, WINDOW_TRIALS = 256, 3
+MAX_TILES_SEARCHED, WINDOW_TRIALS = 1024, 3
+
+# The same on `cpu`, where the search's own RAM counts against the budget. Measured: it takes 120 KiB for a tile.
+MAX_TILES_SEARCHED_ON_CPU = 256
 
 # From so many tiles on, even a first call runs in windows.
 MIN_TILES_UNSOLVED = 128

@@ -304,7 +304,7 @@ if hasattr(aten, "cholesky"):  # until PyTorch 2.14
 _row(aten.embedding.default, traffic=Traffic.LOOKUP, tiles=Tiles.TABLE, shards=Shards.LOOKUP, **_COPIES)
 _row(aten.embedding_dense_backward.default, tiles=Tiles.TABLE, scratch=Scratch.SORTED_ROWS, sums=True)
 _row(aten.index, aten.index_select, aten.gather, aten.scatter, aten.scatter_add, aten.cumsum, **_COPIES)
-_row(aten.gather.default, aten.scatter_add.default, tiles=Tiles.PICKS)
+_row(aten.gather.default, aten.scatter.src, aten.scatter_add.default, tiles=Tiles.PICKS)
 
 
 # Our own kernels

@@ -13,6 +13,7 @@ from partitioner.passes.constants import (
     FIRST_DRAFTS,
     LEAST_TRIALS,
     MAX_TILES_SEARCHED,
+    MAX_TILES_SEARCHED_ON_CPU,
     MIN_LOSSY_GAIN,
     MIN_WINDOWS_GAIN,
     NEAR_BEST,
@@ -142,7 +143,8 @@ class _Trials:
         else:
             levels.append(leanest)
             in_windows = self._in_windows(leanest)
-            if in_windows and count_tiles(forms.graphs[leanest], room) > MAX_TILES_SEARCHED:
+            most = MAX_TILES_SEARCHED_ON_CPU if self.costs.hardware.kind == "cpu" else NEVER
+            if in_windows and count_tiles(forms.graphs[leanest], room) > min(most, MAX_TILES_SEARCHED):
                 return in_windows
         # Chunks cost a little time, so where the whole loss fits it may be better to recompute something else.
         for level in plainer[-1:] if leanest == CHUNKED_LOSS else ():

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from partitioner.passes.ir.graph import Op, Ref
+from partitioner.passes.ir.graph import Op, Ref, map_refs
 from partitioner.passes.ir.op_info import LOOKUP, LOOKUP_BACKWARD, NLL, aten
 from partitioner.passes.ir.op_table import Shards, Tiles
+from partitioner.passes.tiling.rules import Along, Axis
 from partitioner.runtime.spec.arguments import ShapeOf
 from partitioner.runtime.spec.ops import add_to_rows
 from partitioner.runtime.spec.tensor_layout import TensorLayout
@@ -15,6 +16,8 @@ from partitioner.runtime.spec.tensor_layout import TensorLayout
 Dims = tuple[int | None, ...]
 SUMS_IN_PLACE = (aten.addmm_.default, add_to_rows)  # each adds a sum over the line to its first operand
 _PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default, aten.addmm_.default)
+_STATISTICS: tuple[Any, ...] = (aten.max.dim, aten.min.dim, aten.amin.default, aten.any.dim, aten.all.dim)
+_STATISTICS += (aten.var.correction, aten.std.correction, aten.var_mean.correction, aten.linalg_vector_norm.default)
 _FILLS: tuple[Any, ...] = (
     aten.zeros,
     aten.ones,
@@ -49,9 +52,33 @@ def lines(op: Op) -> list[FreeLine]:
         return []
     if any(type(arg) is ShapeOf for arg in op.args[1:]) or not (results or op.writes):
         return []
-    if any(not ref.layout.numel and ref.layout.shape != (0,) for ref in op.refs):
-        return []
     return list(_lines(op, results))
+
+
+def views_of(op: Op) -> tuple[Ref, ...]:
+    return (*op.refs, *filter(None, op.outputs))
+
+
+def length_of(op: Op, line: FreeLine) -> int:
+    views = zip(views_of(op), (*line.operands, *line.results), strict=True)
+    return next((ref.layout.shape[dim] for ref, dim in views if dim is not None), 1)
+
+
+def along_line(op: Op, line: FreeLine, count: int, inner: int = 1) -> Axis:
+    """The line as an axis of so many rows, each of which has `inner` of its indices side by side."""
+    dims = iter((*line.operands, *line.results))
+
+    def cut(ref: Ref) -> Along | Ref:
+        return ref if (dim := next(dims)) is None else Along(ref, dim, inner)
+
+    args = tuple(map_refs(cut, arg) for arg in op.args)
+    kwargs = {key: map_refs(cut, arg) for key, arg in op.kwargs.items()}
+    if op.target in SUMS_IN_PLACE:
+        return Axis(op, count, op.target, args[1:], {}, op.refs[0])
+    first, *others = [ref and cut(ref) for ref in op.outputs] or [None]
+    if op.target is LOOKUP_BACKWARD and type(first) is Ref:  # a window's gradient would be as large as the table
+        return Axis(op, count, add_to_rows, (*args[:2], 0, args[3]), {}, first)
+    return Axis(op, count, op.target, args, kwargs, first, None, tuple(others), bool(op.facts.arguments))
 
 
 def for_result(op: Op, name: str, arg: Any, result: TensorLayout) -> Any:
@@ -69,7 +96,7 @@ def _lines(op: Op, results: Sequence[Ref]) -> Iterator[FreeLine]:
         yield from _products(op, shapes, shape)
     elif known.elementwise or target is aten.native_dropout_backward.default:
         yield from _aligned(shapes, [ref.layout.shape for ref in results], shape, range(rank), broadcasts=True)
-    elif known.tiles in (Tiles.ROWS, Tiles.PICKS, Tiles.PADDING) or target is aten.cat.default:
+    elif known.tiles in (Tiles.ROWS, Tiles.PICKS, Tiles.PADDING) or target in (aten.cat.default, aten.cumsum.default):
         yield from _aligned(shapes, [shape], shape, set(range(rank)) - {op.argument("dim", 0) % max(rank, 1)})
     elif target is aten.constant_pad_nd.default:
         yield from _aligned(shapes, [shape], shape, range(rank - len(op.args[1]) // 2))
@@ -78,8 +105,8 @@ def _lines(op: Op, results: Sequence[Ref]) -> Iterator[FreeLine]:
     elif known.shards is Shards.NEW_DIMENSION and all(len(each) == rank - 1 for each in shapes):
         new = op.argument("dim", 0) % rank
         yield from (FreeLine((dim - (dim > new),) * len(shapes), (dim,)) for dim in range(rank) if dim != new)
-    elif (known.tiles is Tiles.REDUCTION or target is aten.linalg_vector_norm.default) and len(shapes) == 1:
-        yield from _reductions(op, len(shapes[0]), rank)
+    elif (known.tiles is Tiles.REDUCTION or target in _STATISTICS) and len(shapes) == 1:
+        yield from _reductions(op, len(shapes[0]), rank, len(results))
     elif known.shards is Shards.LAYER_NORM and shapes:
         full = len(shapes[0])
         for dim in range(full - len(op.argument("normalized_shape"))):
@@ -96,10 +123,10 @@ def _aligned(
     dims: Sequence[int] | set[int],
     broadcasts: bool = False,
 ) -> Iterator[FreeLine]:
-    """Dimensions that match from the right. An empty operand, which `cat` ignores, has none of them."""
+    """Dimensions that match from the right. An empty vector, which `cat` ignores, has none of them."""
     for dim in dims:
         back = dim - len(shape)
-        sizes = [each[back] if len(each) >= -back and 0 not in each else None for each in operands]
+        sizes = [each[back] if len(each) >= -back and each != (0,) else None for each in operands]
         if all(size in (None, shape[dim]) or (broadcasts and size == 1) for size in sizes):
             own = (len(each) + back if size == shape[dim] else None for each, size in zip(operands, sizes, strict=True))
             yield from [FreeLine(tuple(own), (dim,) * len(results))] if all(each == shape for each in results) else ()
@@ -117,12 +144,12 @@ def _products(op: Op, shapes: Sequence[tuple[int, ...]], shape: tuple[int, ...])
         yield FreeLine((*[None] * len(added), rank - 1, rank - 2), () if op.writes else (None,), crosswise=True)
 
 
-def _reductions(op: Op, rank: int, left: int) -> Iterator[FreeLine]:
+def _reductions(op: Op, rank: int, left: int, results: int) -> Iterator[FreeLine]:
     given = op.argument("dim")
     gone = {dim % rank for dim in (given if type(given) is list else [] if given is None else [given])}
     for dim in range(rank) if gone else ():
         if dim not in gone:
-            yield FreeLine((dim,), (dim if left == rank else dim - sum(other < dim for other in gone),))
+            yield FreeLine((dim,), (dim if left == rank else dim - sum(other < dim for other in gone),) * results)
         elif op.target is aten.sum.dim_IntList:
             yield FreeLine((dim,), (None,))
 

@@ -7,14 +7,14 @@ device too, and pass through it in tiles for each window.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from partitioner.passes.constants import (
     LOOP_OPS,
+    MAX_PASSING_RATIO,
     MAX_UNROLLED,
-    MIN_PASSING_ROWS,
     MIN_TILE_BYTES,
     MIN_WINDOWS,
     PASSING_TILE_SHARE,
@@ -23,6 +23,7 @@ from partitioner.passes.constants import (
     WINDOW_SHARE,
 )
 from partitioner.passes.ir.graph import Op, Ref
+from partitioner.passes.ir.op_info import aten
 from partitioner.passes.tiling.builder import COUNTS, Builder, round_length
 from partitioner.passes.tiling.collector import Collector, wide
 from partitioner.passes.tiling.frames import Frames, in_trips
@@ -30,10 +31,12 @@ from partitioner.passes.tiling.rows import Member, shorter
 from partitioner.passes.tiling.rules import Along, Axis, PieceArgument
 from partitioner.passes.tiling.single_op import streaming
 from partitioner.passes.tiling.stretches import Span, Stretch, Writer
+from partitioner.runtime.spec.arguments import HERE
 from partitioner.runtime.spec.ops import copy_window
 from partitioner.runtime.spec.tensor_layout import TensorLayout, rounded
 
 NO_ROOM = 1 << 62
+_OPERANDS = (copy_window, aten.empty_strided.default)  # the ops that stand in for a window's fetch
 
 
 def sum_bytes(result: Ref) -> int:
@@ -44,16 +47,17 @@ class RowStretch:
     """Members that cut the same rows, and none of which reads another's sum."""
 
     def __init__(
-        self, members: Sequence[Member], kept: Collection[int], passing: Collection[int] = (), tiles: int = 1
+        self, members: Sequence[Member], kept: Collection[int], passing: Mapping[int, int] | None = None, tiles: int = 1
     ) -> None:
-        """The `kept` results are needed afterwards. The `passing` weights and sums each come in so many `tiles`."""
-        self.members, self.count, self.passing, self.tiles = members, members[0].count, passing, tiles
+        """The `kept` results are needed afterwards. The `passing` weights and sums, of such sizes, come in `tiles`."""
+        self.members, self.count, self.passing, self.tiles = members, members[0].count, passing or {}, tiles
         self.rows = {name: rows for each in members for name, rows in each.rows.items()}
         kept = [name for each in members for name in each.op.makes if name in self.rows and name in kept]
         self.stretch = Stretch([each.axis for each in members], self.count, self.rows, kept)
         self.whole = sorted({name for each in members for name in each.whole})
         row_bytes = sum(self.rows[name].row_bytes for name in self.rows)
-        self.narrowest = min(self.count, max(-(-MIN_TILE_BYTES // row_bytes), MIN_PASSING_ROWS * bool(passing)))
+        least = max(MIN_TILE_BYTES, sum(self.passing.values()) // MAX_PASSING_RATIO)
+        self.narrowest = min(self.count, -(-least // row_bytes))
 
     @property
     def most_runs(self) -> int:
@@ -64,9 +68,9 @@ class RowStretch:
         sizes = {name: builder.values[name].size for name in self.whole}
         sizes |= {ref.value: sum_bytes(ref) for each in self.members for ref in each.sums}
         largest = max(sizes.values(), default=0)
-        passing = {name for name, size in sizes.items() if size * WHOLE_OPERAND_SHARE >= largest}
+        passing = {name: size for name, size in sizes.items() if size * WHOLE_OPERAND_SHARE >= largest}
         counts = [count for count in COUNTS if count * MIN_TILE_BYTES <= largest]
-        for tiles in counts if self.count > MIN_PASSING_ROWS else ():
+        for tiles in counts:
             if tiles == counts[-1] or largest <= tiles * room // PASSING_TILE_SHARE:
                 yield RowStretch(self.members, self.stretch.kept, passing, tiles)
 
@@ -171,8 +175,8 @@ class _LoopWriter(Writer):
         if not names and not away:
             return
         ops = self._taken(begun)
-        self.builder.ops += [op for op in ops if op.target is copy_window]
-        ops = [op for op in ops if op.target is not copy_window]
+        self.builder.ops += [op for op in ops if op.target in _OPERANDS]
+        ops = [op for op in ops if op.target not in _OPERANDS]
         for total in away:
             total.so_far = self._away[total]
             names.append(total.so_far.value)
@@ -183,9 +187,14 @@ class _LoopWriter(Writer):
         _or_whole(streaming(ops[first:], set(names))).write_inside(self.frames, self._tiles)
 
     def of_whole(self, axis: Axis, along: Along, span: Span) -> Ref:
-        """A value that is the same for all rows, or else the user's. That is copied with its line as three dimensions."""
+        """It is empty, the same for all rows, or the user's. The user's is copied with its line as three dimensions."""
         (name, view), dim, inner = along
         width, step = span.stop, view.stride[dim]
+        if not view.numel:
+            empty = self.builder.temporary(shorter(view, dim, axis.size, width), axis.op.module)
+            sizes, kwargs = map(list, empty.layout[1:3]), {"dtype": view.dtype, "device": HERE}
+            self.builder.add(axis.op, aten.empty_strided.default, sizes, kwargs, [empty])
+            return empty
         if not step:
             return Ref(name, shorter(view, dim, axis.size, width))
         shape = (*view.shape[:dim], view.shape[dim] // (axis.size * inner), width, inner, *view.shape[dim + 1 :])

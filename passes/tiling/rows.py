@@ -14,11 +14,9 @@ from typing import NamedTuple
 
 import torch
 
-from partitioner.passes.ir.graph import Op, Ref, Value, map_refs
-from partitioner.passes.ir.op_info import LOOKUP_BACKWARD
-from partitioner.passes.tiling.lines import SUMS_IN_PLACE, FreeLine, lines
-from partitioner.passes.tiling.rules import Along, Axis
-from partitioner.runtime.spec.ops import add_to_rows
+from partitioner.passes.ir.graph import Op, Ref, Value
+from partitioner.passes.tiling.lines import SUMS_IN_PLACE, FreeLine, along_line, length_of, lines, views_of
+from partitioner.passes.tiling.rules import Axis
 from partitioner.runtime.spec.tensor_layout import TensorLayout
 
 
@@ -82,28 +80,18 @@ class Member:
 
     @cached_property
     def axis(self) -> Axis:
-        op, dims = self.op, iter((*self.line.operands, *self.line.results))
-
-        def cut(ref: Ref) -> Along | Ref:
-            return ref if (dim := next(dims)) is None else Along(ref, dim, self.inner)
-
-        args = tuple(map_refs(cut, arg) for arg in op.args)
-        kwargs = {key: map_refs(cut, arg) for key, arg in op.kwargs.items()}
-        if op.target in SUMS_IN_PLACE:
-            return Axis(op, self.count, op.target, args[1:], {}, op.refs[0])
-        first, *others = [ref and cut(ref) for ref in op.outputs] or [None]
-        if op.target is LOOKUP_BACKWARD and self.sums:  # a window's gradient would be as large as the table
-            return Axis(op, self.count, add_to_rows, (*args[:2], 0, args[3]), {}, first)
-        return Axis(op, self.count, op.target, args, kwargs, first, None, tuple(others), bool(op.facts.arguments))
+        return along_line(self.op, self.line, self.count, self.inner)
 
 
 def member(op: Op, line: FreeLine, count: int, inner: int, values: Mapping[int, Value]) -> Member | None:
     results = [ref for ref in op.outputs if ref is not None]
     rows: dict[int, StorageRows] = {}
     whole = set()
-    for ref, dim in zip(_views(op), (*line.operands, *line.results), strict=True):
-        if dim is not None and (ref.layout.shape[dim] % (count * inner) or not ref.layout.numel):
+    for ref, dim in zip(views_of(op), (*line.operands, *line.results), strict=True):
+        if dim is not None and ref.layout.shape[dim] % (count * inner):
             return None
+        if dim is not None and not ref.layout.numel:  # each window has an empty tensor of its own
+            continue
         if dim is None or not ref.layout.stride[dim] or values[ref.value].lent:
             whole.add(ref.value)
             continue
@@ -130,9 +118,7 @@ def member(op: Op, line: FreeLine, count: int, inner: int, values: Mapping[int, 
 def alone(op: Op, values: Mapping[int, Value]) -> Iterator[Member]:
     """The ways to cut an op by itself."""
     for line in lines(op):
-        views = zip(_views(op), (*line.operands, *line.results), strict=True)
-        count = next((ref.layout.shape[dim] for ref, dim in views if dim is not None), 1)
-        if count > 1 and (found := member(op, line, count, 1, values)):
+        if (count := length_of(op, line)) > 1 and (found := member(op, line, count, 1, values)):
             yield found
 
 
@@ -150,7 +136,7 @@ class Spreader:
     def seeds(self, op: Op) -> set[tuple[int, int, int]]:
         """(value, count, step) for each dimension of any view of the op's largest value."""
         name = max(op.reads + op.fresh, key=lambda name: self.values[name].size * (not self.values[name].weight))
-        views = (ref.layout for user in self.users[name] for ref in _views(user) if ref.value == name)
+        views = (ref.layout for user in self.users[name] for ref in views_of(user) if ref.value == name)
         dims = ((n, step * view.dtype.itemsize) for view in views for n, step in zip(view.shape, view.stride))  # noqa: B905
         return {(name, count, step) for count, step in dims if count > 1 and step}
 
@@ -178,7 +164,7 @@ class Spreader:
 
     def _through(self, op: Op, name: int, count: int, step: int) -> Member | None:
         name = next((old for old, new in op.writes if new == name), name)
-        position, view = next((i, ref.layout) for i, ref in enumerate(_views(op)) if ref.value == name)
+        position, view = next((i, ref.layout) for i, ref in enumerate(views_of(op)) if ref.value == name)
         for line in self.lines[op]:
             dim = (*line.operands, *line.results)[position]
             if dim is not None and view.stride[dim]:
@@ -186,7 +172,3 @@ class Spreader:
                 if inner and not rest and (found := member(op, line, count, inner, self.values)):
                     return found
         return None
-
-
-def _views(op: Op) -> tuple[Ref, ...]:
-    return (*op.refs, *filter(None, op.outputs))

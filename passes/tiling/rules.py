@@ -33,6 +33,19 @@ class Along(NamedTuple):
         layout: TensorLayout = self.ref.layout
         return layout.narrow(self.dim, start * self.unit, min(stop * self.unit, layout.shape[self.dim]))
 
+    @property
+    def is_outermost(self) -> bool:
+        """Whether each stretch of the dimension is a range of bytes that no other stretch shares."""
+        layout = self.ref.layout
+        return bool(layout.stride[self.dim] >= layout.narrow(self.dim, 0, 1).span)
+
+    @property
+    def is_in_boxes(self) -> bool:
+        """Whether its elements can be moved run by run, since no two of them are the same bytes."""
+        dims = sorted((step, size) for size, step in zip(*self.ref.layout[1:3], strict=True) if size > 1)
+        apart = all(outer >= step * size for (step, size), (outer, _) in itertools.pairwise(dims))
+        return apart and all(step > 0 for step, _ in dims)
+
 
 class PieceArgument(enum.Enum):
     """An argument that says which stretch a piece has."""

@@ -22,6 +22,7 @@ from partitioner.passes.tiling.frames import FRAMES, Frames
 from partitioner.passes.tiling.lines import for_result
 from partitioner.passes.tiling.rows import StorageRows
 from partitioner.passes.tiling.rules import Along, Axis
+from partitioner.runtime.spec.boxes import box_of, compacted
 from partitioner.runtime.spec.ops import copy_rows
 from partitioner.runtime.spec.tensor_layout import TensorLayout
 
@@ -48,7 +49,7 @@ class Stretch:
     """Ops that are cut in step, none of which reads another's sum.
 
     The device has the values in `cut` only a window at a time. Of those, what the ops are given and what is `kept`
-    wait off the device. A value without rows of its own has one view, and a window is the bytes that this spans.
+    wait off the device. A value without rows of its own has one view, and a window is its part of that view.
     """
 
     members: Sequence[Axis | Pick]
@@ -129,7 +130,8 @@ class Writer:
         op, collectors, (start, stop, _) = axis.op, self.collectors[axis], span
 
         def view(along: Along) -> Ref:
-            return (self._piece if along.ref.value in self.stretch.cut else self.of_whole)(axis, along, span)
+            cut = along.ref.value in self.stretch.cut and along.ref.layout.numel
+            return (self._piece if cut else self.of_whole)(axis, along, span)
 
         args, kwargs = axis.bind(start, stop, view)
         if collectors and not axis.others:
@@ -164,9 +166,9 @@ class Writer:
     def _piece(self, axis: Axis, along: Along, span: Span) -> Ref:
         (name, view), rows, width = along.ref, self.stretch.cut[along.ref.value], span.stop - span.start
         if rows is None:
-            layout = along.stretch(span.start, span.stop)
-            start, nbytes, box = layout.offset * view.dtype.itemsize, layout._replace(offset=0).end_bytes, None
-            layout = layout._replace(offset=0)
+            part = along.stretch(span.start, span.stop)
+            box, layout = (None, part._replace(offset=0)) if along.is_outermost else (box_of(part), compacted(part))
+            start, nbytes = part.offset * view.dtype.itemsize, layout.end_bytes
         else:
             start, nbytes = rows.base + (span.start + span.later) * rows.step, rows.row_bytes * width
             box, layout = rows.box(width), rows.shrunk(view, along.dim, width)

@@ -14,10 +14,10 @@ from torch.nn import functional as F
 import partitioner
 from partitioner.passes.ir.op_table import Tiles
 from partitioner.passes.ir.program import Step
+from partitioner.passes.rewrites import triangles
 from partitioner.passes.schedule.instructions import Action, Move
 from partitioner.passes.schedule.verify import ScheduleError, verify
 from partitioner.passes.solver import search
-from partitioner.passes.tiling import loops
 from partitioner.runtime.backends.virtual import VirtualDevice
 from partitioner.runtime.spec.boxes import is_gathered
 from support import assert_same, on_cpu, slow, steps_of
@@ -29,7 +29,6 @@ WIDTH, CLASSES = 32, 96
 def in_windows(small_pieces, monkeypatch):
     """Whatever else would be faster."""
     monkeypatch.setattr(search, "MAX_TILES_SEARCHED", -1)
-    monkeypatch.setattr(loops, "MIN_PASSING_ROWS", 8)
 
 
 class Layer(nn.Module):
@@ -229,12 +228,26 @@ CONFIGS = {
     "qwen2": LLAMA_LIKE,
     "mistral": LLAMA_LIKE | {"sliding_window": 2000},
     "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 4, "attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0},
+    "gemma2": LLAMA_LIKE | {"head_dim": 16, "num_hidden_layers": 1},
+    "bloom": {"hidden_size": 64, "n_layer": 1, "n_head": 4},
+    "phi3": LLAMA_LIKE | {"pad_token_id": 0, "num_hidden_layers": 1},
 }
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "padded"), [("llama", False), ("qwen2", True), ("mistral", True), ("gpt2", False)])
-def test_hugging_faces_models_train_in_less_than_one_layers_input(cpu, name, padded, length=8192):
+def test_hugging_faces_models_train_in_less_than_one_layers_input(cpu, name, padded):
+    check_in_less_than_one_input(cpu, name, padded, 8192)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gemma2", "bloom", "phi3"])
+def test_so_do_written_out_attention_fused_projections_and_empty_slices(cpu, small_pieces, monkeypatch, name):
+    monkeypatch.setattr(triangles, "MIN_SAVED_BYTES", 4096)
+    check_in_less_than_one_input(cpu, name, True, 1024 if name == "phi3" else 512)
+
+
+def check_in_less_than_one_input(cpu, name, padded, length):
     def run(wrap):
         torch.manual_seed(0)
         config = hf.AutoConfig.for_model(name, vocab_size=512, max_position_embeddings=length, **CONFIGS[name])

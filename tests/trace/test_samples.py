@@ -15,6 +15,17 @@ ONCE_WRONG = {"sgn", "sparse.mm.reduce", "tensor_split", "matmul", "nn.functiona
 BY_RULE = "addmm mm softmax log_softmax sum mean amax argmax logsumexp linalg.vector_norm masked_fill clone to".split()  # noqa: SIM905
 BY_RULE += ["nn.functional.embedding", "nn.functional.nll_loss", "nn.functional.cross_entropy", "zeros_like"]
 BY_LINE = "cat stack select narrow gather bmm baddbmm constant_pad_nd native_layer_norm where new_full".split()  # noqa: SIM905
+BY_LINE += [
+    "cumsum",
+    "scatter",
+    "var",
+    "std",
+    "var_mean",
+    "amin",
+    "any",
+    "all",
+    *(f"{f}.reduction_with_dim" for f in ("max", "min")),
+]
 
 
 @pytest.mark.parametrize(
