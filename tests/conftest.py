@@ -7,7 +7,7 @@ from hypothesis import settings
 
 from partitioner.driver.devices import OWNERS
 from partitioner.driver.owner import Owner
-from partitioner.passes.rewrites import chunked_loss, gradients, products
+from partitioner.passes.rewrites import chunked_loss, gradients, means, products
 from partitioner.passes.tiling import apply, attention, loops, single_op
 from partitioner.runtime.backends import cpu as cpu_back_end
 from partitioner.runtime.backends.virtual import VirtualDevice
@@ -113,6 +113,7 @@ def small_pieces(monkeypatch):
         (loops, "MIN_TILE_BYTES"),
         (chunked_loss, "MIN_LOGITS_BYTES"),
         (gradients, "MIN_SAVED_BYTES"),
+        (means, "MIN_SAVED_BYTES"),
         (products, "MIN_SAVED_BYTES"),
         (cpu_back_end, "MIN_MAPPED_BYTES"),
     ):

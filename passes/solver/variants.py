@@ -10,6 +10,7 @@ from partitioner.passes.ir.graph import Graph, Op
 from partitioner.passes.ir.policy import LINEAR, Places, Policy
 from partitioner.passes.rewrites.chunked_loss import chunk_losses
 from partitioner.passes.rewrites.gradients import accumulate_in_place, update_early
+from partitioner.passes.rewrites.means import as_sums
 from partitioner.passes.rewrites.products import factors_apart, out_of_place
 from partitioner.passes.rewrites.triangles import compare_positions
 from partitioner.passes.schedule.linearize import sequence
@@ -83,4 +84,4 @@ class Forms:
 
 
 def _lean(graph: Graph) -> Graph:
-    return update_early(accumulate_in_place(out_of_place(factors_apart(compare_positions(graph)))))
+    return update_early(accumulate_in_place(out_of_place(factors_apart(compare_positions(as_sums(graph))))))

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from partitioner.passes.constants import MIN_TILE_BYTES, TILE_SHARE
-from partitioner.passes.ir.graph import Graph, Op, Value, map_refs
+from partitioner.passes.ir.graph import Graph, Op, Phase, Value, map_refs
 from partitioner.passes.ir.op_table import Tiles
 from partitioner.passes.ir.program import IN_LOOPS, Choice, Expansion, Program, Step
 from partitioner.passes.tiling.attention import Attention, Tile, has_tiles, why_whole
@@ -17,6 +17,7 @@ from partitioner.passes.tiling.chunks import CHUNK_COUNTS
 from partitioner.passes.tiling.frames import FRAMES, open_windows, terms_of
 from partitioner.passes.tiling.gathering import Gathered, gather
 from partitioner.passes.tiling.head_major import Twins, with_twins
+from partitioner.passes.tiling.lines import lines
 from partitioner.passes.tiling.loops import NO_ROOM, RowStretch
 from partitioner.passes.tiling.masks import Mask, Term, find_formulas, mask_of, parts_of, with_formulas
 from partitioner.passes.tiling.rows import Spreader, alone
@@ -42,7 +43,11 @@ def floor(graph: Graph) -> tuple[int, str]:
 
 def _as_cause(op: Op) -> str:
     why = why_whole(op) if op.facts.tiles is Tiles.ATTENTION else None
-    return (op.inner[0] if op.inner else op).describe() + (f", which stays whole because {why}," if why else "")
+    if op.facts.tiles is Tiles.WHOLE and not (op.inner or lines(op) or _axes(op)):
+        why = "it draws random numbers" if op.random else "there is no rule for cutting it"
+    if why is None:
+        return (op.inner[0] if op.inner else op).describe()
+    return f"{op.describe()}{' in backward' * (op.phase is Phase.BACKWARD)}, which stays whole because {why},"
 
 
 def _may_run(graph: Graph) -> list[Op]:

@@ -16,6 +16,11 @@ from partitioner.runtime.spec.tensor_layout import TensorLayout
 Dims = tuple[int | None, ...]
 SUMS_IN_PLACE = (aten.addmm_.default, add_to_rows)  # each adds a sum over the line to its first operand
 _PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default, aten.addmm_.default)
+# Pointwise losses. They have lines unless they are reduced, and their backward has unless that was to a mean.
+TERMS, MEAN, TOTAL = range(3)
+_POINTWISE = ("mse_loss", "smooth_l1_loss", "huber_loss", "soft_margin_loss", "binary_cross_entropy")
+LOSSES = (*(getattr(aten, name).default for name in _POINTWISE), aten.binary_cross_entropy_with_logits.default)
+LOSS_BACKWARDS = tuple(getattr(aten, f"{name}_backward").default for name in _POINTWISE)
 _STATISTICS: tuple[Any, ...] = (aten.max.dim, aten.min.dim, aten.amin.default, aten.any.dim, aten.all.dim)
 _STATISTICS += (aten.var.correction, aten.std.correction, aten.var_mean.correction, aten.linalg_vector_norm.default)
 _FILLS: tuple[Any, ...] = (
@@ -94,7 +99,7 @@ def _lines(op: Op, results: Sequence[Ref]) -> Iterator[FreeLine]:
     rank = len(shape)
     if target in _PRODUCTS:
         yield from _products(op, shapes, shape)
-    elif known.elementwise or target is aten.native_dropout_backward.default:
+    elif known.elementwise or target is aten.native_dropout_backward.default or _is_pointwise_loss(op):
         yield from _aligned(shapes, [ref.layout.shape for ref in results], shape, range(rank), broadcasts=True)
     elif known.tiles in (Tiles.ROWS, Tiles.PICKS, Tiles.PADDING) or target in (aten.cat.default, aten.cumsum.default):
         yield from _aligned(shapes, [shape], shape, set(range(rank)) - {op.argument("dim", 0) % max(rank, 1)})
@@ -107,6 +112,8 @@ def _lines(op: Op, results: Sequence[Ref]) -> Iterator[FreeLine]:
         yield from (FreeLine((dim - (dim > new),) * len(shapes), (dim,)) for dim in range(rank) if dim != new)
     elif (known.tiles is Tiles.REDUCTION or target in _STATISTICS) and len(shapes) == 1:
         yield from _reductions(op, len(shapes[0]), rank, len(results))
+    elif target is aten.sum.default and len(shapes) == 1:
+        yield from (FreeLine((dim,), (None,)) for dim in range(len(shapes[0])))
     elif known.shards is Shards.LAYER_NORM and shapes:
         full = len(shapes[0])
         for dim in range(full - len(op.argument("normalized_shape"))):
@@ -114,6 +121,11 @@ def _lines(op: Op, results: Sequence[Ref]) -> Iterator[FreeLine]:
             yield FreeLine(tuple(each[: len(shapes)]), tuple(each[len(shapes) :]))
     else:
         yield from _tables(op, shapes, len(results))
+
+
+def _is_pointwise_loss(op: Op) -> bool:
+    reductions = (TERMS,) if op.target in LOSSES else (TERMS, TOTAL) if op.target in LOSS_BACKWARDS else ()
+    return bool(reductions) and op.argument("reduction", MEAN) in reductions
 
 
 def _aligned(

@@ -141,6 +141,32 @@ def test_after_running_out_of_memory_anywhere_the_step_goes_on(cpu, in_windows, 
     assert caplog.text.count("ran out of memory") >= 4
 
 
+LOSSES = {
+    "mse": F.mse_loss,
+    "mean": lambda h, t: (h - t).square().mean(),
+    "summed huber": functools.partial(F.huber_loss, reduction="sum", delta=0.3),
+    "weighted": lambda h, t: F.binary_cross_entropy(h.sigmoid(), t, t[0]) + F.smooth_l1_loss(h, t, beta=0.5),
+    "logits": lambda h, t: F.binary_cross_entropy_with_logits(h, t, pos_weight=t[0]) + F.l1_loss(h, t),
+}
+
+
+@pytest.mark.parametrize("loss", [name if name == "mse" else slow(name) for name in LOSSES])
+def test_a_loss_over_every_element_runs_in_less_than_its_operand(target, in_windows, loss):
+    def run(wrap):
+        torch.manual_seed(0)
+        model, x = target.model(nn.Sequential(nn.Linear(2, 64), nn.Tanh(), nn.Linear(64, 64))), torch.rand(2000, 2)
+
+        def step(x):
+            (value := LOSSES[loss](model(x), (x[:, :1] * x.new_ones(64)).cos())).backward()
+            return value.detach()
+
+        return on_cpu([wrap(step)(x.to(target.device)), *(p.grad for p in model.parameters())])
+
+    got = run(lambda step: target.compile(step, target.fixed_bytes() + (300 << 10)))
+    for mine, theirs in zip(got, run(lambda step: step), strict=True):
+        torch.testing.assert_close(mine, theirs, rtol=1e-4, atol=1e-4 * theirs.abs().max().item())
+
+
 def wide_head(dtype=torch.float32):
     """A tied table that is larger than the room, and whose logits are larger still."""
     torch.manual_seed(0)

@@ -144,7 +144,7 @@ def check_floor(
         raise BudgetError(
             f"no plan fits a budget of {format_bytes(account.budget)}: {cause} needs "
             f"{format_bytes(needs)} at once, beside {format_bytes(outside_bytes)} of inputs and other memory that "
-            f"cannot be moved{ours}. Use a smaller batch, or a budget of at least {minimum:,} bytes{parts}."
+            f"cannot be moved{ours}. Use fewer or shorter samples, or a budget of at least {minimum:,} bytes{parts}."
             + "".join(f" Also, {note}" for note in list(notes)[:1]),
             minimum,
         )
