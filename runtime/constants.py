@@ -19,8 +19,8 @@ RESERVE_BYTES, RESERVE_SHARE = 128 << 20, 1 / 2
 # More of that, for what Inductor keeps.
 COMPILER_BYTES = 104 << 20
 
-# Freed memory that `malloc` may keep.
-HEAP_SLACK_BYTES = 16 << 20
+# Freed memory that `malloc` may keep, and the most of the budget that this may be.
+HEAP_SLACK_BYTES, HEAP_SLACK_SHARE = 16 << 20, 64
 
 # What plans, tapes and shapes may take of RAM: this fraction of the budget for it, where that is more than the minimum.
 CACHE_SHARE, MIN_CACHE_BYTES = 32, 32 << 20

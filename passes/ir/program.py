@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -61,6 +61,17 @@ class Program:
     def in_windows(self) -> list[Op]:
         """The ops that have pieces among the steps, and no expansion of their own."""
         return [*(step.op for stretch in self.stretches for step in stretch), *self.formulas]
+
+
+def without_unread(steps: Sequence[Step], live: Collection[int], optional: Callable[[Step], bool]) -> tuple[Step, ...]:
+    """Leave out the `optional` steps whose results nothing reads."""
+    wanted, kept = set(live), []
+    for step in reversed(steps):
+        if not (wanted.isdisjoint(step.op.makes) and optional(step)):
+            wanted.difference_update(step.op.makes)
+            wanted.update(step.op.reads)
+            kept.append(step)
+    return tuple(reversed(kept))
 
 
 def copy_dtype(graph: Graph, op: Op) -> torch.dtype | None:

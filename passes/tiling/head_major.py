@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from partitioner.passes.ir.graph import Op, Phase, Ref
-from partitioner.passes.ir.program import Program, Step
+from partitioner.passes.ir.program import Program, Step, without_unread
 from partitioner.passes.tiling.attention import ALONG, relayout, results_of
 from partitioner.passes.tiling.builder import Builder
 from partitioner.runtime.spec.tensor_layout import TensorLayout
@@ -81,11 +81,6 @@ def with_twins(program: Program, twins: Twins, restated: Mapping[Op, Op]) -> Pro
             fresh_since[copy.reads[0]] = now + 1
             if op.phase is Phase.FORWARD and not step.again and copy.fresh[0] not in program.live:
                 remakes[copy.fresh[0]] = copy
-    wanted, kept = set(program.live), []
-    for position in range(len(steps), -1, -1):
-        for step in reversed([*added[position], *steps[position : position + 1]]):
-            if step not in added[position] or not wanted.isdisjoint(step.op.makes):
-                wanted.difference_update(step.op.makes)
-                wanted.update(step.op.reads)
-                kept.append(step)
-    return replace(program, steps=tuple(reversed(kept)))
+    merged = [step for at in range(len(steps) + 1) for step in (*added[at], *steps[at : at + 1])]
+    copies = {step.op for some in added.values() for step in some}
+    return replace(program, steps=without_unread(merged, program.live, lambda step: step.op in copies))

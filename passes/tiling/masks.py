@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from partitioner.passes.constants import MAX_FORMULA_DEPTH
 from partitioner.passes.ir.graph import Op, Ref, map_refs
 from partitioner.passes.ir.op_info import aten
-from partitioner.passes.ir.program import Program, Step
+from partitioner.passes.ir.program import Program, Step, without_unread
 from partitioner.passes.tiling.lines import lines
 from partitioner.passes.tiling.rules import expanded
 from partitioner.runtime.spec.ops import dequantize, quantize
@@ -72,14 +72,9 @@ def with_formulas(program: Program, formulas: Mapping[Op, Mask]) -> tuple[Progra
     """
     terms = {part.op: None for mask in formulas.values() for part in parts_of(mask) if isinstance(part, Term)}
     restated = {op: _reading(op, mask) for op, mask in formulas.items()}
-    wanted, steps = set(program.live), []
-    for step in reversed(program.steps):
-        op = restated.get(step.op, step.op)
-        if not (wanted.isdisjoint(op.makes) and (op in terms or op.target in _CARRIERS)):
-            wanted.difference_update(op.makes)
-            wanted.update(op.reads)
-            steps.append(step._replace(op=op))
-    program = replace(program, steps=tuple(reversed(steps)), formulas=tuple(terms))
+    steps = [step._replace(op=restated.get(step.op, step.op)) for step in program.steps]
+    needed = without_unread(steps, program.live, lambda step: step.op in terms or step.op.target in _CARRIERS)
+    program = replace(program, steps=needed, formulas=tuple(terms))
     return program, {restated[op]: mask for op, mask in formulas.items()}
 
 

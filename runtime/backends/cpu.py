@@ -20,6 +20,7 @@ from partitioner.runtime.constants import (
     CACHE_SHARE,
     COMPILER_BYTES,
     HEAP_SLACK_BYTES,
+    HEAP_SLACK_SHARE,
     MIN_CACHE_BYTES,
     MIN_MAPPED_BYTES,
     RESERVE_BYTES,
@@ -191,11 +192,12 @@ class CpuDevice(LedgerDevice):
         room = self.capacity - self.reserve_bytes(self.capacity) - self.outside_bytes() - nbytes
         other = system.resident_bytes() - used - idle
         kept = other - self._other_bytes  # by `malloc`, as far as we can tell
-        if kept > HEAP_SLACK_BYTES + max(0, room - used):
+        slack = min(HEAP_SLACK_BYTES, max(self.capacity, 2 * RESERVE_BYTES) // HEAP_SLACK_SHARE)
+        if kept > slack + max(0, room - used):
             system.trim_heap()
             self._arena.sweep()
             self._other_bytes, kept = system.resident_bytes() - used - idle, 0
         elif kept < 0:
             self._other_bytes = other
-        room = min(room - max(0, kept - HEAP_SLACK_BYTES), self._most * 5 // 4 - nbytes)
+        room = min(room - max(0, kept - slack), self._most * 5 // 4 - nbytes)
         self._arena.release(used + idle - room)

@@ -8,7 +8,7 @@ import torch
 
 from partitioner.runtime.spec import ops
 
-WIDENED_NUMEL = 1 << 17
+COPIED_NUMEL = 1 << 17  # at a time, by a kernel on the CPU
 
 
 @ops.label_weight.kernel
@@ -82,8 +82,9 @@ def add_to_rows(rows: torch.Tensor, grad: torch.Tensor, indices: torch.Tensor, s
         rows.index_put_((local,), grad.where(inside.unsqueeze(-1), 0), accumulate=True)
     elif inside.all():
         rows.index_add_(0, local, grad)
-    else:
-        rows.index_add_(0, local[inside], grad[inside])
+    else:  # the rows that it picks are a copy, which no plan has room for
+        for picked in inside.nonzero()[:, 0].split(max(1, COPIED_NUMEL // rows.shape[1])):
+            rows.index_add_(0, local[picked], grad[picked])
 
 
 @ops.add_rows.kernel
@@ -102,9 +103,9 @@ def gradient_of_rows(grad: torch.Tensor, indices: torch.Tensor, start: int, coun
 @ops.add_narrow.kernel
 def add_narrow(total: torch.Tensor, addend: torch.Tensor) -> None:
     """`total += addend.float()`. A GPU widens in registers. A CPU makes a copy, so it gets a little at a time."""
-    if not total.is_cpu or total.numel() <= WIDENED_NUMEL:
+    if not total.is_cpu or total.numel() <= COPIED_NUMEL:
         total.add_(addend)
         return
-    flat = (tensor.as_strided((tensor.numel(),), (1,)).split(WIDENED_NUMEL) for tensor in (total, addend))
+    flat = (tensor.as_strided((tensor.numel(),), (1,)).split(COPIED_NUMEL) for tensor in (total, addend))
     for part, narrow in zip(*flat, strict=True):
         part.add_(narrow)

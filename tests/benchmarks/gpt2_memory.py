@@ -9,7 +9,6 @@ import argparse
 import json
 import statistics
 import sys
-import time
 from pathlib import Path
 
 import outside
@@ -33,25 +32,9 @@ def train(setting, calls):
     model = GPT2LMHeadModel.from_pretrained(NAME, attn_pdrop=0.0, use_cache=False).train()
     if setting == "checkpointing":
         model.gradient_checkpointing_enable()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
-
-    def step(batch):
-        loss = model(batch, labels=batch).loss
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss.detach()
-
-    if setting.isdigit():
-        step = partitioner.compile(step, budget=int(setting) * MIB, device="cpu")
-    losses, seconds, cached = [], [], outside.page_cache()
-    for call, start in enumerate(starts):
-        if call == 1:
-            outside.reset_peak()
-        began = time.perf_counter()
-        losses.append(step(tokens[start + torch.arange(LENGTH)]).item())
-        seconds.append(time.perf_counter() - began)
+    wrap = partitioner.compile(budget=int(setting) * MIB, device="cpu") if setting.isdigit() else lambda step: step
+    cached, batches = outside.page_cache(), (tokens[start + torch.arange(LENGTH)] for start in starts)
+    step, losses, seconds = outside.train_language_model(model, batches, wrap)
     if setting.isdigit():
         print(step.plan, seconds, file=sys.stderr)
     return {

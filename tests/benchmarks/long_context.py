@@ -8,7 +8,6 @@ built. Time is the fastest call after the first. A peer is skipped where its las
 import argparse
 import json
 import sys
-import time
 from pathlib import Path
 
 import outside
@@ -34,25 +33,8 @@ def train(setting, length, calls, budget):
     model = build(NAME, num_hidden_layers=LAYERS, use_cache=False, dtype=torch.float32).train()
     if setting == "checkpointing":
         model.gradient_checkpointing_enable()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
-
-    def step(batch):
-        loss = model(batch, labels=batch).loss
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss.detach()
-
-    if setting == "partitioner":
-        step = partitioner.compile(step, budget=budget * MIB, device="cpu")
-    losses, seconds = [], []
-    for call, batch in enumerate(batches):
-        if call == 1:
-            outside.reset_peak()
-        began = time.perf_counter()
-        losses.append(step(batch).item())
-        seconds.append(time.perf_counter() - began)
+    wrap = partitioner.compile(budget=budget * MIB, device="cpu") if setting == "partitioner" else lambda step: step
+    step, losses, seconds = outside.train_language_model(model, batches, wrap)
     mib = (outside.status("VmHWM") - before) / MIB
     print(setting, length, f"{mib:.0f} MiB", seconds, getattr(step, "plan", ""), file=sys.stderr)
     return {"mib": mib, "seconds": min(seconds[1:]), "losses": losses}

@@ -5,7 +5,10 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
+
+import torch
 
 ANSWER = "answer: "
 
@@ -23,6 +26,29 @@ def size_now():
 def reset_peak():
     size_now()
     Path("/proc/self/clear_refs").write_text("5")
+
+
+def train_language_model(model, batches, wrap):
+    """With AdamW and clipping. Gives the step, and each call's loss and time. The peak counts from the second call."""
+    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
+
+    @wrap
+    def step(batch):
+        loss = model(batch, labels=batch).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    losses, seconds = [], []
+    for call, batch in enumerate(batches):
+        if call == 1:
+            reset_peak()
+        began = time.perf_counter()
+        losses.append(step(batch).item())
+        seconds.append(time.perf_counter() - began)
+    return step, losses, seconds
 
 
 def page_cache():

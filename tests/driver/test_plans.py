@@ -202,7 +202,7 @@ def test_generated_code_is_python_and_names_stay_comments():
 
 
 def test_accumulating_under_autocast_casts_each_weight_on_the_cpu_once(cpu, monkeypatch):
-    monkeypatch.setattr(pieces, "WIDENED_NUMEL", 1000)
+    monkeypatch.setattr(pieces, "COPIED_NUMEL", 1000)
 
     def train(wrap):
         torch.manual_seed(0)
