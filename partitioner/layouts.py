@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import os
+import weakref
 from dataclasses import dataclass, fields
 
-from partitioner.runtime.distributed.network import join_job, place_in_job
+import torch
+
+from partitioner.runtime.distributed.joining import join_job, place_in_job
+from partitioner.runtime.spec.errors import UnsupportedError
 from partitioner.runtime.spec.mesh import AXES, Mesh
 
 MAX_PROCESSES = 1 << 20
@@ -94,3 +98,41 @@ class Layout:
                 f"Start it with torchrun --nproc-per-node {mesh.world}, or make the sizes multiply to {world}."
             )
         return mesh._replace(rank=rank)
+
+
+class Replicated:
+    """The modules that a script has wrapped for several processes. Any other is each process's own.
+
+    As under those wrappers, their batch norms take statistics over one process's part of the batch.
+    """
+
+    def __init__(self) -> None:
+        self._modules: weakref.WeakKeyDictionary[torch.nn.Module, bool] = weakref.WeakKeyDictionary()
+        self._sharing: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
+        self._averaged: set[int] = set()  # the parameters whose wrapper has averaged since they were last updated
+
+    def add(self, module: torch.nn.Module, shares_buffers: bool = True, always: bool = True) -> None:
+        """Unless its gradients are `always` averaged, each pass says whether they are."""
+        self._modules[module] = always
+        self._sharing.update(module.modules() if shares_buffers else ())
+
+    def shares_buffers(self, module: torch.nn.Module) -> bool:
+        return module in self._sharing
+
+    def parameters(self) -> list[torch.nn.Parameter]:
+        return [param for module in self._modules for param in module.parameters()]
+
+    def note_pass(self, module: torch.nn.Module, averaged: bool) -> None:
+        (self._averaged.update if averaged else self._averaged.difference_update)(map(id, module.parameters()))
+
+    def check_update(self, optimizer: torch.optim.Optimizer) -> None:
+        """A layout averages every gradient, so each process may not train on its own."""
+        always = {id(param) for module, always in self._modules.items() if always for param in module.parameters()}
+        trained = {id(p): p for group in optimizer.param_groups for p in group["params"] if p.grad is not None}
+        for key in trained.keys() - always - self._averaged:
+            raise UnsupportedError(
+                f"a weight of shape {list(trained[key].shape)} was updated with a gradient that the script does not "
+                "average over its processes, and a layout does. Wrap its module, call it through the wrapper, and "
+                "leave the last backward pass before an update outside no_sync."
+            )
+        self._averaged.difference_update(trained)

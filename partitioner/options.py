@@ -11,7 +11,7 @@ import operator
 import os
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ import torch
 
 from partitioner import profiles
 from partitioner.files import choices
-from partitioner.layouts import Layout
+from partitioner.layouts import Layout, Replicated
 from partitioner.passes.cost.hardware import USUAL_LINKS, Hardware, Links
 from partitioner.passes.solver.lossy import ACTIVATIONS8, DELAYED, STATE8, WEIGHTS4, WEIGHTS8
 from partitioner.runtime.spec.errors import UnsupportedError
@@ -66,6 +66,7 @@ class Options:
     fuse: bool
     layout: Layout | None = None
     replay: bool = True
+    replicated: Replicated | None = None  # where the layout does the work of a script's own wrappers
     # For a dry run of a job that is not there.
     links: Links = USUAL_LINKS
     rank: int | None = None
@@ -73,6 +74,11 @@ class Options:
     @property
     def spreads(self) -> bool:
         return self.layout is not None and self.layout._mesh(rank=0).world > 1
+
+    def taking_over(self, meant: Layout) -> Options:
+        """From a script's wrappers, with the layout that they mean unless one was given."""
+        _check_layout(layout := self.layout or meant, self.allow, self.verify)
+        return replace(self, layout=layout, replicated=Replicated())
 
     def allows(self, option: str, name: str, parameter: bool = False) -> bool:
         return option in self.allow and _matches(self.allow[option], name, parameter)

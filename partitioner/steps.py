@@ -23,6 +23,8 @@ from partitioner.driver.weights import placing
 from partitioner.options import Options
 from partitioner.plan import Plan, Stats
 from partitioner.runtime import private
+from partitioner.runtime.distributed import locality
+from partitioner.runtime.distributed.joining import place_in_job
 from partitioner.runtime.spec.errors import UnsupportedError
 from partitioner.trace.hooks import foreign
 from partitioner.trace.reach import OfNoEffect
@@ -60,6 +62,11 @@ def _infer_device(tensors: list[torch.Tensor], any_gpu: bool) -> str:
     return "cpu"
 
 
+def _take_own_card(options: Options) -> None:
+    if options.spreads and options.rank is None and options.device in (None, "cuda"):
+        locality.take_own_card()
+
+
 class Runner:
     """One set of options, and the device and budget that they come to at the first call."""
 
@@ -70,6 +77,7 @@ class Runner:
         self._watchers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._trainers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._updated = False
+        _take_own_card(options)
 
     def show_on(self, target: Any, trainer: bool = False, **more: Any) -> list[str]:
         """Give `target` a `plan`, `stats` and `more`, except where it has its own. Returns the names that we set.
@@ -96,6 +104,7 @@ class Runner:
         if self.owner is not None:
             self.owner.finish_all()
         self.options, self.account, self._updated = options, None, False
+        _take_own_card(options)
         self.owner = None if options.device else self.owner
         vars(self.stats).update(vars(Stats()))
         for target in (*self._watchers.values(), *self._trainers.values()):
@@ -128,6 +137,9 @@ class Runner:
     def open(self, tensors: Any = ()) -> tuple[Owner, Account]:
         owner = self.find_device(tensors)
         if self.account is None:
+            if self.options.layout and place_in_job()[1] > 1 and owner.device.native.type == "cuda":
+                with private.unrecorded():  # NCCL's buffers are taken before the free memory is read
+                    owner.device.network_for(self.options.layout._mesh())
             self.account = owner.accounts.open(self.options, self.stats, self._publish)
         return owner, self.account
 

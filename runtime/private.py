@@ -234,6 +234,20 @@ def set_allocator_settings(settings: str) -> None:
     _C._accelerator_setAllocatorSettings(settings)
 
 
+def ignored_by_ddp(module: torch.nn.Module) -> Any:
+    return getattr(module, "_ddp_params_and_buffers_to_ignore", None)
+
+
+def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
+    """Its own table, which also takes tensors that are not parameters."""
+    return module._parameters
+
+
+def once_cuda_starts(action: Callable[[], None]) -> None:
+    """At once if it has. Otherwise before the call that starts it goes on."""
+    torch.cuda._lazy_call(action)
+
+
 def current_raw_stream(index: int) -> int:
     """`torch.cuda.current_stream(index).cuda_stream`, in a twentieth of the time."""
     return int(_C._cuda_getCurrentRawStream(index))
@@ -515,9 +529,12 @@ def cpu_has_bfloat16() -> bool:
 
 
 def wait_for(work: Any) -> None:
-    """The last result of a `c10d` op, which is None for one that has ended already."""
-    if isinstance(work, torch.ScriptObject):
-        work.wait()  # type: ignore[attr-defined]
+    """The last result of a `c10d` op, which is None for one that has ended already.
+
+    For one that NCCL has run on the current stream it is a box with nothing in it, whose own `wait` would crash.
+    """
+    if isinstance(work, torch.ScriptObject) and (inner := torch.distributed.Work.unbox(work)) is not None:
+        inner.wait()
 
 
 def backward_entry() -> tuple[Any, str]:
@@ -643,6 +660,9 @@ def widening_softmax(source: torch.Tensor, dim: int, log: bool) -> torch.Tensor:
 
 
 # The methods in which Hugging Face's `Trainer` reads a checkpoint.
+DDP_STATIC_GRAPH, MODULE_APPLY = "_set_static_graph", "_apply"
+LIGHTNINGS_BROADCAST, LIGHTNINGS_HOOK = "_sync_module_states", "_ddp_comm_hook"
+TRAINERS_TOKEN_COUNTER = "_track_num_input_tokens"
 TRAINERS_LOADERS = "_load_from_checkpoint", "_load_optimizer_and_scheduler", "_load_best_model"
 
 
@@ -716,6 +736,10 @@ def parse_to(*args: Any, **kwargs: Any) -> tuple[torch.device | None, torch.dtyp
 def unsaved_buffers(module: torch.nn.Module) -> set[str]:
     """The names of those that were registered with `persistent=False`."""
     return module._non_persistent_buffers_set
+
+
+def prepared_optimizers(accelerator: Any) -> list[Any]:
+    return list(accelerator._optimizers)
 
 
 def prepared_models(accelerator: Any) -> list[torch.nn.Module]:

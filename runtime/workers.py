@@ -16,7 +16,8 @@ from partitioner.runtime import private
 Job = Callable[[], object]
 
 
-def _flush_denormals() -> None:
+def _begin_tiles(begin: Job) -> None:
+    begin()
     # Moments decay into denormals, which x86 cores handle some twenty times slower. The setting is
     # per thread, so the user's own arithmetic is not affected.
     torch.set_flush_denormal(True)
@@ -57,10 +58,11 @@ def ended() -> Future[None]:
 class Workers:
     """A queue of jobs on a thread of its own, with a pool of threads for jobs that come in tiles."""
 
-    def __init__(self, threads: int | None = None) -> None:
+    def __init__(self, threads: int | None = None, begin: Job = lambda: None) -> None:
+        """Each thread calls `begin` first."""
         self.threads = threads or torch.get_num_threads()
-        self._queue = ThreadPoolExecutor(1, "partitioner-queue")
-        self._tiles = ThreadPoolExecutor(self.threads, "partitioner-tile", initializer=_flush_denormals)
+        self._queue = ThreadPoolExecutor(1, "partitioner-queue", begin)
+        self._tiles = ThreadPoolExecutor(self.threads, "partitioner-tile", _begin_tiles, (begin,))
         self.last = ended()
         self.error: BaseException | None = None  # while set, jobs fail with it instead of running
 

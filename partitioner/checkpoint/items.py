@@ -19,7 +19,7 @@ from partitioner import files, saved_tables
 from partitioner.checkpoint import folder as folders
 from partitioner.driver.devices import OWNERS, any_in_call
 from partitioner.runtime import private
-from partitioner.runtime.distributed.network import join_job, place_in_job, talking
+from partitioner.runtime.distributed.joining import join_job, place_in_job, talking
 from partitioner.runtime.spec.errors import UnsupportedError
 from partitioner.trace.tensors.tensor import Managed, read
 
@@ -204,7 +204,13 @@ def _serialized(rest: Any) -> bytes:
 
 
 def _generators() -> list[torch.Tensor]:
-    return [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
+    """The CPU's, and that of the GPU on which the step runs."""
+    cards = _steps_cards() or ([torch.cuda.current_device()] if torch.cuda.is_initialized() else [])
+    return [torch.get_rng_state(), *map(torch.cuda.get_rng_state, cards[:1])]
+
+
+def _steps_cards() -> list[int]:
+    return [owner.device.native.index for owner in OWNERS.values() if owner.device.native.type == "cuda"]
 
 
 @contextlib.contextmanager
@@ -282,4 +288,5 @@ def _restore_generators(saved: list[list[torch.Tensor]]) -> None:
         rank = 0
     torch.set_rng_state(saved[rank][0])
     if len(saved[rank]) > 1 and torch.cuda.is_available():
-        torch.cuda.set_rng_state(saved[rank][1])
+        for card in _steps_cards()[:1] or range(torch.cuda.device_count()):  # before its first call, it could be any
+            torch.cuda.set_rng_state(saved[rank][1], card)

@@ -41,7 +41,7 @@ class JobFlags(NamedTuple):
 def parse(
     gpus: int | None, per_node: int, within: str, between: str, layouts: list[str] | None, profile: Hardware
 ) -> JobFlags:
-    given = list(dict.fromkeys(map(_layout, layouts or ())))
+    given = list(dict.fromkeys(map(parse_layout, layouts or ())))
     gpus = gpus or (given[0]._mesh(rank=0).world if given else 1)
     for mesh in (layout._mesh(rank=0) for layout in given):
         if mesh.world != gpus:
@@ -79,7 +79,7 @@ def _speed(flag: str, text: str) -> float:
     return float(match[1]) * scale / (1 if match[4] == "B" else 8)
 
 
-def _layout(text: str) -> Layout:
+def parse_layout(text: str) -> Layout:
     words = " ".join(text.lower().split()).removeprefix("partitioner.").removeprefix("layout").strip("()")
     pairs = _AXIS.findall(words)
     if not pairs or _AXIS.sub("", words).strip(", ") or len(dict(pairs)) < len(pairs):

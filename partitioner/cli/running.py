@@ -14,12 +14,13 @@ from typing import Annotated
 import typer
 
 from partitioner import files
-from partitioner.cli import common
+from partitioner.cli import common, jobs
 from partitioner.launcher import installation
 from partitioner.launcher import script as scripts
 from partitioner.launcher.rehearsal import ScriptRehearsal, StopScript
 from partitioner.options import Options, parse_options
 from partitioner.plan import Plan, writer_for
+from partitioner.runtime.distributed.joining import place_in_job
 from partitioner.runtime.spec.errors import BudgetError, UnsupportedError
 
 STATS_FORMAT = 1
@@ -50,6 +51,10 @@ def run(
     replay: Annotated[bool, typer.Option(help="As with replay=.")] = True,
     verify: Annotated[bool, typer.Option("--verify", help="As with verify=True.")] = False,
     measure: Annotated[bool, typer.Option("--measure", help="As with measure=True.")] = False,
+    layout: Annotated[
+        str | None,
+        typer.Option(help='Under torchrun, such as "shard=4".', show_default="what the script's own wrappers mean"),
+    ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Plan the script's first step, and stop.")] = False,
     stats: Annotated[Path | None, typer.Option(metavar="FILE", help="Write what was measured, as JSON.")] = None,
     out: Annotated[
@@ -63,10 +68,13 @@ def run(
         lossy = map(common.lossy_options, (allow, keep))
         flags = {"delay_after": delay_after, "fuse": fuse, "replay": replay, "verify": verify, "measure": measure}
         given = {"budget": budget, "host_budget": host_budget, "device": device, "hardware": hardware}
+        given["layout"] = layout and jobs.parse_layout(layout)  # type: ignore[assignment]
         options = parse_options(
             **given, **flags, **dict(zip(("allow", "keep"), lossy, strict=True)), spill_dir=spill_dir
         )
         target.check()
+        if options.layout is not None:
+            options.layout._mesh(dry_run)
         if dry_run and stats is not None:
             raise ValueError("--stats writes what was measured, and --dry-run runs nothing. Use --out plan.json.")
         # The script may change its folder.
@@ -109,6 +117,8 @@ def _train(script: scripts.UsersScript, options: Options, plans: Sequence[Path],
     finally:
         if os.getpid() == process:  # and not a child that the script has forked
             _say(installed)
+            if place_in_job()[0]:  # the first process of a job writes the files
+                plans, stats = (), None
             try:
                 if stats is not None:
                     figures = {"format": STATS_FORMAT} | dataclasses.asdict(installed.stats)

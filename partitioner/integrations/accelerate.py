@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from partitioner.driver.devices import any_in_call
-from partitioner.integrations.common import Figures, check_device, loading
+from partitioner.integrations import accelerate_layout
+from partitioner.integrations.common import Figures, check_device, loading, saving
 from partitioner.runtime import private
 from partitioner.runtime.spec.errors import UnsupportedError
 from partitioner.steps import Runner, compile_model
@@ -18,12 +19,17 @@ def device_of(accelerator: Any) -> Any:
     return accelerator.device
 
 
+def processes_of(accelerator: Any) -> Any:
+    return accelerator.num_processes
+
+
 def check(accelerator: Any, runner: Runner) -> None:
-    if runner.options.spreads:
-        raise UnsupportedError("a layout does not work with an Accelerator. Compile your step with layout= instead.")
     if (kind := accelerator.distributed_type) in ("DEEPSPEED", "FSDP", "MEGATRON_LM"):
         raise UnsupportedError(f"the accelerator uses {kind.value}, which decides where tensors live. Turn it off.")
-    check_device(runner, accelerator.device, accelerator.num_processes, "Launch it with --num_processes 1.")
+    layout, processes = runner.options.layout, accelerator.num_processes
+    check_device(runner, accelerator.device, 1 if layout else processes, "Pass layout=, or launch one process.")
+    if layout is not None and layout._mesh().world > processes:
+        raise UnsupportedError("the accelerator has not joined the job. On CPUs, pass it cpu=True.")
 
 
 def place(accelerator: Any, runner: Runner) -> None:
@@ -59,3 +65,10 @@ def wrap(accelerator: Any, runner: Runner) -> None:
     gates = {"prepare_model": prepare_model, "load_state": load_state, "log": log}
     for name, gate in (gates | {"clip_grad_norm_": clip, "clip_grad_value_": clip}).items():
         wrap_method(accelerator, name, gate)
+    if (layout := runner.options.layout) is not None and runner.options.spreads:
+
+        def states() -> Any:
+            return [optimizer.state_dict() for optimizer in private.prepared_optimizers(accelerator)]
+
+        accelerate_layout.fit(accelerator, layout, runner)
+        wrap_method(accelerator, "save_state", saving(runner, states, lambda: accelerator.is_local_main_process))

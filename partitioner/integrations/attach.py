@@ -1,6 +1,6 @@
 """Find which library a trainer is from, and hand it to that library's module.
 
-Each of those has `device_of`, `check`, `place` and `wrap`, and perhaps `dry_run`.
+Each of those has `device_of`, `processes_of`, `check`, `place` and `wrap`, and perhaps `dry_run`.
 """
 
 from __future__ import annotations
@@ -56,6 +56,10 @@ def attach(trainer: Any, options: Options | Runner) -> None:
 def device_of(trainer: Any) -> torch.device:
     device: torch.device = _library(trainer).device_of(trainer)
     return device
+
+
+def processes_of(trainer: Any) -> int:
+    return int(_library(trainer).processes_of(trainer))
 
 
 def dry_run(trainer: Any, runner: Runner) -> Plan:

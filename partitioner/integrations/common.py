@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from partitioner.driver.weights.savers import loading_within_budget
+from partitioner.runtime import private
 from partitioner.runtime.spec.errors import UnsupportedError
 from partitioner.steps import Runner
 
@@ -45,6 +47,26 @@ def loading(runner: Runner, folder: Any) -> contextlib.AbstractContextManager[No
     """For a trainer that is about to read a checkpoint's folder."""
     pickles = (path for path in (Path(folder).glob("*") if folder else ()) if path.suffix in (".pt", ".bin"))
     return loading_within_budget(runner.find_device(()).device, sum(path.stat().st_size for path in pickles))
+
+
+@contextlib.contextmanager
+def setting(target: Any, **attributes: Any) -> Iterator[None]:
+    before = {name: getattr(target, name) for name in attributes}
+    vars(target).update(attributes)
+    try:
+        yield
+    finally:
+        vars(target).update(before)
+
+
+def saving(runner: Runner, tensors: Callable[[], Any], writes: Callable[[], bool]) -> Callable[..., Any]:
+    """A gate for a method that every process of a layout calls, and in which only one that `writes` reads `tensors`."""
+
+    def gate(original: Any, *args: Any, **kwargs: Any) -> Any:
+        with runner.find_device(()).real_values.gathered(private.tree_tensors(tensors()), keep=writes()):
+            return original(*args, **kwargs)
+
+    return gate
 
 
 def check_device(runner: Runner, device: torch.device, processes: int, fix: str) -> None:

@@ -21,6 +21,10 @@ def device_of(trainer: Any) -> Any:
     return trainer.args.device
 
 
+def processes_of(trainer: Any) -> Any:
+    return trainer.args.world_size
+
+
 def check(trainer: Any, runner: Runner) -> None:
     for name, enabled in (("DeepSpeed", trainer.is_deepspeed_enabled), ("FSDP", trainer.is_fsdp_enabled)):
         if enabled:
@@ -43,7 +47,7 @@ def place(trainer: Any, runner: Runner) -> None:
 
 def wrap(trainer: Any, runner: Runner) -> None:
     if (layout := runner.options.layout) is not None and layout._mesh().world > 1:
-        huggingface_layout.fit(trainer, layout, runner.find_device(()))
+        huggingface_layout.fit(trainer, layout, runner)
     wrap_method(trainer, "log", functools.partial(_log, Figures(runner)))
     compile_method(trainer, "training_step", runner, keep_open=True)  # clipping and the update follow it
     compile_method(trainer, "prediction_step", runner)

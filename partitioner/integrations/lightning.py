@@ -15,12 +15,13 @@ import torch
 
 from partitioner import files
 from partitioner.driver.weights.savers import loading_within_budget
-from partitioner.integrations import rehearsing
+from partitioner.integrations import lightning_layout, rehearsing
 from partitioner.integrations.common import Figures, check_device, compile_method
 from partitioner.plan import Plan
 from partitioner.runtime import private
 from partitioner.runtime.spec.errors import UnsupportedError
 from partitioner.steps import Runner, compile_model
+from partitioner.trace.hooks.foreign import TAKEN_OVER
 from partitioner.trace.hooks.patches import wrap_method
 
 PACKAGES = "lightning.pytorch", "pytorch_lightning"
@@ -36,13 +37,23 @@ def device_of(trainer: Any) -> Any:
     return trainer.strategy.root_device
 
 
+def processes_of(trainer: Any) -> Any:
+    return trainer.num_devices * trainer.num_nodes
+
+
 def check(trainer: Any, runner: Runner) -> None:
     strategy, lightning = trainer.strategy, _package(trainer)
-    if runner.options.spreads:
-        raise UnsupportedError("a layout does not work with Lightning's Trainer. Use Hugging Face's, or your own loop.")
-    if not isinstance(strategy, lightning.strategies.SingleDeviceStrategy):
+    if (layout := runner.options.layout) is not None and runner.options.spreads:
+        plain = type(strategy) is lightning.strategies.DDPStrategy and not getattr(strategy, private.LIGHTNINGS_HOOK)
+        if layout._mesh().world != processes_of(trainer) or not (plain or TAKEN_OVER in vars(strategy)):
+            raise UnsupportedError(
+                f'{layout} needs a trainer with strategy="ddp", no hook for its communication, and a device for each '
+                "of the job's processes."
+            )
+    elif not isinstance(strategy, lightning.strategies.SingleDeviceStrategy):
         raise UnsupportedError(
-            f"the trainer uses {type(strategy).__name__}, and partitioner plans for one device. Pass devices=1."
+            f"the trainer uses {type(strategy).__name__}, and the step is for one device. Pass devices=1, or start "
+            "the script with torchrun and pass layout=."
         )
     check_device(runner, strategy.root_device, 1, "")
 
@@ -61,6 +72,8 @@ def wrap(trainer: Any, runner: Runner) -> None:
 
     strategy.model_to_device = model_to_device
     _stream_checkpoints(strategy, runner, lightning)
+    if (layout := runner.options.layout) is not None and runner.options.spreads:
+        lightning_layout.fit(trainer, layout, runner)
     # With automatic optimization the optimizer's step holds the rest, as its closure.
     compile_method(strategy, "training_step", runner, keep_open=True)
     for name in ("validation_step", "test_step", "predict_step"):

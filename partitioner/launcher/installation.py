@@ -8,17 +8,20 @@ from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from partitioner import module_calls
 from partitioner.driver import compiled_functions, patch_table
 from partitioner.driver.devices import OWNERS
-from partitioner.integrations.attach import attach, device_of, is_attached
+from partitioner.integrations.attach import attach, device_of, is_attached, processes_of
 from partitioner.launcher.watching import Lookout
+from partitioner.layouts import Layout
 from partitioner.options import Options
 from partitioner.plan import Plan, Stats
 from partitioner.runtime import private, private_autograd
 from partitioner.runtime.spec.errors import format_bytes
 from partitioner.steps import Runner, compile_model, disabled
+from partitioner.trace.hooks.foreign import TAKEN_OVER
 from partitioner.trace.hooks.patches import around
 from partitioner.trace.tensors.entries import StateEntry
 from partitioner.trace.tensors.wrappers import is_wrapper
@@ -113,9 +116,31 @@ class Installation(Lookout):
         if is_attached(trainer) or self._stands_back():
             return
         if self._is_ours(device := device_of(trainer)):
+            if (processes := processes_of(trainer)) > 1 and self.layout is None:
+                self._take_over(Layout(data=processes))
             attach(trainer, self.runner)
         else:
             self._elsewhere = device
+
+    @property
+    def layout(self) -> Layout | None:
+        return self.runner.options.layout
+
+    def replicate(self, module: torch.nn.Module, meant: Layout, device: torch.device) -> Runner | None:
+        if self._stands_back() or not self._is_ours(device):
+            return None
+        self._take_over(meant)
+        self._take(module, device)
+        return self.runner
+
+    def _take_over(self, meant: Layout) -> None:
+        if self.runner.options.replicated is None:
+            self.runner.start_again(self.runner.options.taking_over(meant))
+            self._undo.enter_context(register_optimizer_step_post_hook(self._after_update))
+
+    def _after_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if self.runner.options.spreads and (replicated := self.runner.options.replicated) is not None:
+            replicated.check_update(optimizer)
 
     def load_pretrained(self, load: Callable[..., Any], options: dict[str, Any]) -> Any:
         device = _destination(options)
@@ -190,6 +215,8 @@ def _index(device: torch.device) -> int:
 
 
 def _only_passes_on(module: torch.nn.Module) -> bool:
+    if isinstance(module, torch.nn.parallel.DistributedDataParallel):
+        return TAKEN_OVER in vars(module)
     return isinstance(module, torch.nn.DataParallel) and len(module.device_ids) <= 1
 
 

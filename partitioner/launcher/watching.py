@@ -13,8 +13,11 @@ import torch
 import wrapt
 
 from partitioner.integrations import lightning
+from partitioner.launcher import replicating, sharding
+from partitioner.layouts import Layout
 from partitioner.runtime import private
-from partitioner.trace.hooks.patches import around
+from partitioner.steps import Runner
+from partitioner.trace.hooks.patches import around, wrap_method
 
 # Where each kind of trainer begins its work.
 _TRAINERS = {
@@ -35,6 +38,14 @@ class Lookout(abc.ABC):
         for name, gate in (("__call__", _call), ("to", _to), ("cuda", _cuda)):
             self._undo.callback(setattr, torch.nn.Module, name, original := getattr(torch.nn.Module, name))
             setattr(torch.nn.Module, name, around(original, gate))
+
+    def replicate(self, module: torch.nn.Module, meant: Layout, device: torch.device) -> Runner | None:
+        """The script wraps a module for several processes. With a runner, that runner's layout does the work."""
+        return None
+
+    @property
+    def layout(self) -> Layout | None:
+        return None
 
     def stop(self) -> None:
         if Lookout.active is self:
@@ -91,6 +102,26 @@ def _patch_trainer(name: str, methods: str, module: Any) -> None:
         setattr(kind, method, around(getattr(kind, method), functools.partial(_trainer_method, method)))
 
 
+def _replicate(module: torch.nn.Module, meant: Layout, device: torch.device) -> Runner | None:
+    return Lookout.active.replicate(module, meant, device) if Lookout.active else None
+
+
+def _sampler(original: Any, /, *args: Any, **kwargs: Any) -> None:
+    replicating.divide_samples(Lookout.active.layout if Lookout.active else None, original, *args, **kwargs)
+
+
+def _patch_wrappers() -> None:
+    gates = replicating.DDP_GATES | {"__init__": functools.partial(replicating.initialise, _replicate)}
+    for name, gate in gates.items():
+        wrap_method(torch.nn.parallel.DistributedDataParallel, name, gate)
+    wrap_method(torch.utils.data.DistributedSampler, "__init__", _sampler)
+
+
+def _patch_sharding(package: Any) -> None:
+    wrap_method(package, "fully_shard", functools.partial(sharding.fully_shard, _replicate, package))
+    wrap_method(package, "register_fsdp_forward_method", sharding.register_method)
+
+
 def _patch_loader(module: Any) -> None:
     kind = module.PreTrainedModel
     kind.from_pretrained = classmethod(around(kind.from_pretrained.__func__, _from_pretrained))
@@ -108,5 +139,7 @@ def _patch_libraries() -> None:
     for module, (name, methods) in _TRAINERS.items():
         wrapt.register_post_import_hook(functools.partial(_patch_trainer, name, methods), module)
     wrapt.register_post_import_hook(_patch_loader, "transformers.modeling_utils")
+    _patch_wrappers()
+    wrapt.register_post_import_hook(_patch_sharding, "torch.distributed.fsdp")
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_leave_child_alone)

@@ -87,7 +87,7 @@ def _users_collective(recorder: Recorder, op: Any, known: Facts, args: tuple[Any
         result = op(*private.tree_map_tensors(lambda tensor: copies[id(tensor)], args))
         private.wait_for(flatten(result)[-1])
     results = [arg for name, arg in zip(known.arguments, args, strict=False) if not name.startswith("input")]
-    for tensor in private.tree_tensors(results):
+    for tensor in () if "barrier" in known.name else private.tree_tensors(results):  # its tensor has no values
         with private.unrecorded():
             values = copies[id(tensor)].cpu()
         dispatch(recorder, aten.copy_.default, (tensor, recorder.copy_in(values)), {})

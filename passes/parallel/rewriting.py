@@ -100,6 +100,11 @@ class ValueTable:
 
     def only_draw(self, op: Op) -> Iterator[Op]:
         """Another process's random op, on zeros, leaves the generator where one process would have it."""
+        if op.facts.backward and op.facts.dropout is not None:
+            # Attention's backward draws nothing, and wants its seed on the CPU. Only its turn among the draws is kept.
+            nothing = zeros_beside(op, self.flat(self.add(Value(1, torch.uint8))))
+            yield replace(nothing, index=op.index, random=True)
+            return
         names = {
             name: self.add(Value(self.values[name].nbytes, self.values[name].dtype)) for name in op.reads + op.makes
         }

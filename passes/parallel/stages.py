@@ -244,13 +244,17 @@ class StagePass(ValueTable):
         yield replace(self.arrival(start, ())[0], writes=tuple(zip(start.fresh, names, strict=True)))
 
     def _add_terms(self, op: Op, stages: Sequence[int]) -> Iterator[Op]:
-        """Each stage adds them in the same order, so that the copies of the weight stay equal."""
+        """Each stage adds them in the same order, so that the copies of the weight stay equal.
+
+        A GPU's send holds up its channel until it is received, so all the stages take the messages in one order too.
+        """
         (own,), value = op.reads, self.values[op.reads[0]]
         terms = [own if stage == self.here else self.add(value) for stage in stages]
-        yield from (self._send(op, stage, [own]) for stage in stages if stage != self.here)
-        for stage, term in zip(stages, terms, strict=True):
-            if stage != self.here:
-                yield from self._receive(op, stage, [own], [term])
+        for (source, term), (target, _) in itertools.permutations(zip(stages, terms, strict=True), 2):
+            if source == self.here:
+                yield self._send(op, target, [own])
+            elif target == self.here:
+                yield from self._receive(op, source, [own], [term])
         total = terms[0]
         for term in terms[1:]:
             new = op.fresh[0] if term == terms[-1] else self.add(value)

@@ -14,7 +14,7 @@ from partitioner.passes.ir.graph import Op, Ref
 from partitioner.passes.tiling.builder import COUNTS, Builder
 from partitioner.passes.tiling.rows import StorageRows
 from partitioner.passes.tiling.rules import Axis
-from partitioner.passes.tiling.stretches import Pick, Stretch, ends
+from partitioner.passes.tiling.stretches import OpStretch, Pick, ends
 from partitioner.runtime.spec.tensor_layout import TensorLayout
 
 CHUNK_COUNTS = COUNTS[2:]  # fewer would save too little to be worth a rewrite
@@ -45,5 +45,5 @@ class Chunks:
     def write(self, builder: Builder, count: int, covers: tuple[int, ...]) -> list[Op]:
         matrices = ((name, self.wide[name]) for each in self.members for name in ends(each)[1] if name in self.wide)
         cut = {name: StorageRows(rows.shape[0], rows.shape[1] * rows.dtype.itemsize) for name, rows in matrices}
-        Stretch(self.members, max(self.origins), cut, origins=self.origins).write(builder, count)
+        OpStretch(self.members, max(self.origins), cut, origins=self.origins).write(builder, count)
         return builder.take(covers)

@@ -30,7 +30,7 @@ from partitioner.passes.tiling.frames import Frames, in_trips
 from partitioner.passes.tiling.rows import Member, shorter
 from partitioner.passes.tiling.rules import Along, Axis, PieceArgument
 from partitioner.passes.tiling.single_op import streaming
-from partitioner.passes.tiling.stretches import Span, Stretch, Writer
+from partitioner.passes.tiling.stretches import OpStretch, StretchWriter, WindowRows
 from partitioner.runtime.spec.arguments import HERE
 from partitioner.runtime.spec.ops import copy_window
 from partitioner.runtime.spec.tensor_layout import TensorLayout, rounded
@@ -53,7 +53,7 @@ class RowStretch:
         self.members, self.count, self.passing, self.tiles = members, members[0].count, passing or {}, tiles
         self.rows = {name: rows for each in members for name, rows in each.rows.items()}
         kept = [name for each in members for name in each.op.makes if name in self.rows and name in kept]
-        self.stretch = Stretch([each.axis for each in members], self.count, self.rows, kept)
+        self.stretch = OpStretch([each.axis for each in members], self.count, self.rows, kept)
         self.whole = sorted({name for each in members for name in each.whole})
         row_bytes = sum(self.rows[name].row_bytes for name in self.rows)
         least = max(MIN_TILE_BYTES, sum(self.passing.values()) // MAX_PASSING_RATIO)
@@ -78,7 +78,7 @@ class RowStretch:
         """The least room in which it runs with windows of so many rows."""
         try:
             writer = _LoopWriter(self, builder.trial())
-            writer.frame([Span(0, width, np.zeros(1, np.int64))], last=False, measure=True)
+            writer.frame([WindowRows(0, width, np.zeros(1, np.int64))], last=False, measure=True)
             writer.frame([], last=True, measure=True)
             ends = [end.largest_step(writer.builder, self.tiles) for end in writer.finish()]
         except _StaysWhole:
@@ -115,9 +115,11 @@ class RowStretch:
 
     def write(self, builder: Builder, width: int, covers: tuple[int, ...]) -> list[Op]:
         writer, (windows, ragged) = _LoopWriter(self, builder), divmod(self.count, width)
-        frames = [[Span(0, width, column * width) for column in trips.T] for trips in in_trips(windows, self._unrolled)]
+        frames = [
+            [WindowRows(0, width, column * width) for column in trips.T] for trips in in_trips(windows, self._unrolled)
+        ]
         rest = frames.pop() if len(frames[-1][0].later) == 1 and not self.passing else []
-        rest += [Span(0, ragged, np.array([windows * width]))] * bool(ragged)
+        rest += [WindowRows(0, ragged, np.array([windows * width]))] * bool(ragged)
         for frame in frames:
             writer.frame(frame, last=False)
         if rest or writer.totals:
@@ -131,7 +133,7 @@ class _StaysWhole(Exception):
     """An op has no axis along which a weight or a sum could pass."""
 
 
-class _LoopWriter(Writer):
+class _LoopWriter(StretchWriter):
     """Writes the frames of one stretch."""
 
     def __init__(self, rows: RowStretch, builder: Builder) -> None:
@@ -145,7 +147,7 @@ class _LoopWriter(Writer):
         self._note_sums()
         self._away = {total: self._begun_away(total) for total in self.all_collectors() if total not in self.totals}
 
-    def frame(self, windows: Sequence[Span], last: bool, measure: bool = False) -> None:
+    def frame(self, windows: Sequence[WindowRows], last: bool, measure: bool = False) -> None:
         tearing = last and any(total.in_place for total in self.totals)
         with self.frames.frame(len(windows[0].later) if windows else 1, tearing=tearing, measure=measure):
             for span in windows:
@@ -155,7 +157,7 @@ class _LoopWriter(Writer):
                 total.finish(copy=True)
                 del self.frames.sums[total.result.value]
 
-    def finish(self) -> list[Stretch]:
+    def finish(self) -> list[OpStretch]:
         """What is left to do: to make each sum that is off the device into its result."""
         self.frames.finish([*self.stretch.kept, *(sums.value for sums in self._away.values())])
         ends = []
@@ -167,7 +169,7 @@ class _LoopWriter(Writer):
             ends.append(_or_whole(streaming(ops, names, ops[-1].fresh)))
         return ends
 
-    def run(self, axis: Axis, span: Span) -> None:
+    def run(self, axis: Axis, span: WindowRows) -> None:
         begun = len(self.builder.ops)
         super().run(axis, span)
         names = [name for name in axis.op.reads if name in self._passing]
@@ -186,7 +188,7 @@ class _LoopWriter(Writer):
         self.builder.ops += ops[:first]
         _or_whole(streaming(ops[first:], set(names))).write_inside(self.frames, self._tiles)
 
-    def of_whole(self, axis: Axis, along: Along, span: Span) -> Ref:
+    def of_whole(self, axis: Axis, along: Along, span: WindowRows) -> Ref:
         """It is empty, the same for all rows, or the user's. The user's is copied with its line as three dimensions."""
         (name, view), dim, inner = along
         width, step = span.stop, view.stride[dim]
@@ -214,7 +216,7 @@ class _LoopWriter(Writer):
         flat = Along(Ref(name, TensorLayout.contiguous(layout.dtype, (layout.numel,))), 0)
         axis = Axis(op, layout.numel, op.target, ([PieceArgument.COUNT],), op.kwargs, flat)
         with self.frames.frame(measure=True):
-            Stretch([axis], axis.size, {name: None}, [name]).write_inside(self.frames, self._tiles)
+            OpStretch([axis], axis.size, {name: None}, [name]).write_inside(self.frames, self._tiles)
         return total.so_far
 
     def _taken(self, first: int) -> list[Op]:
@@ -222,7 +224,7 @@ class _LoopWriter(Writer):
         return ops
 
 
-def _or_whole(stretch: Stretch | None) -> Stretch:
+def _or_whole(stretch: OpStretch | None) -> OpStretch:
     if stretch is None:
         raise _StaysWhole
     return stretch

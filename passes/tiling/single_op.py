@@ -11,7 +11,7 @@ from partitioner.passes.ir.graph import Op, Ref, Value
 from partitioner.passes.tiling.builder import MAX_PIECES, Builder
 from partitioner.passes.tiling.lines import SUMS_IN_PLACE, along_line, length_of, lines
 from partitioner.passes.tiling.rules import Along, Axis, axes
-from partitioner.passes.tiling.stretches import Stretch
+from partitioner.passes.tiling.stretches import OpStretch
 
 
 def _cut_once(axis: Axis) -> dict[int, Along]:
@@ -24,7 +24,7 @@ def _cut_once(axis: Axis) -> dict[int, Along]:
     return {name: leaf for name, (leaf, *others) in uses.items() if not others and type(leaf) is Along}
 
 
-def streaming(ops: Sequence[Op], names: Collection[int], kept: Collection[int] = ()) -> Stretch | None:
+def streaming(ops: Sequence[Op], names: Collection[int], kept: Collection[int] = ()) -> OpStretch | None:
     """The ops as a stretch that cuts just these values, if they have axes for that.
 
     A long axis is the best, and then one along which each tile is one run of bytes.
@@ -44,7 +44,7 @@ def streaming(ops: Sequence[Op], names: Collection[int], kept: Collection[int] =
         steps = {(along.ref.value, along.ref.layout.stride[along.dim], along.is_outermost) for along in views}
         if len({axis.size for axis in members}) == 1 and len(steps) == len({name for name, _, _ in steps}):
             merit = min(members[0].size, MAX_PIECES), all(along.is_outermost for along in views)
-            found.append((merit, Stretch(members, members[0].size, dict.fromkeys(names), kept)))
+            found.append((merit, OpStretch(members, members[0].size, dict.fromkeys(names), kept)))
     return max(found, key=lambda pair: pair[0])[1] if found else None
 
 
@@ -60,7 +60,7 @@ class Tiling:
         cut = [name for name, size in sizes.items() if name in written or size * WHOLE_OPERAND_SHARE >= largest]
         possible = set(cut).issuperset(written)
         self.most = possible * min(MAX_PIECES, axis.size, sum(sizes[name] for name in cut) // MIN_TILE_BYTES)
-        self.stretch = Stretch([axis], axis.size, dict.fromkeys(cut), [name for name in self.op.fresh if name in cut])
+        self.stretch = OpStretch([axis], axis.size, dict.fromkeys(cut), [name for name in self.op.fresh if name in cut])
 
     def write(self, builder: Builder, count: int) -> list[Op]:
         self.stretch.write(builder, count)

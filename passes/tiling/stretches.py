@@ -45,7 +45,7 @@ def ends(member: Axis | Pick) -> tuple[Sequence[int], Sequence[int]]:
 
 
 @dataclass(frozen=True, eq=False)
-class Stretch:
+class OpStretch:
     """Ops that are cut in step, none of which reads another's sum.
 
     The device has the values in `cut` only a window at a time. Of those, what the ops are given and what is `kept`
@@ -74,9 +74,9 @@ class Stretch:
     def write_inside(self, frames: Frames, count: int, sample: bool = False) -> None:
         """The same, in a frame that is open."""
         windows = spans(self.count, count)
-        writer = Writer(self, frames, len(windows))
+        writer = StretchWriter(self, frames, len(windows))
         for start, stop in windows[: 2 if sample else None]:
-            writer.window(Span(start, stop))
+            writer.window(WindowRows(start, stop))
         for collector in writer.all_collectors():
             collector.finish()
 
@@ -86,7 +86,7 @@ class Stretch:
         return max(trial.working_set(op) for op in trial.ops if op.target not in FRAMES)
 
 
-class Span(NamedTuple):
+class WindowRows(NamedTuple):
     """The rows of a window."""
 
     start: int
@@ -94,10 +94,10 @@ class Span(NamedTuple):
     later: Any = 0  # in a loop: by how many rows, in each trip
 
 
-class Writer:
+class StretchWriter:
     """Writes the ops of a stretch's windows."""
 
-    def __init__(self, stretch: Stretch, frames: Frames, windows: int = 0) -> None:
+    def __init__(self, stretch: OpStretch, frames: Frames, windows: int = 0) -> None:
         self.stretch, self.frames, self.builder = stretch, frames, frames.builder
         self.collectors = {
             axis: {
@@ -114,7 +114,7 @@ class Writer:
     def all_collectors(self) -> list[Collector]:
         return [collector for each in self.collectors.values() for collector in each.values()]
 
-    def window(self, span: Span) -> None:
+    def window(self, span: WindowRows) -> None:
         self._pieces, self._places = {}, {}
         for member in self.stretch.members:
             if isinstance(member, Pick):
@@ -122,11 +122,11 @@ class Writer:
             else:
                 self.run(member, self._among(member.size, span))
 
-    def _among(self, rows: int, span: Span) -> Span:
+    def _among(self, rows: int, span: WindowRows) -> WindowRows:
         origins = self.stretch.origins.get(rows)
-        return span if origins is None else Span(*np.searchsorted(origins, span[:2]).tolist())
+        return span if origins is None else WindowRows(*np.searchsorted(origins, span[:2]).tolist())
 
-    def run(self, axis: Axis, span: Span) -> None:
+    def run(self, axis: Axis, span: WindowRows) -> None:
         op, collectors, (start, stop, _) = axis.op, self.collectors[axis], span
 
         def view(along: Along) -> Ref:
@@ -151,7 +151,7 @@ class Writer:
             if name in self.stretch.kept:
                 self.frames.store(self._pieces[name], name, *self._places[name])
 
-    def of_whole(self, axis: Axis, along: Along, span: Span) -> Ref:
+    def of_whole(self, axis: Axis, along: Along, span: WindowRows) -> Ref:
         """The window's view of a value that is whole on the device."""
         return Ref(along.ref.value, along.stretch(span.start, span.stop))
 
@@ -163,7 +163,7 @@ class Writer:
             self.frames.store(piece, old, *self._places[old])
         return piece
 
-    def _piece(self, axis: Axis, along: Along, span: Span) -> Ref:
+    def _piece(self, axis: Axis, along: Along, span: WindowRows) -> Ref:
         (name, view), rows, width = along.ref, self.stretch.cut[along.ref.value], span.stop - span.start
         if rows is None:
             part = along.stretch(span.start, span.stop)
@@ -181,7 +181,7 @@ class Writer:
                 self._pieces[name] = self.frames.fetch(name, start, nbytes, box)
         return Ref(self._pieces[name], layout)
 
-    def _pick(self, pick: Pick, span: Span) -> None:
+    def _pick(self, pick: Pick, span: WindowRows) -> None:
         first, end, _ = self._among(pick.larger.shape[0], span)
         rows = pick.rows[slice(*self._among(len(pick.rows), span)[:2])] - first
         if len(rows) == end - first:

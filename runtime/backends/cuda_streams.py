@@ -27,7 +27,7 @@ class CudaStreams(Streams):
     pinned_parts: Callable[[torch.Tensor], Sequence[slice]]  # of a host buffer, each pinned in one piece
 
     def __init__(self, device: torch.device) -> None:
-        super().__init__()
+        super().__init__(device.index)
         self._device = device
         copying = Queue.COPY_IN, Queue.COPY_OUT, *DISK_QUEUES
         self._of: dict[Queue, Any] = {queue: torch.cuda.Stream(device) for queue in copying}

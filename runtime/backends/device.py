@@ -20,6 +20,7 @@ from partitioner.runtime.disk.lanes import Disk
 from partitioner.runtime.distributed.network import Network
 from partitioner.runtime.memory.buffers import DeviceBuffer, HostBuffer, Memory, Slot, Tally
 from partitioner.runtime.memory.pool import HostPool
+from partitioner.runtime.spec.mesh import Mesh
 from partitioner.runtime.spec.ops import OwnOp
 from partitioner.runtime.spec.queues import Queue
 from partitioner.runtime.spec.schemas import OpOverload
@@ -156,6 +157,11 @@ class Device(abc.ABC):
     def user_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
         """The reverse of `native_tensor`."""
         return tensor
+
+    def network_for(self, mesh: Mesh) -> Network:
+        if self.network is None or self.network.mesh != mesh:
+            self.network = Network(mesh, self.native, self.lent)
+        return self.network
 
     @abc.abstractmethod
     def total_bytes(self) -> int: ...

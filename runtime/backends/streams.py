@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from partitioner.runtime.distributed.locality import own_cores
 from partitioner.runtime.memory.buffers import Buffer
 from partitioner.runtime.spec.queues import Event, Queue
 from partitioner.runtime.spec.tensor_layout import TensorLayout
@@ -30,8 +31,16 @@ class Streams:
     A back end on which they run later overrides the four hooks at the end, and the ways to copy.
     """
 
-    def __init__(self) -> None:
-        self.threads = {Queue.CPU: Workers()} | {queue: Workers(1) for queue in DISK_QUEUES}
+    def __init__(self, card: int | None = None) -> None:
+        cores = own_cores(card)
+
+        def begin() -> None:
+            cores.bind()
+            if card is not None:  # a new thread's calls would otherwise make a context on the first GPU
+                torch.cuda.set_device(card)
+
+        cores.bind()
+        self.threads = {Queue.CPU: Workers(cores.threads, begin)} | {queue: Workers(1, begin) for queue in DISK_QUEUES}
 
     @property
     def workers(self) -> Workers:

@@ -4,110 +4,29 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import datetime
 import functools
-import math
 import os
-import time
+import socket
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.rendezvous import rendezvous
 
+from partitioner.runtime.distributed.joining import join_job, talking, timeout
 from partitioner.runtime.memory.buffers import DeviceBuffer, Tally
-from partitioner.runtime.spec.errors import PeerError
 from partitioner.runtime.spec.mesh import AXES, DIGITS, Channel, Mesh
 
-TIMEOUT_SECONDS = 1800
 # A pipeline has two channels. A GPU runs one channel's messages in order, and stages order their passes differently.
 _AXIS_OF = {axis: axis for axis in DIGITS} | {"forward": "pipeline"}
 # These carry small Python objects, on gloo whatever the device.
 _COMPANIES = {"model": ("pipeline", "tensor"), "replicas": ("data", "shard"), "experts": ("expert",), "all": AXES}
+_PAIRWISE = ("forward", "pipeline", "shard", "expert", "expert shard")  # their processes also send to one another
+# PyTorch 2.14 has renamed these.
+_GATHER = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_SCATTER = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 _ABANDONED: list[object] = []
 Wait = Callable[[], None]
-
-
-def timeout() -> datetime.timedelta:
-    text = os.environ.get("PARTITIONER_TIMEOUT", "").strip()
-    with contextlib.suppress(ValueError):
-        if 0 < (seconds := float(text or TIMEOUT_SECONDS)) < math.inf:
-            return datetime.timedelta(seconds=seconds)
-    raise ValueError(f"PARTITIONER_TIMEOUT={text[:60]!r} is not a number of seconds, such as 600.")
-
-
-@contextlib.contextmanager
-def talking(what: str) -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        if isinstance(error, PeerError | torch.OutOfMemoryError):
-            raise
-        raise PeerError(
-            f"another process has ended, or did not join in {what} within {timeout().total_seconds():g} seconds "
-            "(PARTITIONER_TIMEOUT). Every process must make the same calls, and read the same tensors in the same "
-            "places. If one has died, restart the job from its last checkpoint."
-        ) from error
-
-
-def place_in_job() -> tuple[int, int]:
-    """This process's rank, and how many there are. It need not have joined them yet."""
-    if dist.is_available() and dist.is_initialized():
-        return dist.get_rank(), dist.get_world_size()
-    return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-
-
-def join_job(servers: int = 0) -> None:
-    """The default group leaves out the job's last processes, which are `servers`."""
-    if not dist.is_initialized():
-        with talking("the job"):
-            store, rank, world = _meeting_with_servers() if servers else _meeting()
-            dist.init_process_group("gloo", store=store, rank=rank, world_size=world - servers, timeout=timeout())
-
-
-def rows_group(servers: int) -> Any:
-    """Every process, servers too, for the tables' own use."""
-    with talking("setting up a table"):
-        if not servers:
-            join_job()
-            return dist.new_group(timeout=timeout(), backend="gloo")
-        store, rank, world = _meeting_with_servers()
-        if rank < world - servers:
-            join_job(servers)
-        return dist.ProcessGroupGloo(dist.PrefixStore("rows", store), rank, world, timeout())  # type: ignore[attr-defined]
-
-
-def _meeting() -> tuple[Any, int, int]:
-    store, rank, world = next(rendezvous("env://", timeout=timeout()))
-    return dist.PrefixStore(f"attempt {_attempt(store, rank, world)}", store), rank, world  # type: ignore[attr-defined]
-
-
-@functools.cache
-def _meeting_with_servers() -> tuple[Any, int, int]:
-    if dist.is_initialized():
-        raise ValueError("with servers, the job must be joined by partitioner. Leave out init_process_group.")
-    return _meeting()
-
-
-def _attempt(store: Any, rank: int, world: int) -> int:
-    """A number that no earlier start of the job had.
-
-    Torchrun's store outlives a restart, and still has the addresses of the processes that died. Its own count of
-    restarts may differ between machines.
-    """
-    if rank:
-        attempt = int(store.get(f"answer {rank} {store.add(f'asked {rank}', 1)}"))
-        store.set(f"heard {rank} {attempt}", "")
-        return attempt
-    attempt, deadline = int(store.add("attempts", 1)), time.monotonic() + timeout().total_seconds()
-    for other in range(1, world):
-        while not store.check([f"heard {other} {attempt}"]):
-            if time.monotonic() > deadline:
-                raise RuntimeError(f"process {other} has not started")
-            store.set(f"answer {other} {store.add(f'asked {other}', 0)}", str(attempt))
-            time.sleep(0.005)
-    return attempt
 
 
 class Network:
@@ -119,13 +38,47 @@ class Network:
         self.bytes_sent = 0
         self.batch: Hashable = None  # what sends are filed under
         self._outbox: dict[Hashable, list[tuple[Wait, DeviceBuffer]]] = {}
+        self._unconfirmed: dict[str, list[Any]] = {}  # on a GPU: the latest work of each channel
         join_job()
-        backend = "nccl" if device.type == "cuda" else "gloo"
+        self._groups = {name: self._group("gloo", *axes) for name, axes in _COMPANIES.items()}
         used = {name: axis for name, axis in _AXIS_OF.items() if mesh.expert > 1 or "expert" not in axis}
-        self._groups = {name: self._group(backend, axis) for name, axis in used.items()}
-        self._groups |= {name: self._group("gloo", *axes) for name, axes in _COMPANIES.items()}
-        for name in ("forward", "pipeline") if backend == "nccl" and mesh.pipeline > 1 else ():
-            dist.all_reduce(torch.zeros(1, device=device), group=self._groups[name])  # NCCL connects on first use
+        if device.type != "cuda":
+            self._groups |= {name: self._group("gloo", axis) for name, axis in used.items()}
+            return
+        self._refuse_shared_cards()
+        os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")  # or each algorithm takes its buffers when first chosen
+        with _surviving_errors():
+            self._groups |= {name: self._group("nccl", axis) for name, axis in used.items()}
+        for name, axis in used.items():
+            if self._groups[name] is not None:
+                self._connect(mesh.channel(axis, name))
+        self.confirm()
+
+    def _refuse_shared_cards(self) -> None:
+        own = socket.gethostname(), str(torch.cuda.get_device_properties(self.device).uuid)
+        cards = self.everyone("all", own, "setting up the layout")
+        for rank, card in enumerate(cards):
+            if (first := cards.index(card)) != rank:
+                raise ValueError(
+                    f"processes {first} and {rank} use the same GPU, and each needs its own. Start no more processes "
+                    'than there are GPUs, and call torch.cuda.set_device(int(os.environ["LOCAL_RANK"])) before '
+                    "anything is moved there."
+                )
+
+    def _connect(self, channel: Channel) -> None:
+        """NCCL makes a communicator, and the buffers of each pair, at their first use. Both wait for the others."""
+        sent, received = torch.zeros(2, channel.size, 1, device=self.device)
+        self.all_reduce(channel, sent)()
+        if channel.name in _PAIRWISE:
+            self._exchange(channel, list(sent), list(received))()
+        self.bytes_sent = 0
+
+    def confirm(self) -> None:
+        """Raise if work on a GPU has failed. Waiting for it holds only a stream, which goes on when it is aborted."""
+        works, self._unconfirmed = self._unconfirmed, {}
+        for name, work in ((name, work) for name, some in works.items() for work in some):
+            with talking(f"a collective of the {_AXIS_OF[name]} group"), torch.cuda.device(self.device):
+                work.wait(timeout())
 
     def _group(self, backend: str, *axes: str) -> Any:
         groups = self.mesh.groups(*axes)
@@ -170,7 +123,7 @@ class Network:
         parts = whole.tensor_split(list(bounds[1:-1]))
         if self._is_native(parts):
             self.bytes_sent += own.nbytes * (channel.size - 1)
-            return self._start(channel, lambda group: [dist.all_gather_into_tensor(whole, own, group, True)], whole)
+            return self._start(channel, lambda group: [_GATHER(whole, own, group, True)], whole)
         wait = self._exchange(channel, [own] * channel.size, parts)
         parts[channel.position].copy_(own)
         return wait
@@ -182,9 +135,7 @@ class Network:
         parts = whole.tensor_split(list(bounds[1:-1]))
         if self._is_native(parts):
             self.bytes_sent += whole.nbytes - own.nbytes
-            return self._start(
-                channel, lambda group: [dist.reduce_scatter_tensor(own, whole, group=group, async_op=True)], whole
-            )
+            return self._start(channel, lambda group: [_SCATTER(own, whole, group=group, async_op=True)], whole)
         others = list(spare.view(channel.size - 2, len(own)))
         targets = [own, *others]
         targets.insert(channel.position, own)
@@ -209,12 +160,12 @@ class Network:
         """The message is a copy, so nothing here waits for the receiver. `flush` does."""
         message = torch.cat(list(parts))
         self.bytes_sent += message.nbytes
-        wait = self._start(channel, lambda group: [dist.isend(_unowned(message), group=group, group_dst=peer)], message)
+        wait = self._start(channel, functools.partial(_pairwise, [(dist.isend, message, peer)]), message)
         buffer = DeviceBuffer(message.untyped_storage(), message.nbytes, self._tally)
         self._outbox.setdefault(self.batch, []).append((wait, buffer))
 
     def receive(self, channel: Channel, peer: int, message: torch.Tensor) -> Wait:
-        return self._start(channel, lambda group: [dist.irecv(_unowned(message), group=group, group_src=peer)], message)
+        return self._start(channel, functools.partial(_pairwise, [(dist.irecv, message, peer)]), message)
 
     def flush(self, *batches: Hashable) -> None:
         """Wait until the sends of these batches have left. The default is all of them."""
@@ -229,18 +180,15 @@ class Network:
     def _exchange(self, channel: Channel, sent: Sequence[torch.Tensor], received: Sequence[torch.Tensor]) -> Wait:
         peers = [(channel.position + step) % channel.size for step in range(1, channel.size)]
         self.bytes_sent += sum(sent[peer].nbytes for peer in peers)
-
-        def start(group: Any) -> list[Any]:
-            ends = [(dist.irecv, received), (dist.isend, sent)]
-            ops = [dist.P2POp(op, _unowned(data[i]), group=group, group_peer=i) for op, data in ends for i in peers]
-            return dist.batch_isend_irecv(ops)
-
-        return self._start(channel, start, sent, received)
+        ends = [(op, data[peer], peer) for op, data in ((dist.irecv, received), (dist.isend, sent)) for peer in peers]
+        return self._start(channel, functools.partial(_pairwise, ends), sent, received)
 
     def _start(self, channel: Channel, start: Callable[[Any], list[Any]], *memory: object) -> Wait:
         what = f"a collective of the {_AXIS_OF[channel.name]} group"
         with talking(what), torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext():
             works = start(self._groups[channel.name])
+        if self.device.type == "cuda":
+            self._unconfirmed[channel.name] = works
 
         def wait(keep_alive: object = memory) -> None:
             try:
@@ -252,6 +200,22 @@ class Network:
                 raise
 
         return wait
+
+
+def _pairwise(ends: Sequence[tuple[Any, torch.Tensor, int]], group: Any) -> list[Any]:
+    """As a batch, even of one, they go on the group's own communicator. Else NCCL would make one for each pair."""
+    return dist.batch_isend_irecv([dist.P2POp(op, _unowned(data), group=group, group_peer=i) for op, data, i in ends])
+
+
+@contextlib.contextmanager
+def _surviving_errors() -> Iterator[None]:
+    """Groups that are made in this abort their communicators after an error, and not the whole process."""
+    name = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+    before, os.environ[name] = os.environ.get(name), "2"  # CleanUpOnly, in ProcessGroupNCCL.hpp
+    try:
+        yield
+    finally:
+        os.environ.pop(name) if before is None else os.environ.update({name: before})
 
 
 def abandon(memory: object) -> None:

@@ -170,12 +170,15 @@ class Machine(Transfers):
         bound, _ = _bind((*args, *out), None, self._filled, device.native, buffers)
         device.access(Queue.COMPUTE, buffers, [on_device(old) for old, _ in writes])
         if (wait := target(device.network, *bound)) is not None:
-            self._in_flight.update(dict.fromkeys(buffers, (wait, buffers)))
+            written = [on_device(slot) for slot, _ in (*filter(None, out), *writes)]
+            self._in_flight.update(dict.fromkeys(buffers, (wait, buffers, written)))
         self._end(op, writes)
 
     def arrive(self, op: int, slots: Sequence[Slot], writes: Writes = ()) -> None:
         self.current = op
-        self.device.access(Queue.COMPUTE, list(map(self._land, slots)), [on_device(old) for old, _ in writes])
+        self.device.access(
+            Queue.COMPUTE, [self._land(slot, early=False) for slot in slots], [on_device(old) for old, _ in writes]
+        )
         self._end(op, writes)
 
     def _end(self, op: int, writes: Writes) -> None:

@@ -39,7 +39,8 @@ class Transfers:
         self._tearing = False  # a write in tiles is under way, which an error would leave half done
         self._windows: list[Slot] = []  # of the latest frame
         self.unfilled: set[Slot] = set()  # allocated on the device, and not fetched yet
-        self._in_flight: dict[Buffer, tuple[Wait, Sequence[Buffer]]] = {}  # collectives, by each buffer of theirs
+        # Collectives, by each buffer of theirs. With each come all of its buffers, and those that it writes.
+        self._in_flight: dict[Buffer, tuple[Wait, Sequence[Buffer], Sequence[Buffer]]] = {}
         self._disk_work: list[tuple[Future[None], Slot, str]] = []  # with the copy that each one fills
 
     # Ordering
@@ -85,14 +86,20 @@ class Transfers:
         with self.device.allocator.unlimited():
             return action(*args)
 
-    def _land(self, slot: Slot) -> DeviceBuffer:
-        """A value's device memory, once no collective works on it."""
+    def _land(self, slot: Slot, early: bool = True) -> DeviceBuffer:
+        """A value's device memory, once no collective works on it.
+
+        On a GPU the wait holds only the compute queue. If it is `early`, none of the schedule's events comes after it.
+        """
         buffer = on_device(slot)
         if buffer in self._in_flight:
-            wait, buffers = self._in_flight[buffer]
+            wait, buffers, written = self._in_flight[buffer]
             for other in buffers:
                 self._in_flight.pop(other, None)
             wait()
+            self.device.access(Queue.COMPUTE, (), written if early else ())
+            for queue in (Queue.COPY_OUT, Queue.DISK_OUT) if early else ():
+                self.wait(queue, self.record(Queue.COMPUTE))
         return buffer
 
     # The device and the host

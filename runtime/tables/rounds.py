@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from partitioner.runtime.distributed.network import talking
+from partitioner.runtime.distributed.joining import talking
 from partitioner.runtime.spec.errors import PeerError
 from partitioner.runtime.tables.shard import Shard
 

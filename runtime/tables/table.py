@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from partitioner.runtime.distributed.network import rows_group
+from partitioner.runtime.distributed.joining import rows_group
 from partitioner.runtime.spec.errors import PeerError, UnsupportedError
 from partitioner.runtime.tables import rows
 from partitioner.runtime.tables.rounds import OPEN, Rounds

@@ -1,7 +1,10 @@
-"""Real processes on gloo: layouts.py sixteen | namespaces | zero cpu | zero virtual | peers."""
+"""Real processes on gloo: layouts.py sixteen | namespaces | zero cpu | zero virtual | peers | scripts."""
 
 import contextlib
+import io
+import json
 import os
+import runpy
 import statistics
 import subprocess
 import sys
@@ -18,7 +21,7 @@ import partitioner
 from partitioner import Layout
 from partitioner.driver.devices import owner_of
 from partitioner.passes.parallel import decide
-from support import jobs
+from support import TESTS, jobs
 
 MIB = 2**20
 WARM_UP, PATIENCE = 3, 2400
@@ -187,5 +190,31 @@ def peers():
             show(rows * length, name, *figures, ratio)
 
 
+def run_script(launcher, script):
+    """In each process. It prints the script's own line, and the process's growth from its imports on."""
+    import torch.distributed.fsdp  # noqa: F401
+    from transformers import LlamaForCausalLM  # noqa: F401
+
+    before, sys.argv = outside.size_now(), script
+    outside.reset_peak()
+    with contextlib.redirect_stdout(io.StringIO()) as text:
+        if launcher:
+            partitioner.install(budget=launcher, device="cpu")
+        runpy.run_path(str(TESTS / "support" / script[0]))
+    return json.loads(text.getvalue() or "[]"), outside.status("VmHWM") - before
+
+
+def scripts():
+    """Each by itself, and then with a budget of 45% of what it took."""
+    print("| script | its own peak, MiB | budget | peak under it | share | gap in loss |\n|---" + "|---:" * 5 + "|")
+    for script in (["ddp_script.py", "1024", "24", "2048"], ["fsdp_script.py", "512", "8", "1024"]):
+        (own, _), *_ = alone = jobs.outcomes(2, run_script, None, script, patience=PATIENCE)
+        peak = max(nbytes for _, nbytes in alone)
+        (ours, _), *_ = under = jobs.outcomes(2, run_script, int(peak * 0.45), script, patience=PATIENCE)
+        held, gap = max(nbytes for _, nbytes in under), max(abs(a / b - 1) for a, b in zip(ours, own, strict=True))
+        sizes = (f"{nbytes / MIB:,.0f}" for nbytes in (peak, peak * 0.45, held))
+        show(f"`{script[0]}`", *sizes, f"{held / peak:.2f}", f"{gap:.0e}")
+
+
 if __name__ == "__main__":
-    {job.__name__: job for job in (sixteen, namespaces, in_a_node, zero, peers)}[sys.argv[1]](*sys.argv[2:])
+    {job.__name__: job for job in (sixteen, namespaces, in_a_node, zero, peers, scripts)}[sys.argv[1]](*sys.argv[2:])

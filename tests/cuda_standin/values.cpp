@@ -80,7 +80,10 @@ struct WithValues final : c10::OperatorKernel {
     if (is_copy && args[0].toTensor().is_cuda() != args[1].toTensor().is_cuda())
       return original.callBoxed(op, keys, stack);
     if (random) {
-      at::Generator generator = at::globalContext().defaultGenerator(at::Device(at::kCUDA, 0));
+      at::Device card(at::kCUDA);  // the current one, unless an argument is on another
+      for (const IValue& arg : args)
+        if (arg.isTensor() && arg.toTensor().defined() && arg.toTensor().is_cuda()) card = arg.toTensor().device();
+      at::Generator generator = at::globalContext().defaultGenerator(card);
       for (const IValue& arg : args)
         if (arg.isGenerator()) generator = arg.toGenerator();
       philox[0] = generator.current_seed(), philox[1] = generator.get_offset();

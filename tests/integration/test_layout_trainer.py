@@ -1,5 +1,7 @@
 """Hugging Face's Trainer under a layout."""
 
+from unittest import mock
+
 import pytest
 import torch
 import transformers as hf
@@ -20,7 +22,7 @@ def trainer_for(folder, data_ranks, **options):
     every = {"logging_steps": 1, "save_steps": 2, "eval_strategy": "steps", "eval_steps": 2, "max_steps": STEPS}
     training = {"learning_rate": 1e-3, "adam_epsilon": 1e-5, "gradient_accumulation_steps": 2}
     quiet = {"use_cpu": True, "report_to": "none", "disable_tqdm": True}
-    settings = hf.TrainingArguments(folder, **sizes, **every, **training, **quiet, **options)
+    settings = hf.TrainingArguments(folder, **sizes, **every, **training, **quiet | options)
 
     def metrics(predicted):
         return {"rows": len(predicted.label_ids), "first": float(predicted.predictions[:, 0, 0] @ range(13))}
@@ -67,6 +69,46 @@ def test_it_trains_evaluates_saves_and_resumes_as_one_process_does(layout, tmp_p
             torch.testing.assert_close(own_weights, weights, rtol=1e-4, atol=2e-5)
     saved = hf.GPT2LMHeadModel.from_pretrained(tmp_path / "job" / f"checkpoint-{STEPS}")
     jobs.assert_same_weights(saved, alone.model)
+
+
+def with_noise(rows):
+    batch = hf.default_data_collator(rows)
+    return batch | {"input_ids": batch["input_ids"].roll(int(torch.randint(16, ())), 1)}
+
+
+def train_with_a_random_collator(layout, folder):
+    """Processes of one model that got different batches would refuse to go on."""
+    trainer = trainer_for(folder, 1, dataloader_num_workers=1, include_num_input_tokens_seen="all")
+    trainer.data_collator, trainer.args.eval_strategy, trainer.args.max_steps = with_noise, "no", 1
+    partitioner.attach(trainer, device="virtual", layout=layout).train()
+    return trainer.state.num_input_tokens_seen
+
+
+@pytest.mark.slow
+def test_the_parts_of_one_model_get_the_same_batches_and_count_each_token_once(tmp_path):
+    assert jobs.run(Layout(pipeline=2), train_with_a_random_collator, tmp_path) == [2 * BATCH * 16] * 2
+
+
+def resume_on_a_card(layout, folder):
+    sizes = []
+    for resume in (None, f"{folder}/checkpoint-2"):
+        trainer = trainer_for(folder, layout.data_ranks, use_cpu=False)
+        load = torch.optim.Optimizer.load_state_dict
+
+        def noting(optimizer, state, load=load):
+            sizes.extend(t.nbytes for each in state["state"].values() for t in each.values() if t.is_cuda)
+            return load(optimizer, state)
+
+        with mock.patch.object(torch.optim.Optimizer, "load_state_dict", noting):
+            partitioner.attach(trainer, layout=layout).train(resume_from_checkpoint=resume)
+        sizes.append(outcome(trainer)[0]["loss"])
+    return sizes
+
+
+@pytest.mark.gpu
+def test_on_cards_a_resume_loads_no_state_onto_them(tmp_path):
+    for first, resumed in jobs.on_cards(Layout(shard=2), resume_on_a_card, tmp_path):
+        torch.testing.assert_close(resumed, first, rtol=1e-4, atol=1e-4)
 
 
 def train_unaveraged(layout, folder):

@@ -2,26 +2,28 @@
 
 import atexit
 import copy
-import multiprocessing
+import multiprocessing.forkserver
 import os
 import pickle
 import socket
+import sys
 import tempfile
 import time
 import traceback
 from pathlib import Path
+from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 
 import partitioner
+from support import ON_STAND_IN
 
 PATIENCE_SECONDS = 240
 CONTEXT = multiprocessing.get_context("forkserver")  # the libraries are imported once
-CONTEXT.set_forkserver_preload(
-    [__name__, "transformers.models.gpt2.modeling_gpt2", "transformers.models.llama.modeling_llama", "torch._dynamo"]
-)
+CONTEXT.set_forkserver_preload(["support.preloaded", __name__])
 
 
 def free_port():
@@ -45,10 +47,12 @@ def _work(environment, folder, function, args):
     os._exit(0)
 
 
-def outcomes(world, function, *args, patience=PATIENCE_SECONDS, **environment):
+def outcomes(world, function, *args, patience=PATIENCE_SECONDS, may_die=True, **environment):
     """What each process returned or raised. None for one that died."""
     common = {**os.environ, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "GLOO_SOCKET_IFNAME": "lo"}
     common |= {"WORLD_SIZE": world, "LOCAL_WORLD_SIZE": world, "PARTITIONER_TIMEOUT": patience // 2, **environment}
+    with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(filter(None, sys.path))):
+        multiprocessing.forkserver.ensure_running()  # it would not find our modules to preload
     with tempfile.TemporaryDirectory() as folder:
         own = [{k: str(v) for k, v in (common | {"RANK": r, "LOCAL_RANK": r}).items()} for r in range(world)]
         processes = [CONTEXT.Process(target=_work, args=(each, folder, function, args)) for each in own]
@@ -59,6 +63,7 @@ def outcomes(world, function, *args, patience=PATIENCE_SECONDS, **environment):
             for process in processes:
                 process.join(max(0, deadline - time.monotonic()))
                 assert process.exitcode is not None, "a process hangs"
+            assert may_die or not any(process.exitcode for process in processes), "a process has died"
         finally:
             for process in processes:
                 process.kill()
@@ -68,11 +73,19 @@ def outcomes(world, function, *args, patience=PATIENCE_SECONDS, **environment):
 
 def run(layout, function, *args, **options):
     """The results of `function(layout, *args)`, by rank."""
-    results = outcomes(world_of(layout), function, layout, *args, **options)
+    results = outcomes(world_of(layout), function, layout, *args, **{"may_die": False} | options)
     errors = [result for result in results if isinstance(result, Exception)]
     for error in sorted(errors, key=lambda error: isinstance(error, partitioner.PeerError)):
         raise error
     return results
+
+
+def on_cards(layout, function, *args, run=run, **environment):
+    """With a GPU for each process. The stand-in has as many as it is asked for."""
+    world = world_of(layout)
+    if not ON_STAND_IN and torch.cuda.device_count() < world:
+        pytest.skip(f"needs {world} GPUs")
+    return run(layout, function, *args, STANDIN_CARDS=world, **environment)
 
 
 def world_of(layout):

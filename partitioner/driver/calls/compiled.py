@@ -86,6 +86,8 @@ class CompiledCalls:
 
     def resume(self, step: Callable[[], Any], keep_open: bool) -> Any:
         """Run the next part of a step, such as its backward pass, under the last budget."""
+        if (options := self._accounts.last.planner.options).spreads:  # an optimizer's closure may be the first call
+            self._player.take_layout(options)
         return self.run(self._accounts.last, step, keep_open, resumed=True)
 
     def record(self, step: Callable[[], Any]) -> Any:
@@ -172,7 +174,7 @@ class CompiledCalls:
         replicas.trained = False
         result = step()
         if replicas.trained:
-            job.buffers.make_alike(job.network)
+            job.buffers.make_alike(job.network, self._accounts.current.planner.options.replicated)
         return result
 
     def _after_error(self, error: BaseException) -> None:

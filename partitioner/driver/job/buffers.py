@@ -10,6 +10,7 @@ import weakref
 import torch
 
 from partitioner.driver.job.retaping import digest_of
+from partitioner.layouts import Replicated
 from partitioner.runtime import private
 from partitioner.runtime.distributed.network import Network
 from partitioner.runtime.spec.errors import PeerError
@@ -27,11 +28,12 @@ class Buffers:
         self._recorder = recorder
         self._alike: weakref.WeakKeyDictionary[Cell, int] = weakref.WeakKeyDictionary()  # as of this many writes
 
-    def make_alike(self, network: Network) -> None:
+    def make_alike(self, network: Network, replicated: Replicated | None) -> None:
         """While the step is still being recorded."""
         buffers = {
             f"{prefix}.{name}": (buffer, name not in private.unsaved_buffers(module))
             for module, prefix in self._recorder.origins.modules.items()
+            if replicated is None or replicated.shares_buffers(module)
             for name, buffer in module.named_buffers(recurse=False)
             if buffer.layout is torch.strided and not buffer.is_meta
         }

@@ -8,15 +8,11 @@ from partitioner.driver.job import agreement
 from partitioner.driver.job.process import Job
 from partitioner.driver.job.retaping import Piece, Retaped
 from partitioner.driver.plans.account import Account, Request, SegmentWork, split
+from partitioner.passes.parallel.deadlock import sent_by_now
 from partitioner.runtime.spec.errors import BudgetError, PeerError
 from partitioner.trace.recorder import Recorder
 from partitioner.trace.tape import Record, Staged, Unit
 from partitioner.trace.tensors.storage import Version
-
-
-def _sent_by_now(tail: Piece) -> tuple[int, int]:
-    """The pieces whose messages have a reader, which does not wait for this process: its head, and the last tail."""
-    return tail.stage - 1, tail.stage - 2
 
 
 def _most_outgoing(pieces: list[Piece]) -> int:
@@ -25,7 +21,7 @@ def _most_outgoing(pieces: list[Piece]) -> int:
     for piece in pieces:
         waiting[piece.stage] = piece.outgoing_bytes
         most = max(most, sum(waiting.values()))
-        for stage in _sent_by_now(piece) if piece.stage % 2 else ():
+        for stage in sent_by_now(piece.stage):
             waiting.pop(stage, None)
     return most
 
@@ -51,6 +47,8 @@ class JobExecutor(Executor):
                 self._run_pieces(job, account, request, retaped.pieces)
             else:
                 self._run_work(account, work, request.spare_bytes, may_retry=False)
+            if request.needed and not request.deliver:  # they are about to be read
+                job.network.confirm()
         except BaseException:
             job.broken = True
             raise
@@ -75,7 +73,9 @@ class JobExecutor(Executor):
                 self._check_floor(account, work, spare_bytes)
             except BudgetError as error:
                 refusal = error
+            job.network.confirm()
             agreement.shake_hands(job.network, retaped.template, retaped.marks, refusal)
+            job.prove(retaped.template)
         except BaseException:
             if retaped is not None:
                 retaped.undo()
@@ -93,7 +93,7 @@ class JobExecutor(Executor):
             work = split(self.tape, part._replace(only=(piece.unit, piece.records)), account.planner)
             self._run_work(account, work, part.spare_bytes + piece.outgoing_bytes, may_retry=False)
             if piece.stage % 2:
-                network.flush(*_sent_by_now(piece))
+                network.flush(*sent_by_now(piece.stage))
         network.flush()
 
     def _from_inputs_alone(self, request: Request) -> list[Staged] | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import weakref
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 from partitioner.driver.constants import BUCKET_BYTES, BUCKET_SHARE, MAX_TEMPLATES
@@ -16,6 +16,7 @@ from partitioner.driver.plans.account import Account
 from partitioner.passes.cost.model import Costs
 from partitioner.passes.ir.graph import Graph, Phase, Value
 from partitioner.passes.ir.op_info import TRAINING
+from partitioner.passes.parallel.deadlock import prove
 from partitioner.passes.parallel.decide import Wishes, decide
 from partitioner.passes.parallel.localize import localize, piece_of
 from partitioner.passes.parallel.states import Spread, WeightPlacement
@@ -45,15 +46,13 @@ class Job:
         self._modules: dict[str, int] = {}  # the stages of the weights in each
         self._bucket_bytes = BUCKET_BYTES
         self._templates: OrderedDict[Hashable, Template] = OrderedDict()
+        self._proved: deque[int] = deque(maxlen=MAX_TEMPLATES)
         self.buffers = Buffers(recorder)
         self._description = Description()
 
     @property
     def network(self) -> Network:
-        device = self.device
-        if device.network is None or device.network.mesh != self.mesh:
-            device.network = Network(self.mesh, device.native, device.lent)
-        return device.network
+        return self.device.network_for(self.mesh)
 
     def exchange(self) -> Exchange | None:
         """In a dry run, the other processes are taken to have this one's numbers of tokens."""
@@ -104,13 +103,20 @@ class Job:
         template = self._templates.pop(key, None)
         if template is None:
             graph = self._graph_of(whole)
-            self._refuse_batch_statistics(graph)
+            if account.planner.options.replicated is None:
+                self._refuse_batch_statistics(graph)
             local = localize(graph, self.mesh, given, placements, self._modules, self._bucket_bytes)
-            template = Template(whole, graph, local)
+            template = Template(whole, graph, local, self.mesh)
         self._templates[key] = template
         if len(self._templates) > MAX_TEMPLATES:
             self._templates.popitem(last=False)
         return Retaped(self.recorder, whole, template, stand_ins, self._marks(whole, template))
+
+    def prove(self, template: Template) -> None:
+        """Once for each graph. The processes of a model have just agreed on that, so they all ask at the same time."""
+        if template.talks is not None and template.digests[0] not in self._proved:
+            prove(dict(self.network.everyone("model", (self.mesh.rank, template.talks), "the start of a step")))
+            self._proved.append(template.digests[0])
 
     def _graph_of(self, whole: Whole) -> Graph:
         return whole.graph()
@@ -168,6 +174,9 @@ class Job:
             for name in names
         }
         new = {n: cell for n, cell in weights.items() if n in used and cell not in self.placements and not cell.loan}
+        if (replicated := account.planner.options.replicated) is not None:
+            wrapped = {param._cell for param in replicated.parameters() if isinstance(param, Managed)}
+            new = {name: cell for name, cell in new.items() if cell in wrapped}
         if not new:
             return
         placements, self._bucket_bytes = self._agree(account, whole, weights, new)

@@ -11,10 +11,12 @@ import torch
 
 from partitioner.passes.cost.model import sent_bytes
 from partitioner.passes.ir.graph import Graph, Op, Phase, Ref, Value, map_refs
+from partitioner.passes.parallel.deadlock import talks_of
 from partitioner.passes.parallel.localize import Local
 from partitioner.passes.parallel.rewriting import with_refs
 from partitioner.passes.parallel.states import Spread, deliver
 from partitioner.runtime.backends.device import Device
+from partitioner.runtime.spec.mesh import Mesh
 from partitioner.runtime.spec.ops import STARTS, all_reduce, all_to_all, send
 from partitioner.runtime.spec.tensor_layout import TensorLayout, rounded
 from partitioner.trace.origins import Origin
@@ -92,7 +94,7 @@ class _Row(NamedTuple):
 class Template:
     """What a `Whole` comes to in this process. It refers to no memory."""
 
-    def __init__(self, whole: Whole, graph: Graph, local: Local) -> None:
+    def __init__(self, whole: Whole, graph: Graph, local: Local, mesh: Mesh) -> None:
         self.values, self.homes, self.to_code = local.values, local.homes, local.to_code
         self.pieces: dict[int, list[_Row]] = {}  # by `Op.stage`, in the order in which they run
         self.outgoing: dict[int, int] = {}  # the bytes of each one's sends
@@ -107,6 +109,7 @@ class Template:
         shared = (op for op in local.ops if op.target in STARTS and op.args[0].name in ("shard", "data", "expert"))
         self.replicas = [_collective(op, local.values) for op in shared]
         self.digests = digest_of(self.model), digest_of(self.replicas)
+        self.talks = list(talks_of(local.ops, mesh)) if mesh.pipeline > 1 and local.talks else None
 
     def _row(self, whole: Whole, op: Op) -> _Row:
         reads = [ref.value for ref in op.refs]

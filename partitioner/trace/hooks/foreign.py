@@ -23,15 +23,18 @@ from partitioner.trace.tensors.wrappers import map_inside
 _WRAPPERS = frozenset(
     ["DistributedDataParallel", "DataParallel", "FullyShardedDataParallel", "FSDPModule", "DeepSpeedEngine"]
 )
+TAKEN_OVER = "_partitioner_took_over"  # marks a wrapper whose work a layout does
 
 
 def refuse_wrappers(modules: Iterable[torch.nn.Module]) -> None:
+    modules = list(modules)
     for kind in set(map(type, modules)):
         for name in _WRAPPERS.intersection(base.__name__ for base in kind.__mro__):
-            raise UnsupportedError(
-                f"{user_line()} uses a {name}, which decides for itself where tensors live. "
-                "Use the plain model, with layout= if there are several processes."
-            )
+            if not all(TAKEN_OVER in vars(module) for module in modules if type(module) is kind):
+                raise UnsupportedError(
+                    f"{user_line()} uses a {name}, which decides for itself where tensors live. Use the plain model, "
+                    "with layout= if there are several processes. `partitioner run` takes over from DDP and FSDP2."
+                )
 
 
 def refuse_higher_order(name: str) -> NoReturn:

@@ -5,7 +5,9 @@
 const char* standin_counter_names = COUNTERS(NAME);
 Counters standin_counters;
 int64_t standin_capacity, standin_used, standin_pin_limit, standin_pinned, standin_values, standin_late;
+int64_t standin_touched;
 int major, minor;
+static __thread int current;
 pthread_mutex_t lock = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
 __thread cudaError_t last_error;
 __thread int muted;
@@ -23,16 +25,24 @@ __attribute__((constructor)) static void start(void) {
 }
 
 cudaError_t cudaGetDeviceCount(int* n) {
-  *n = 1;
+  *n = setting("STANDIN_CARDS", 1);
   return 0;
 }
 
 cudaError_t cudaGetDevice(int* index) {
-  *index = 0;
+  *index = current;
   return 0;
 }
 
-cudaError_t cudaSetDevice(int index) { return index ? fail(cudaErrorInvalidDevice) : 0; }
+int touch(void) {
+  if (!(standin_touched >> current & 1)) __atomic_or_fetch(&standin_touched, 1ll << current, __ATOMIC_RELAXED);
+  return current;
+}
+
+cudaError_t cudaSetDevice(int index) {
+  if (index < 0 || index >= setting("STANDIN_CARDS", 1)) return fail(cudaErrorInvalidDevice);
+  return current = index, touch(), 0;
+}
 
 cudaError_t cudaDriverGetVersion(int* version) {
   *version = CUDART_VERSION;
@@ -54,6 +64,8 @@ cudaError_t cudaGetLastError(void) {
 
 cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp* p, int index) {
   *p = (struct cudaDeviceProp){.totalGlobalMem = standin_capacity,
+                               .uuid = {{index + 1}},
+                               .pciBusID = 0xE0 + index,
                                .major = major,
                                .minor = minor,
                                .multiProcessorCount = 128,

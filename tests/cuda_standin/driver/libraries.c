@@ -18,7 +18,9 @@ CREATE(cuModuleLoadData) CREATE(cuModuleGetFunction)
 static int context_made;
 int cuCtxGetCurrent(void **context) { *context = &context_made; return 0; }
 int cuDevicePrimaryCtxRetain(void **context) { return cuCtxGetCurrent(context); }
-int cuDevicePrimaryCtxGetState(int index, unsigned *flags, int *active) { *flags = 0, *active = 1; return 0; }
+int cuDevicePrimaryCtxGetState(int index, unsigned *flags, int *active) {
+  return *flags = 0, *active = standin_touched >> index & 1, 0;
+}
 int cuDeviceGet(int *device, int index) { *device = index; return 0; }
 int cuDeviceGetAttribute(int *value, int a, int index) { return cudaDeviceGetAttribute(value, a, index); }
 int cuGetErrorString(int error, const char **text) { *text = "the stand-in driver does not have this call"; return 0; }

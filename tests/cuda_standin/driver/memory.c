@@ -56,7 +56,9 @@ static size_t take(Ranges* r, char* p) {
   return size;
 }
 
-static int on_device(const void* p) { return base && (char*)p >= base && (char*)p < base + SPAN; }
+static int card; /* a process has memory on one */
+
+int on_device(const void* p) { return base && (char*)p >= base && (char*)p < base + SPAN; }
 
 void* standin_bytes(const void* p) { return (char*)p + (on_device(p) ? SPAN : 0); }
 
@@ -65,6 +67,7 @@ static void* map(void* at, size_t n, int protection) {
 }
 
 static char* reserve(size_t n) {
+  card = touch();
   if (!base) base = (char*)(((uintptr_t)map(0, 2 * SPAN + PAGE, PROT_NONE) + PAGE - 1) & -PAGE);
   char* at = base;
   for (int i = 0; i < device_blocks.count && at + n > device_blocks.items[i].at; i++)
@@ -98,13 +101,14 @@ cudaError_t cudaFree(void* p) {
 }
 
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
-  COUNT(mem_get_infos, 1);
+  COUNT(mem_get_infos, 1), touch();
   *total = standin_capacity, *free = standin_capacity > standin_used ? standin_capacity - standin_used : 0;
   return 0;
 }
 
 static cudaError_t pin(void* p, size_t n) {
   LOCKED;
+  touch();
   if (!p || !n) return fail(cudaErrorInvalidValue);
   if (overlaps(&pinned_blocks, p, n)) return fail(cudaErrorHostMemoryAlreadyRegistered);
   if (standin_pinned + (int64_t)n > standin_pin_limit) return fail(cudaErrorMemoryAllocation);
@@ -114,6 +118,7 @@ static cudaError_t pin(void* p, size_t n) {
 
 static size_t unpin(void* p) {
   LOCKED;
+  touch();
   finish_all();
   size_t n = take(&pinned_blocks, p);
   standin_pinned -= n;
@@ -152,7 +157,7 @@ cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes* a, const void
   a->type = on_device(p)                  ? cudaMemoryTypeDevice
             : holds(&pinned_blocks, p, 1) ? cudaMemoryTypeHost
                                           : cudaMemoryTypeUnregistered;
-  a->devicePointer = a->type ? (void*)p : 0, a->hostPointer = on_device(p) ? 0 : (void*)p;
+  a->device = card, a->devicePointer = a->type ? (void*)p : 0, a->hostPointer = on_device(p) ? 0 : (void*)p;
   return 0;
 }
 

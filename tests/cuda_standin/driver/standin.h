@@ -10,6 +10,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <time.h>
+#include <unistd.h>
 
 // clang-format off
 #define COUNTERS(_) \
@@ -17,7 +18,8 @@
   _(event_records) _(event_queries) _(stream_waits) _(h2d_pinned) _(h2d_pinned_bytes) _(h2d_pageable) \
   _(h2d_pageable_bytes) _(d2h_pinned) _(d2h_pinned_bytes) _(d2h_pageable) _(d2h_pageable_bytes) _(d2d) _(d2d_bytes) \
   _(partly_pinned_copies) _(triton_launches) _(mallocs) _(failed_mallocs) _(frees) _(host_allocs) _(host_registers) \
-  _(host_registered_bytes) _(failed_host_registers) _(host_unregisters) _(mem_get_infos)
+  _(host_registered_bytes) _(failed_host_registers) _(host_unregisters) _(mem_get_infos) _(nccl_communicators) \
+  _(nccl_connections) _(nccl_calls)
 // clang-format on
 #define FIELD(name) int64_t name;
 
@@ -30,6 +32,7 @@ typedef struct {
 /* Python reads and sets these. */
 extern Counters standin_counters;
 extern int64_t standin_capacity, standin_used, standin_pin_limit, standin_pinned, standin_values, standin_late;
+extern int64_t standin_touched; /* the cards on which a context has been made, as bits */
 void* standin_bytes(const void* p);
 
 #pragma GCC visibility push(hidden)
@@ -46,6 +49,8 @@ static inline void unlock(int* unused) { pthread_mutex_unlock(&lock); }
 static inline cudaError_t fail(cudaError_t error) { return last_error = error; }
 
 int64_t setting(const char* name, int64_t otherwise);
+int touch(void); /* makes a context on this thread's card, as nearly any call does, and gives that card's index */
+int on_device(const void* p);
 
 typedef struct Stream Stream;
 
@@ -56,11 +61,15 @@ typedef struct Job {
   size_t size;
   Stream* other;
   int64_t until;
+  const int* ended; /* another thread sets it, and the stream stands still until then */
+  void* frees;
 } Job;
 
 Stream* stream_of(cudaStream_t s);
 void enqueue(Stream* s, Job job);
 void move(void* to, const void* from, size_t n);
+int64_t issued(Stream* s);
+void reach(Stream* s, int64_t until);
 void finish(Stream* s);
 void finish_all(void);
 void launch(const char* name, void* stream);

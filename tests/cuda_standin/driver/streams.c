@@ -18,27 +18,43 @@ typedef struct {
 static Stream streams[1024];
 static int stream_count = 1;
 
-Stream* stream_of(cudaStream_t s) { return (uintptr_t)s <= 2 ? streams : (Stream*)s; }
+Stream* stream_of(cudaStream_t s) { return touch(), (uintptr_t)s <= 2 ? streams : (Stream*)s; }
 
 void move(void* to, const void* from, size_t n) {
   if (standin_values || n <= 4096) memmove(standin_bytes(to), standin_bytes(from), n);
 }
 
-static void run(Stream* s, int64_t until) {
+/* Lets the other threads have the lock for a moment, however many times this one has taken it. */
+static void pause_unlocked(void) {
+  int times = 0;
+  while (!pthread_mutex_unlock(&lock)) times++;
+  usleep(100);
+  while (times--) pthread_mutex_lock(&lock);
+}
+
+/* False if it has come to a call of NCCL's that has not ended. */
+static int advance(Stream* s, int64_t until) {
   while (s->done < until) {
     Job* job = s->first;
-    if (job->other)
-      run(job->other, job->until);
-    else
-      move(job->to, job->from, job->size);
+    if (job->other ? !advance(job->other, job->until) : job->ended && !__atomic_load_n(job->ended, __ATOMIC_ACQUIRE))
+      return 0;
+    if (job->size) move(job->to, job->from, job->size);
     s->first = job->next, s->done++;
-    free(job);
+    free(job->frees), free(job);
   }
+  return 1;
 }
+
+void reach(Stream* s, int64_t until) {
+  LOCKED;
+  while (!advance(s, until)) pause_unlocked();
+}
+
+int64_t issued(Stream* s) { return s->issued; }
 
 void finish(Stream* s) {
   LOCKED;
-  run(s, s->issued);
+  reach(s, s->issued);
 }
 
 void finish_all(void) {
@@ -52,7 +68,7 @@ void enqueue(Stream* s, Job job) {
   else
     s->first = copy;
   s->last = copy, s->issued++;
-  if (!standin_late) finish(s);
+  if (!standin_late) advance(s, s->issued);
 }
 
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t* s, unsigned flags, int priority) {
@@ -77,8 +93,8 @@ cudaError_t cudaStreamGetPriority(cudaStream_t s, int* priority) {
 }
 
 cudaError_t cudaStreamQuery(cudaStream_t s) {
-  finish(stream_of(s));
-  return 0;
+  LOCKED;
+  return advance(stream_of(s), stream_of(s)->issued) ? 0 : cudaErrorNotReady;
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t s) {
@@ -88,7 +104,7 @@ cudaError_t cudaStreamSynchronize(cudaStream_t s) {
 }
 
 cudaError_t cudaDeviceSynchronize(void) {
-  COUNT(device_syncs, 1);
+  COUNT(device_syncs, 1), touch();
   finish_all();
   return 0;
 }
@@ -113,7 +129,7 @@ int not_capturing(void* s, int* status) {
 }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* e, unsigned flags) {
-  *e = calloc(1, sizeof(Event));
+  touch(), *e = calloc(1, sizeof(Event));
   return 0;
 }
 
@@ -140,18 +156,16 @@ static int pending(Event* e) { return e->stream && e->stream->done < e->until; }
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
   LOCKED;
   Event* e = (Event*)event;
-  COUNT(event_syncs, 1);
-  if (pending(e)) run(e->stream, e->until);
+  COUNT(event_syncs, 1), touch();
+  if (pending(e)) reach(e->stream, e->until);
   return 0;
 }
 
 cudaError_t cudaEventQuery(cudaEvent_t event) { /* not ready twice, so that both answers are seen and polling ends */
   LOCKED;
   Event* e = (Event*)event;
-  COUNT(event_queries, 1);
-  if (pending(e) && e->asked++ < 2) return cudaErrorNotReady;
-  if (pending(e)) run(e->stream, e->until);
-  return 0;
+  COUNT(event_queries, 1), touch();
+  return pending(e) && (e->asked++ < 2 || !advance(e->stream, e->until)) ? cudaErrorNotReady : 0;
 }
 
 cudaError_t cudaEventElapsedTime(float* ms, cudaEvent_t a, cudaEvent_t b) {

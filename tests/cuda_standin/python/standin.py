@@ -23,6 +23,12 @@ _AS_WRITTEN = {"resize_", "set_", "_local_scalar_dense", "record_stream", "empty
 _COMPOSITE = {"aten::copy_", "aten::convolution", "aten::convolution_backward"}
 
 
+def touched_cards():
+    """Those on which some thread has made a context."""
+    bits = ctypes.c_int64.in_dll(driver, "standin_touched").value
+    return [card for card in range(bits.bit_length()) if bits >> card & 1]
+
+
 def counters():
     return dict(zip(_NAMES, _counters, strict=True))
 
