@@ -110,6 +110,7 @@ class Replicated:
         self._modules: weakref.WeakKeyDictionary[torch.nn.Module, bool] = weakref.WeakKeyDictionary()
         self._sharing: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
         self._averaged: set[int] = set()  # the parameters whose wrapper has averaged since they were last updated
+        self._updated: dict[int, int] = {}  # each after so many backward passes
 
     def add(self, module: torch.nn.Module, shares_buffers: bool = True, always: bool = True) -> None:
         """Unless its gradients are `always` averaged, each pass says whether they are."""
@@ -125,14 +126,15 @@ class Replicated:
     def note_pass(self, module: torch.nn.Module, averaged: bool) -> None:
         (self._averaged.update if averaged else self._averaged.difference_update)(map(id, module.parameters()))
 
-    def check_update(self, optimizer: torch.optim.Optimizer) -> None:
-        """A layout averages every gradient, so each process may not train on its own."""
+    def check_update(self, optimizer: torch.optim.Optimizer, passes: int) -> None:
+        """A layout averages every gradient, so no process may train on its own. One optimizer may wrap another."""
         always = {id(param) for module, always in self._modules.items() if always for param in module.parameters()}
         trained = {id(p): p for group in optimizer.param_groups for p in group["params"] if p.grad is not None}
-        for key in trained.keys() - always - self._averaged:
+        for key in (key for key in trained.keys() - always - self._averaged if self._updated.get(key) != passes):
             raise UnsupportedError(
                 f"a weight of shape {list(trained[key].shape)} was updated with a gradient that the script does not "
                 "average over its processes, and a layout does. Wrap its module, call it through the wrapper, and "
                 "leave the last backward pass before an update outside no_sync."
             )
         self._averaged.difference_update(trained)
+        self._updated |= dict.fromkeys(trained, passes)

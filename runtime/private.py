@@ -528,6 +528,12 @@ def cpu_has_bfloat16() -> bool:
     return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
 
 
+def nccl_error(group: Any, device: torch.device) -> str | None:
+    """What the group's watchdog has found, if anything."""
+    name: str = group._get_backend(device).get_error().name
+    return None if name == "SUCCESS" else name
+
+
 def wait_for(work: Any) -> None:
     """The last result of a `c10d` op, which is None for one that has ended already.
 

@@ -139,8 +139,9 @@ class Installation(Lookout):
             self._undo.enter_context(register_optimizer_step_post_hook(self._after_update))
 
     def _after_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if self.runner.options.spreads and (replicated := self.runner.options.replicated) is not None:
-            replicated.check_update(optimizer)
+        owner, replicated = self.runner.owner, self.runner.options.replicated
+        if owner is not None and owner.recorder.replicas is not None and replicated is not None:
+            replicated.check_update(optimizer, owner.recorder.replicas.total)
 
     def load_pretrained(self, load: Callable[..., Any], options: dict[str, Any]) -> Any:
         device = _destination(options)

@@ -34,6 +34,7 @@ class Replicas:
     def __init__(self, keeper: Keeper) -> None:
         self._keeper = keeper
         self.passes = self.expected = 0  # backward passes since the last update, and before it
+        self.total = 0  # backward passes in all
         self._reached: dict[int, torch.Tensor] = {}
         self.trained = False  # a backward pass has ended since the buffers were last made alike
 
@@ -50,7 +51,7 @@ class Replicas:
         result = run()
         if not private.in_backward():
             self._keeper.record(lambda recorder: recorder.journal.save_attribute(self, "passes"))
-            self.passes, self.trained = self.passes + 1, True
+            self.passes, self.total, self.trained = self.passes + 1, self.total + 1, True
             reached, self._reached = self._reached, {}
             self.mark_gradients(reached.values(), due=self.passes == self.expected)
         return result

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from partitioner.runtime import private
 from partitioner.runtime.distributed.joining import join_job, talking, timeout
 from partitioner.runtime.memory.buffers import DeviceBuffer, Tally
 from partitioner.runtime.spec.mesh import AXES, DIGITS, Channel, Mesh
@@ -38,7 +39,7 @@ class Network:
         self.bytes_sent = 0
         self.batch: Hashable = None  # what sends are filed under
         self._outbox: dict[Hashable, list[tuple[Wait, DeviceBuffer]]] = {}
-        self._unconfirmed: dict[str, list[Any]] = {}  # on a GPU: the latest work of each channel
+        self._waited: Any = None  # on a GPU: an event after the latest wait
         join_job()
         self._groups = {name: self._group("gloo", *axes) for name, axes in _COMPANIES.items()}
         used = {name: axis for name, axis in _AXIS_OF.items() if mesh.expert > 1 or "expert" not in axis}
@@ -75,10 +76,14 @@ class Network:
 
     def confirm(self) -> None:
         """Raise if work on a GPU has failed. Waiting for it holds only a stream, which goes on when it is aborted."""
-        works, self._unconfirmed = self._unconfirmed, {}
-        for name, work in ((name, work) for name, some in works.items() for work in some):
-            with talking(f"a collective of the {_AXIS_OF[name]} group"), torch.cuda.device(self.device):
-                work.wait(timeout())
+        if self._waited is None:
+            return
+        self._waited.synchronize()
+        self._waited = None
+        for name, group in self._groups.items():
+            with talking(f"a collective of the {_AXIS_OF.get(name)} group"):
+                if name in _AXIS_OF and group is not None and (error := private.nccl_error(group, self.device)):
+                    raise dist.DistBackendError(f"the NCCL communicator was aborted, with {error}")
 
     def _group(self, backend: str, *axes: str) -> Any:
         groups = self.mesh.groups(*axes)
@@ -187,8 +192,6 @@ class Network:
         what = f"a collective of the {_AXIS_OF[channel.name]} group"
         with talking(what), torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext():
             works = start(self._groups[channel.name])
-        if self.device.type == "cuda":
-            self._unconfirmed[channel.name] = works
 
         def wait(keep_alive: object = memory) -> None:
             try:
@@ -198,6 +201,8 @@ class Network:
             except BaseException:
                 abandon((works, keep_alive))
                 raise
+            if self.device.type == "cuda":
+                self._waited = torch.cuda.current_stream(self.device).record_event()
 
         return wait
 

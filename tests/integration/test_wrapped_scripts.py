@@ -80,6 +80,9 @@ def what_cannot_be_honoured(_):
     with partitioner.install(device="virtual"):
         model, other, x = DistributedDataParallel(nn.Linear(4, 4)), nn.Linear(4, 4), torch.ones(2, 4)
         optimizer = torch.optim.SGD([*model.parameters(), *other.parameters()], 0.1)
+        model(x).sum().backward()
+        optimizer.step(), optimizer.step()  # as an optimizer does that wraps another
+        optimizer.zero_grad()
         for forward in (model.no_sync()(model), model.module, lambda x: other(model(x))):
             forward(x).sum().backward()
             with pytest.raises(partitioner.UnsupportedError, match="does not average"):
