@@ -418,6 +418,39 @@ def test_prepared_models():
     accelerator, model = pytest.importorskip("accelerate").Accelerator(cpu=True), torch.nn.Linear(2, 2)
     accelerator.prepare(model)
     assert private.prepared_models(accelerator) == [model]
+    optimizer = accelerator.prepare(torch.optim.SGD(model.parameters()))
+    assert private.prepared_optimizers(accelerator) == [optimizer]
+
+
+def test_ignored_by_ddp():
+    model = torch.nn.Linear(2, 2)
+    assert not private.ignored_by_ddp(model)
+    torch.nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ["bias"])
+    assert private.ignored_by_ddp(model) == ["bias"]
+
+
+def test_parameters_of():
+    model, bias = torch.nn.Linear(2, 2), torch.ones(2)
+    private.parameters_of(model)["bias"] = bias
+    assert model.bias is bias
+
+
+@pytest.mark.gpu
+def test_once_cuda_starts():
+    started = []
+    private.once_cuda_starts(lambda: started.append(torch.cuda.current_device()))
+    torch.cuda.init()
+    assert started == [0]
+
+
+@pytest.mark.gpu
+def test_nccl_error(tmp_path):
+    torch.distributed.init_process_group("nccl", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        torch.distributed.all_reduce(torch.ones(2, device="cuda"))
+        assert private.nccl_error(torch.distributed.group.WORLD, torch.device("cuda", 0)) is None
+    finally:
+        torch.distributed.destroy_process_group()
 
 
 def test_is_transformed():
