@@ -67,6 +67,7 @@ def test_the_launcher_takes_a_layout_under_torchrun(tmp_path):
 def parts_of_the_data(layout):
     with partitioner.install(device="virtual", layout=layout):
         dist.init_process_group("gloo")
+        dist.barrier()  # a process that ended now would cut off another that is still connecting
         return list(torch.utils.data.DistributedSampler(range(4), shuffle=False))
 
 
