@@ -24,7 +24,7 @@ from partitioner.trace.origins import Origins
 from partitioner.trace.replicas import Replicas
 from partitioner.trace.shapes import Shapes, map_leaves
 from partitioner.trace.signatures import Result, Same, Signature
-from partitioner.trace.tape import Precedent, Record, Staged, Tape, Unit
+from partitioner.trace.tape import Precedent, Record, Staged, Tape, Taped, Unit
 from partitioner.trace.tensors.lossy import Lossy
 from partitioner.trace.tensors.mirrors import Mirrors
 from partitioner.trace.tensors.ownership import Ownership
@@ -212,18 +212,23 @@ class Recorder:
             versions.append(self._write(cells[i]))
         tape.time += 1
         origin: Any = self.origins.replayed
-        record = Record(unit, tape.time, signature, tuple(versions), len(cells), written, origin, random, phase)
-        unit.append(record, inputs, draw)
+        if self.staging:
+            unit.staged.append(
+                Staged(unit, tape.time, signature, tuple(versions), len(cells), written, origin, draw, inputs)
+            )
+        else:
+            record = Record(unit, tape.time, signature, tuple(versions), len(cells), written, origin, random, phase)
+            unit.append(record, inputs, draw)
         if undo is not None:
             self.journal.add(undo)
         return True
 
-    def precedent(self, began: int, operands: Sequence[Version]) -> Record | None:
-        """The last record, if it can be repeated: making it from these is all that has happened since `began`."""
+    def precedent(self, began: int, operands: Sequence[Version]) -> Taped | None:
+        """The last op, if it can be repeated: making it from these is all that has happened since `began`."""
         unit = self.tape.units[-1]
-        if not unit.records or (record := unit.records[-1]).time != began + 1 or record.reads != tuple(operands):
+        if (record := unit.last) is None or record.time != began + 1 or record.reads != tuple(operands):
             return None
-        usual = not any(isinstance(item, torch.Tensor | torch.Generator) for item in unit.inputs[-1])
+        usual = not any(isinstance(item, torch.Tensor | torch.Generator) for item in unit.last_inputs)
         once = len(set(operands)) == len(operands) or not record.written  # else it does not say which are written
         return record if usual and once and self.tape.time == record.time + record.random else None
 

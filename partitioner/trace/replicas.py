@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from partitioner.runtime import private
 from partitioner.runtime.spec.errors import UnsupportedError
 from partitioner.runtime.spec.ops import mark
 from partitioner.trace.origins import user_line
+from partitioner.trace.rows import RowRecorder
 from partitioner.trace.tensors.storage import Keeper
 from partitioner.trace.tensors.tensor import Managed, is_whole
 
@@ -46,8 +48,7 @@ class Replicas:
             )
         if not private.in_backward():  # a reentrant checkpoint has a pass inside the pass
             self._reached = {}
-        leaves = (getattr(node, "variable", None) for node in nodes_behind(roots))
-        self._reached.update((id(leaf), leaf) for leaf in leaves if isinstance(leaf, torch.nn.Parameter))
+        self.reach(getattr(node, "variable", None) for node in nodes_behind(roots))
         result = run()
         if not private.in_backward():
             self._keeper.record(lambda recorder: recorder.journal.save_attribute(self, "passes"))
@@ -56,41 +57,49 @@ class Replicas:
             self.mark_gradients(reached.values(), due=self.passes == self.expected)
         return result
 
+    def reach(self, leaves: Iterable[Any]) -> None:
+        """Those that the backward pass in progress leads to."""
+        self._reached.update((id(leaf), leaf) for leaf in leaves if isinstance(leaf, torch.nn.Parameter))
+
     def gradients_of(self, inputs: Sequence[Any], grads: Sequence[Any]) -> tuple[Any, ...]:
         """What `torch.autograd.grad` is to return."""
-        pairs = zip(inputs, grads, strict=True)
-        ours = [isinstance(given, torch.nn.Parameter) and grad is not None for given, grad in pairs]
-        self.trained |= any(ours)
-        return tuple(self._marked(inputs[i], g, due=True, own=False) if ours[i] else g for i, g in enumerate(grads))
+        pairs = dict(enumerate(zip(inputs, grads, strict=True)))
+        ours = {i: pair for i, pair in pairs.items() if isinstance(pair[0], torch.nn.Parameter) and pair[1] is not None}
+        self.trained |= bool(ours)
+        marked = dict(zip(ours, self._marked(list(ours.values()), due=True, own=False), strict=True))
+        return tuple(marked.get(i, grad) for i, grad in enumerate(grads))
 
     def mark_gradients(self, params: Iterable[torch.Tensor], due: bool) -> None:
         with private.no_function_modes():
-            for param in params:
-                if (grad := param.grad) is not None and (
-                    marked := self._marked(param, grad, due, own=True)
-                ) is not grad:
+            pairs = [(param, grad) for param in params if (grad := param.grad) is not None]
+            for (param, grad), marked in zip(pairs, self._marked(pairs, due, own=True), strict=True):
+                if marked is not grad:
                     param.grad = marked
 
-    def _marked(self, param: torch.Tensor, grad: torch.Tensor, due: bool, own: bool) -> torch.Tensor:
-        if not isinstance(param, Managed) or grad.layout is not torch.strided:
-            raise UnsupportedError(
-                f"{user_line()} trains a parameter of shape {list(param.shape)} that is sparse, or that another "
-                "tensor shares memory with, so its gradient cannot be averaged over processes. "
-                "Make it dense, and give whatever shares its memory a copy."
-            )
-        marked = [grad]
+    def _marked(self, pairs: Sequence[tuple[torch.Tensor, torch.Tensor]], due: bool, own: bool) -> list[torch.Tensor]:
+        """The gradient of each pair, or a copy of it if others may read that memory."""
+        for param, grad in pairs:
+            if not isinstance(param, Managed) or grad.layout is not torch.strided:
+                raise UnsupportedError(
+                    f"{user_line()} trains a parameter of shape {list(param.shape)} that is sparse, or that another "
+                    "tensor shares memory with, so its gradient cannot be averaged over processes. "
+                    "Make it dense, and give whatever shares its memory a copy."
+                )
+        marked: list[torch.Tensor] = []
 
         def record(recorder: Any) -> None:
-            unit = recorder.tape.units[-1]
+            unit, rows = recorder.tape.units[-1], RowRecorder(recorder)
             phase = unit.phase
-            if not (own and isinstance(grad, Managed) and is_whole(grad)):  # others may read that memory
-                marked[0] = recorder.record_own(aten.clone.default, grad)
-            recorder.record_own(mark, marked[0], param, due)
+            for param, grad in pairs:
+                alone = own and isinstance(grad, Managed) and is_whole(grad)
+                marked.append(grad if alone else recorder.record_own(aten.clone.default, grad))
+                rows.record([marked[-1], param], functools.partial(recorder.record_own, mark, marked[-1], param, due))
             unit.phase = phase
 
-        with torch.no_grad():
-            self._keeper.record(record)
-        return marked[0]
+        if pairs:
+            with torch.no_grad():
+                self._keeper.record(record)
+        return marked
 
     def before_update(self, optimizer: torch.optim.Optimizer) -> None:
         if private.in_backward():

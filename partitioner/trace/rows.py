@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from partitioner.trace.recorder import Recorder
-from partitioner.trace.tape import Record
+from partitioner.trace.tape import Taped
 from partitioner.trace.tensors.storage import Cell
 from partitioner.trace.tensors.tensor import Managed
+
+if TYPE_CHECKING:
+    from partitioner.trace.recorder import Recorder
 
 
 class RowRecorder:
@@ -18,9 +20,9 @@ class RowRecorder:
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._known: dict[Hashable, tuple[Record, Sequence[Any]]] = {}
+        self._known: dict[Hashable, tuple[Taped, Sequence[Any]]] = {}
         # With gradients on, any op may start a micro-batch.
-        self._repeats = not (recorder.staging or torch.is_grad_enabled())
+        self._repeats = not torch.is_grad_enabled()
 
     def record(
         self, tensors: Sequence[Any], usual_way: Callable[[], Any], inputs: Sequence[Any] | None = None
@@ -52,5 +54,5 @@ class RowRecorder:
         usual_way()
         exact = all(version.value.coding is None for version in versions)
         if self._repeats and exact and (record := recorder.precedent(began, versions)) is not None:
-            self._known[key] = record, recorder.tape.units[-1].inputs[-1]
+            self._known[key] = record, recorder.tape.units[-1].last_inputs
         return None

@@ -143,6 +143,14 @@ class Unit:
         self.shaped_by_data = False
         self.broken = False  # an error cut it short
 
+    @property
+    def last(self) -> Taped | None:
+        return self.staged[-1] if self.staged else self.records[-1] if self.records else None
+
+    @property
+    def last_inputs(self) -> Sequence[Any]:
+        return self.staged[-1].inputs if self.staged else self.inputs[-1]
+
     def append(self, record: Record, inputs: Sequence[Any], draw: Draw | None) -> None:
         self.records.append(record)
         self.pending.append(record)

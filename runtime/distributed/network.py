@@ -209,6 +209,8 @@ class Network:
 
 def _pairwise(ends: Sequence[tuple[Any, torch.Tensor, int]], group: Any) -> list[Any]:
     """As a batch, even of one, they go on the group's own communicator. Else NCCL would make one for each pair."""
+    if ends[0][1].is_cpu:  # gloo has no batches, and PyTorch's checks of one take longer than a small message
+        return [(group.send if op is dist.isend else group.recv)([_unowned(data)], i, 0) for op, data, i in ends]
     return dist.batch_isend_irecv([dist.P2POp(op, _unowned(data), group=group, group_peer=i) for op, data, i in ends])
 
 

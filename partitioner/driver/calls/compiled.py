@@ -94,7 +94,7 @@ class CompiledCalls:
         """Run the step's Python with the gates open, and the lock free for other threads."""
         recorder, account = self._recorder, self._accounts.current
         options = account.planner.options
-        replays = options.replay and not (recorder.staging or recorder.conduct.undone)
+        replays = options.replay and not recorder.conduct.undone
         gates = Gates(
             recorder, self._lock, Terms(self._deferred, account.patience, options.verify) if replays else None
         )

@@ -47,6 +47,7 @@ class Buffers:
             theirs = {others.get(name) for _, others in told}
             if len(theirs) == 1:
                 self._send(network, buffers[name][0])
+                self._take_over(buffers[name][0])
             elif None not in theirs and buffers[name][1]:  # one that is not saved is a cache, sized by the batch
                 raise PeerError(
                     f"the buffer {name} has different shapes or dtypes in different processes, so it cannot be kept "
@@ -75,5 +76,8 @@ class Buffers:
         with private.unrecorded():
             if (cell := self._recorder.ownership.lent_cell(buffer)) is not None:
                 self._recorder.ownership.forget(cell)
+
+    def _take_over(self, buffer: torch.Tensor) -> None:
+        """Once `_send` has let go of its memory. Then it is sent again only if it is written."""
         if self._recorder.ownership.adopt(buffer) and isinstance(buffer, Managed):
             buffer._cell.lasting, self._alike[buffer._cell] = True, buffer._cell.writes

@@ -153,7 +153,7 @@ class Gates:
         replays = terms is not None and not private_autograd.function_modes()
         self.replay = Replay(self.see_parameter, terms) if terms and replays else None
         self.direct = DirectRun(recorder, lock)
-        self._runs_directly = self.replay is not None and terms is not None and not terms.verifies
+        self._runs_directly = self.replay is not None and terms is not None and not (terms.verifies or recorder.staging)
         self._thread = threading.get_ident()
         self.forked = False  # a DataLoader's worker inherits the gates, and must compute as usual
         self.real_indices = False  # inside `readers.real_sizes`

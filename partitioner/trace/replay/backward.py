@@ -80,7 +80,9 @@ class BackwardPass:
     def run(self, gradient: torch.Tensor) -> None:
         with private.unrecorded():
             one = anchor().detach()
-        private_autograd.run_backward([root_that_runs(functools.partial(self.run_here, [gradient]))], [one])
+        roots, replicas = [root_that_runs(functools.partial(self.run_here, [gradient]))], self._recorder.replicas
+        run = functools.partial(private_autograd.run_backward, roots, [one])
+        replicas.backward(run, (), create_graph=False) if replicas else run()
 
     def run_here(self, given: Sequence[torch.Tensor | None]) -> None:
         """Inside a pass of autograd's engine, with a gradient for each root."""
@@ -93,6 +95,8 @@ class BackwardPass:
                 gradient.held = True
             graph.served += sum([bool(node.held) for node in nodes])
             graph.due = nodes
+            if self._recorder.replicas is not None:
+                self._recorder.replicas.reach(self._leaves.values())
             try:
                 while nodes and not graph.real_edges:
                     origins.replayed = nodes[-1].origin

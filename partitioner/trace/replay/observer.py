@@ -12,7 +12,7 @@ from partitioner.runtime import private
 from partitioner.trace.recorder import Recorder
 from partitioner.trace.replay.scripts import Play, Script, ScriptOp, Use
 from partitioner.trace.shapes import flatten, map_leaves
-from partitioner.trace.tape import Record
+from partitioner.trace.tape import Taped
 from partitioner.trace.tensors.tensor import Managed
 
 # Given a cast's operand and options, it gives the result if that is one that autocast keeps.
@@ -71,12 +71,12 @@ class Observer(private.DispatchMode):
         if step.cached:
             script.plays.append(Play(None, (), (), step))
         elif base is None or base.layout is None:
-            records = self._tape.units[-1].records
-            record = records[-1] if records and records[-1].time > began else None
+            last = self._tape.units[-1].last
+            record = last if last is not None and last.time > began else None
             script.reusable &= _is_repeatable(known, step, record)
             usual = len(versions) == len(uses) and all(use.layout for use in (*uses, *(use for _, use in step.fresh)))
             if usual and (record := self._recorder.precedent(began, versions)) is not None:
-                reads, inputs = tuple([use.register for use in uses]), self._tape.units[-1].inputs[-1]
+                reads, inputs = tuple([use.register for use in uses]), self._tape.units[-1].last_inputs
                 script.plays.append(Play(record.as_precedent, reads, inputs, step))
             else:
                 script.plays.append(Play(None, (), (), step))
@@ -117,7 +117,7 @@ class Observer(private.DispatchMode):
         return self.know(leaf, None if base.layout is None else base.register, base.root)
 
 
-def _is_repeatable(known: Facts, step: ScriptOp, record: Record | None) -> bool:
+def _is_repeatable(known: Facts, step: ScriptOp, record: Taped | None) -> bool:
     """Whether an op's results have the same layouts, and lead to the same ops, whatever its operands hold."""
     if known.reshapes_in_place or step.op is aten.as_strided.default:  # that of a plain tensor has its offset
         return False
