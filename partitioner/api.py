@@ -7,7 +7,7 @@ import functools
 import inspect
 import os
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, overload
+from typing import Any, Literal, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, overload
 
 import torch
 
@@ -39,7 +39,7 @@ class CompileOptions(TypedDict, total=False):
     measure: bool
     fuse: bool
     replay: bool
-    layout: Layout | None
+    layout: Layout | Literal["auto"] | None
     host_budget: int | str | None
     spill_dir: str | os.PathLike[str] | None
 
@@ -85,6 +85,7 @@ def compile(target: Any = None, /, **options: Any) -> Any:
         delay_after: The number of exact updates before "delayed_update" starts. The default is 40.
         fuse: Compile the ops between matmuls and transfers with Inductor, and update each weight in one pass.
         layout: How the processes that torchrun started share the step, such as `Layout(shard=4, tensor=2)`.
+            With "auto" the first step takes the best-ranked one.
         replay: Answer a call of PyTorch's that has been seen before from a cache, without its dispatcher or autograd.
             It also lets ops that need no gradient run with no plan while there is room to spare. It is on by default,
             and changes no result.

@@ -20,9 +20,10 @@ import torch
 
 from partitioner import profiles
 from partitioner.files import choices
-from partitioner.layouts import Layout, Replicated
+from partitioner.layouts import Automatic, Layout
 from partitioner.passes.cost.hardware import USUAL_LINKS, Hardware, Links
 from partitioner.passes.solver.lossy import ACTIVATIONS8, DELAYED, STATE8, WEIGHTS4, WEIGHTS8
+from partitioner.replicated import Replicated
 from partitioner.runtime.spec.errors import UnsupportedError
 
 LOSSY = (STATE8, ACTIVATIONS8, WEIGHTS8, WEIGHTS4, DELAYED)
@@ -75,6 +76,11 @@ class Options:
     def spreads(self) -> bool:
         return self.layout is not None and self.layout._mesh(rank=0).world > 1
 
+    @property
+    def job_layout(self) -> Layout | None:
+        """The layout, if it is of more than one process."""
+        return self.layout if self.spreads else None
+
     def taking_over(self, meant: Layout) -> Options:
         """From a script's wrappers, with the layout that they mean unless one was given."""
         _check_layout(layout := self.layout or meant, self.allow, self.verify)
@@ -124,6 +130,7 @@ def parse_options(
     for name, flag in (("verify", verify), ("measure", measure), ("fuse", fuse), ("replay", replay)):
         if not isinstance(flag, bool):
             raise TypeError(f"{name} must be True or False, not {flag!r}.")
+    layout = Automatic() if isinstance(layout, str) and layout.strip().lower() == "auto" else layout
     _check_layout(layout, allowed, verify)
     device = None if device is None else parse_device(device)
     host = parse_budget(host_budget, "host_budget")
@@ -148,7 +155,8 @@ def parse_options(
 
 def _check_layout(layout: Any, lossy: Collection[str], verify: bool) -> None:
     if layout is not None and not isinstance(layout, Layout):
-        raise TypeError(f"layout must be a partitioner.Layout, such as Layout(data=2), not a {type(layout).__name__}.")
+        shown = repr(layout[:60]) if isinstance(layout, str) else f"a {type(layout).__name__}"
+        raise TypeError(f'layout must be "auto" or a partitioner.Layout, such as Layout(data=2), not {shown}.')
     if layout is not None and layout != Layout():
         for option in (option for option in lossy if option != STATE8):
             raise UnsupportedError(f'"{option}" does not work under a layout. Of the lossy options, "state8" does.')

@@ -139,7 +139,7 @@ class Runner:
         if self.account is None:
             if self.options.layout and place_in_job()[1] > 1 and owner.device.native.type == "cuda":
                 with private.unrecorded():  # NCCL's buffers are taken before the free memory is read
-                    owner.device.network_for(self.options.layout._mesh())
+                    owner.player.network_of(self.options.layout)
             self.account = owner.accounts.open(self.options, self.stats, self._publish)
         return owner, self.account
 

@@ -669,6 +669,7 @@ def widening_softmax(source: torch.Tensor, dim: int, log: bool) -> torch.Tensor:
 DDP_STATIC_GRAPH, MODULE_APPLY = "_set_static_graph", "_apply"
 LIGHTNINGS_BROADCAST, LIGHTNINGS_HOOK = "_sync_module_states", "_ddp_comm_hook"
 TRAINERS_TOKEN_COUNTER = "_track_num_input_tokens"
+TRAINERS_SAMPLERS = "get_train_dataloader", "_get_train_sampler", "_get_dataloader", "get_batch_samples"
 TRAINERS_LOADERS = "_load_from_checkpoint", "_load_optimizer_and_scheduler", "_load_best_model"
 
 

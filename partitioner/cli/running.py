@@ -53,7 +53,9 @@ def run(
     measure: Annotated[bool, typer.Option("--measure", help="As with measure=True.")] = False,
     layout: Annotated[
         str | None,
-        typer.Option(help='Under torchrun, such as "shard=4".', show_default="what the script's own wrappers mean"),
+        typer.Option(
+            help='Under torchrun, such as "shard=4", or "auto".', show_default="what the script's own wrappers mean"
+        ),
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Plan the script's first step, and stop.")] = False,
     stats: Annotated[Path | None, typer.Option(metavar="FILE", help="Write what was measured, as JSON.")] = None,
@@ -68,7 +70,7 @@ def run(
         lossy = map(common.lossy_options, (allow, keep))
         flags = {"delay_after": delay_after, "fuse": fuse, "replay": replay, "verify": verify, "measure": measure}
         given = {"budget": budget, "host_budget": host_budget, "device": device, "hardware": hardware}
-        given["layout"] = layout and jobs.parse_layout(layout)  # type: ignore[assignment]
+        given["layout"] = layout and (layout if layout.strip().lower() == "auto" else jobs.parse_layout(layout))  # type: ignore[assignment]
         options = parse_options(
             **given, **flags, **dict(zip(("allow", "keep"), lossy, strict=True)), spill_dir=spill_dir
         )

@@ -65,7 +65,7 @@ def wrap(accelerator: Any, runner: Runner) -> None:
     gates = {"prepare_model": prepare_model, "load_state": load_state, "log": log}
     for name, gate in (gates | {"clip_grad_norm_": clip, "clip_grad_value_": clip}).items():
         wrap_method(accelerator, name, gate)
-    if (layout := runner.options.layout) is not None and runner.options.spreads:
+    if (layout := runner.options.job_layout) is not None:
 
         def states() -> Any:
             return [optimizer.state_dict() for optimizer in private.prepared_optimizers(accelerator)]

@@ -24,10 +24,10 @@ def speakers(layout: Layout) -> list[int]:
 
 @contextlib.contextmanager
 def gathering_once(accelerator: Any, layout: Layout) -> Iterator[None]:
-    gather, world = accelerator.gather, layout._mesh().world
+    gather, world, ranks = accelerator.gather, layout._mesh().world, speakers(layout)
 
     def of_speakers(tensor: torch.Tensor) -> Any:
-        return tensor.unflatten(0, (world, -1))[speakers(layout)].flatten(0, 1)
+        return tensor.unflatten(0, (world, -1))[ranks].flatten(0, 1)
 
     with setting(accelerator, gather=lambda data: private.tree_map_tensors(of_speakers, gather(data))):
         yield

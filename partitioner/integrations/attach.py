@@ -8,12 +8,14 @@ from __future__ import annotations
 import functools
 import sys
 import weakref
+from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
 import torch
 
 from partitioner.integrations import accelerate, huggingface, lightning
+from partitioner.layouts import Automatic
 from partitioner.options import Options
 from partitioner.plan import Plan
 from partitioner.runtime.spec.errors import UnsupportedError
@@ -35,6 +37,9 @@ def attach(trainer: Any, options: Options | Runner) -> None:
     """A trainer that is attached already keeps its wrappers, and they take the new options."""
     library = _library(trainer)
     new = options if isinstance(options, Runner) else Runner(options)
+    if isinstance(new.options.layout, Automatic):  # a trainer gives each process data of its own
+        kept = _RUNNERS[trainer].options.layout if is_attached(trainer) else None
+        new.start_again(replace(new.options, layout=kept or Automatic(by_inputs=False)))
     if disabled():
         if not is_attached(trainer):
             _RUNNERS.setdefault(trainer, new).show_on(trainer)

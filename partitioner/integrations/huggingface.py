@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import functools
+import sys
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from partitioner.driver.job.choosing import best_mesh
 from partitioner.integrations import huggingface_layout, rehearsing
 from partitioner.integrations.common import Figures, check_device, compile_method, loading
+from partitioner.layouts import Automatic, layout_of
 from partitioner.plan import Plan
 from partitioner.runtime import private
 from partitioner.runtime.spec.errors import UnsupportedError
@@ -46,11 +51,15 @@ def place(trainer: Any, runner: Runner) -> None:
 
 
 def wrap(trainer: Any, runner: Runner) -> None:
-    if (layout := runner.options.layout) is not None and layout._mesh().world > 1:
+    if isinstance(runner.options.job_layout, Automatic) and _has_the_usual_loader(trainer):
+        _choose_layout(trainer, runner)
+    if (layout := runner.options.job_layout) is not None:
         huggingface_layout.fit(trainer, layout, runner)
     wrap_method(trainer, "log", functools.partial(_log, Figures(runner)))
     compile_method(trainer, "training_step", runner, keep_open=True)  # clipping and the update follow it
     compile_method(trainer, "prediction_step", runner)
+    if layout is not None and layout.pipeline > 1:
+        huggingface_layout.overlap_micro_batches(trainer, runner)
     _stream_loading(trainer, runner)
     make_model = trainer.call_model_init
 
@@ -62,6 +71,57 @@ def wrap(trainer: Any, runner: Runner) -> None:
     trainer.call_model_init = call_model_init
 
 
+def _has_the_usual_loader(trainer: Any) -> bool:
+    """Another may count on the number of processes, as GRPO's does."""
+    usual = sys.modules["transformers"].Trainer
+    own = any(
+        getattr(type(trainer), name, None) is not getattr(usual, name, None) for name in private.TRAINERS_SAMPLERS
+    )
+    return hasattr(trainer.train_dataset, "__len__") and not own
+
+
+def _choose_layout(trainer: Any, runner: Runner) -> None:
+    """Processes that share a model accumulate as many times more, so each update has the same samples."""
+    layout, args = runner.options.layout, trainer.args
+    assert layout is not None
+    world, (owner, account) = layout.data_ranks, runner.open()
+    with (
+        rehearsing.left_as_it_was(trainer, *trainer.model.modules()),
+        runner.rehearsal(_longest_step(trainer, 1)[0], (), {}) as rehearsal,
+    ):
+        graph, room = rehearsal.whole_graph, rehearsal.room
+    own = best_mesh(graph, account, room, world, None, world * args.gradient_accumulation_steps)
+    chosen = layout_of(owner.player.network_of(layout).everyone("all", own, "choosing the layout")[0])
+    args.gradient_accumulation_steps *= world // chosen.data_ranks
+    runner.start_again(replace(runner.options, layout=chosen))
+
+
+def _longest_step(trainer: Any, most: int) -> tuple[Callable[[], None], list[str], list[int]]:
+    """An update with at `most` so many micro-batches, notes for its plan, and a place for a checkpoint's bytes."""
+    args, model, accelerator = trainer.args, trainer.model, trainer.accelerator
+    batch, notes = rehearsing.longest_batch(trainer.get_train_dataloader(), args.train_batch_size)
+    trainer.create_optimizer()
+    optimizer, saved_bytes = trainer.optimizer, [0]
+    batches = [batch] * min(args.gradient_accumulation_steps, most)
+    trainer.current_gradient_accumulation_steps = args.gradient_accumulation_steps
+    count = trainer.get_batch_samples(iter(batches), len(batches), args.device)[1]
+
+    def train() -> None:
+        for inputs in batches:
+            with accelerator.autocast():
+                trainer.training_step(model, dict(inputs), count)
+        if args.max_grad_norm:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), args.max_grad_norm)
+        optimizer.step()
+        model.zero_grad()
+        trained = [param for param in model.parameters() if param.requires_grad]
+        state = [] if args.save_only_model else private.tree_tensors(list(optimizer.state.values()))
+        saved = trained if hasattr(model, "peft_config") else model.parameters()
+        saved_bytes[0] = sum(tensor.nbytes for tensor in (*saved, *state))
+
+    return train, notes, saved_bytes
+
+
 def _log(figures: Figures, original: Any, logs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
     return original(logs | figures.since_the_last() if "loss" in logs else logs, *args, **kwargs)
 
@@ -70,27 +130,8 @@ def dry_run(trainer: Any, runner: Runner) -> Plan:
     """Plan the longest batch of training and of evaluation, and look for room to save. Returns the first plan."""
     args, model, accelerator = trainer.args, trainer.model, trainer.accelerator
     with rehearsing.left_as_it_was(trainer, *model.modules()):
-        batch, notes = rehearsing.longest_batch(trainer.get_train_dataloader(), trainer.args.train_batch_size)
-        trainer.create_optimizer()
-        optimizer, saved_bytes = trainer.optimizer, [0]
         # The second micro-batch finds gradients there already, and so stands for all later ones.
-        batches = [batch] * min(args.gradient_accumulation_steps, 2)
-        trainer.current_gradient_accumulation_steps = args.gradient_accumulation_steps
-        count = trainer.get_batch_samples(iter(batches), len(batches), args.device)[1]
-
-        def train() -> None:
-            for inputs in batches:
-                with accelerator.autocast():
-                    trainer.training_step(model, dict(inputs), count)
-            if args.max_grad_norm:
-                torch.nn.utils.clip_grad_norm_(model.parameters(), args.max_grad_norm)
-            optimizer.step()
-            model.zero_grad()
-            trained = [param for param in model.parameters() if param.requires_grad]
-            state = [] if args.save_only_model else private.tree_tensors(list(optimizer.state.values()))
-            saved = trained if hasattr(model, "peft_config") else model.parameters()
-            saved_bytes[0] = sum(tensor.nbytes for tensor in (*saved, *state))
-
+        train, notes, saved_bytes = _longest_step(trainer, 2)
         plan = runner.dry_run(train)
         for name in _evaluations(trainer):
             inputs, _ = rehearsing.longest_batch(trainer.get_eval_dataloader(name), args.eval_batch_size)

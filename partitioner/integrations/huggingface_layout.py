@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
+from collections import deque
 from typing import Any
 
 from partitioner.integrations import accelerate_layout
@@ -11,6 +13,7 @@ from partitioner.integrations.common import saving, setting
 from partitioner.layouts import Layout
 from partitioner.nn import TieredEmbeddingBag
 from partitioner.runtime import private
+from partitioner.runtime.spec.errors import UnsupportedError
 from partitioner.steps import Runner
 from partitioner.trace.hooks.patches import wrap_method
 
@@ -48,3 +51,51 @@ def fit(trainer: Any, layout: Layout, runner: Runner) -> None:
         wrap_method(trainer, "get_batch_samples", get_batch_samples)
         if hasattr(trainer, private.TRAINERS_TOKEN_COUNTER):
             wrap_method(trainer, private.TRAINERS_TOKEN_COUNTER, count_tokens)
+
+
+def overlap_micro_batches(trainer: Any, runner: Runner) -> None:
+    """The first `training_step` of an update runs them all as one call, and the others get their losses from it.
+
+    A callback that looks between micro-batches would see that, so with one they run in turn.
+    """
+    batches: list[Any] = []
+    losses: deque[tuple[Any, Any]] = deque()  # each with its batch
+
+    def get_batch_samples(original: Any, *args: Any, **kwargs: Any) -> Any:
+        found = original(*args, **kwargs)
+        losses.clear()
+        batches[:] = found[0]
+        return found
+
+    def run_all(step: Any, model: Any, *args: Any, **kwargs: Any) -> list[Any]:
+        accelerator, before, results = trainer.accelerator, trainer.accelerator.sync_gradients, []
+        try:
+            for left, inputs in zip(range(len(batches), 0, -1), batches, strict=True):
+                accelerator.sync_gradients = left == 1
+                results.append(step(model, inputs, *args, **kwargs))
+        finally:
+            accelerator.sync_gradients = before
+        return results
+
+    def training_step(original: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if len(batches) > 1 and inputs is batches[0] and not _looks_between_micro_batches(trainer):
+            results = runner.run(run_all, (original, model, *args), kwargs, keep_open=True)
+            losses.extend(zip(batches, results, strict=True))
+            batches.clear()
+        if not losses:
+            return original(model, inputs, *args, **kwargs)
+        expected, loss = losses.popleft()
+        if inputs is not expected:
+            raise UnsupportedError(
+                "the trainer's loop passes training_step another batch than get_batch_samples gave it, and a pipeline "
+                "has run that one already. Change the batches in the collator, or in training_step."
+            )
+        return loss
+
+    wrap_method(trainer, "get_batch_samples", get_batch_samples)
+    wrap_method(trainer, "training_step", training_step)
+
+
+def _looks_between_micro_batches(trainer: Any) -> bool:
+    idle = sys.modules["transformers"].TrainerCallback.on_substep_end
+    return any(getattr(type(one), "on_substep_end", None) is not idle for one in trainer.callback_handler.callbacks)

@@ -43,7 +43,7 @@ def processes_of(trainer: Any) -> Any:
 
 def check(trainer: Any, runner: Runner) -> None:
     strategy, lightning = trainer.strategy, _package(trainer)
-    if (layout := runner.options.layout) is not None and runner.options.spreads:
+    if (layout := runner.options.job_layout) is not None:
         plain = type(strategy) is lightning.strategies.DDPStrategy and not getattr(strategy, private.LIGHTNINGS_HOOK)
         if layout._mesh().world != processes_of(trainer) or not (plain or TAKEN_OVER in vars(strategy)):
             raise UnsupportedError(
@@ -72,7 +72,7 @@ def wrap(trainer: Any, runner: Runner) -> None:
 
     strategy.model_to_device = model_to_device
     _stream_checkpoints(strategy, runner, lightning)
-    if (layout := runner.options.layout) is not None and runner.options.spreads:
+    if (layout := runner.options.job_layout) is not None:
         lightning_layout.fit(trainer, layout, runner)
     # With automatic optimization the optimizer's step holds the rest, as its closure.
     compile_method(strategy, "training_step", runner, keep_open=True)

@@ -10,10 +10,10 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DistributedSampler
 
-from partitioner.layouts import Layout, Replicated
+from partitioner.layouts import Layout
+from partitioner.replicated import Replicated
 from partitioner.runtime import private
 from partitioner.runtime.distributed.joining import place_in_job
-from partitioner.runtime.distributed.network import Network
 from partitioner.runtime.spec.errors import UnsupportedError
 from partitioner.steps import Runner
 from partitioner.trace.hooks.foreign import TAKEN_OVER
@@ -26,11 +26,10 @@ _WHAT = "wrapping a model"
 
 def start_alike(runner: Runner, tensors: Iterable[torch.Tensor], shards: int = 1) -> None:
     """Where the processes' values differ, the first few each give one part of the rows."""
-    layout = runner.options.layout
-    if layout is None or not runner.options.spreads:
+    if (layout := runner.options.job_layout) is None:
         return
     with private.unrecorded():
-        network: Network = runner.open()[0].device.network_for(layout._mesh())
+        network = runner.open()[0].player.network_of(layout)
     for tensor in (tensor.detach() for tensor in tensors):
         own, rank = tensor.to("cpu", copy=True).contiguous(), network.mesh.rank
         if not network.agree("all", zlib.crc32(own.reshape(-1).view(torch.uint8).numpy().data), _WHAT):

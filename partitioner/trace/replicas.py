@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -13,7 +12,6 @@ from partitioner.runtime import private
 from partitioner.runtime.spec.errors import UnsupportedError
 from partitioner.runtime.spec.ops import mark
 from partitioner.trace.origins import user_line
-from partitioner.trace.rows import RowRecorder
 from partitioner.trace.tensors.storage import Keeper
 from partitioner.trace.tensors.tensor import Managed, is_whole
 
@@ -88,12 +86,12 @@ class Replicas:
         marked: list[torch.Tensor] = []
 
         def record(recorder: Any) -> None:
-            unit, rows = recorder.tape.units[-1], RowRecorder(recorder)
+            unit = recorder.tape.units[-1]
             phase = unit.phase
             for param, grad in pairs:
                 alone = own and isinstance(grad, Managed) and is_whole(grad)
                 marked.append(grad if alone else recorder.record_own(aten.clone.default, grad))
-                rows.record([marked[-1], param], functools.partial(recorder.record_own, mark, marked[-1], param, due))
+                recorder.record_own(mark, marked[-1], param, due)
             unit.phase = phase
 
         if pairs:

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
+from partitioner.trace.recorder import Recorder
 from partitioner.trace.tape import Taped
 from partitioner.trace.tensors.storage import Cell
 from partitioner.trace.tensors.tensor import Managed
-
-if TYPE_CHECKING:
-    from partitioner.trace.recorder import Recorder
 
 
 class RowRecorder:

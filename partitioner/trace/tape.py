@@ -151,6 +151,12 @@ class Unit:
     def last_inputs(self) -> Sequence[Any]:
         return self.staged[-1].inputs if self.staged else self.inputs[-1]
 
+    def resume(self) -> None:
+        """Give its versions their names in it again, after another unit has used some."""
+        for name, reference in enumerate(self.versions):
+            if (version := reference()) is not None:
+                version.unit, version.name = self.number, name
+
     def append(self, record: Record, inputs: Sequence[Any], draw: Draw | None) -> None:
         self.records.append(record)
         self.pending.append(record)

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from partitioner.layouts import Layout
+from partitioner.layouts import Layout, layout_of
 from partitioner.passes.cost.model import Costs
-from partitioner.passes.parallel.estimate import Survey
+from partitioner.passes.parallel.estimate import Surveys
 from partitioner.plan import Plan
 from partitioner.runtime.spec.errors import BudgetError, UnsupportedError, format_bytes, format_seconds
 from partitioner.tuning.result import table
 from partitioner.tuning.trials import Trials
 
 MAX_GPUS = 1 << 16
-MAX_STAGES = 256
 SIMULATED, MAX_TRIED = 3, 8
 SHOWN = 12
 MAX_SHOWN_STAGES = 16  # on a plan's page. Of more, so many are spread from the first to the last.
@@ -40,10 +38,6 @@ class Ranked(NamedTuple):
         return self.plan.seconds if self.plan else self.estimate
 
 
-def _divisors(number: int) -> list[int]:
-    return sorted({n for i in range(1, math.isqrt(number) + 1) if not number % i for n in (i, number // i)})
-
-
 class Ranking:
     """Estimates the layouts of one step, and plans the most promising."""
 
@@ -52,16 +46,16 @@ class Ranking:
         report("Recording a step")
         trials.rank = 0
         with trials.rehearsal(micro_batch, 1, {**options, "layout": Layout(pipeline=2)}) as rehearsal:
-            self._graph, self._room = rehearsal.whole_graph, rehearsal.room
-            self._costs = Costs(rehearsal.hardware)
-        self._surveys: dict[int, Survey] = {}
+            self._surveys = Surveys(rehearsal.whole_graph, Costs(rehearsal.hardware), rehearsal.room, report)
 
     def best_first(self, gpus: int, micro_batches: int, given: Sequence[Layout] = (), stages: int = 2) -> list[Ranked]:
         """For a step of so many micro-batches in all. Each `given` layout is simulated, and no other is ranked.
 
         The estimate may be wrong about the slowest stage, so more `stages` are simulated of whichever layout leads.
         """
-        found = [self._estimate(layout, micro_batches) for layout in given] or [*self._all(gpus, micro_batches)]
+        own = [self._surveys.estimate(layout._mesh(rank=0), micro_batches) for layout in given]
+        estimates = own or self._surveys.best_of_each(gpus, micro_batches)
+        found = [Ranked(layout_of(each.mesh), each.micro_batches, each.seconds, each.stage) for each in estimates]
         if not found:
             raise ValueError(
                 f"no layout of {gpus} GPUs suits this model and {micro_batches} micro-batches in a step. "
@@ -76,30 +70,6 @@ class Ranking:
             if (best := found[0]).plan is None or best.plan.other_stages or best.layout.pipeline == 1:
                 return found
             found[0] = self._with_stages(best, stages)
-
-    def _survey(self, tensor: int) -> Survey:
-        if tensor not in self._surveys:
-            self.report(f"Estimating layouts with tensor={tensor}")
-            self._surveys[tensor] = Survey(self._graph, tensor, self._costs)
-        return self._surveys[tensor]
-
-    def _all(self, gpus: int, micro_batches: int) -> Iterator[Ranked]:
-        """A tensor group stays inside a machine. Of the ways to divide the replicas, only the best is kept."""
-        for tensor in _divisors(math.gcd(gpus, self.trials.links.per_node)):
-            survey = self._survey(tensor)
-            for pipeline in _divisors(gpus // tensor) if survey.splits else ():
-                replicas = gpus // tensor // pipeline
-                if pipeline > MAX_STAGES or micro_batches % replicas or len(survey.stages(pipeline)) < pipeline:
-                    continue
-                sizes = {"tensor": tensor, "pipeline": pipeline}
-                layouts = (Layout(data=data, shard=replicas // data, **sizes) for data in _divisors(replicas))
-                yield min((self._estimate(layout, micro_batches) for layout in layouts), key=lambda e: e.estimate)
-
-    def _estimate(self, layout: Layout, micro_batches: int) -> Ranked:
-        mesh, count = layout._mesh(rank=0), micro_batches // layout.data_ranks
-        if micro_batches % layout.data_ranks:
-            raise ValueError(f"a step's {micro_batches} micro-batches do not divide among the replicas of ({mesh}).")
-        return Ranked(layout, count, *self._survey(layout.tensor).estimate(mesh, count, self._room))
 
     def _simulate(self, ranked: Ranked) -> Ranked:
         self.report(

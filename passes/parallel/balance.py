@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Collection, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -12,6 +12,8 @@ from partitioner.passes.constants import STAGE_SLACK
 from partitioner.passes.cost.model import Costs
 from partitioner.passes.ir.graph import Graph, Op, Phase
 from partitioner.passes.ir.op_info import CAST
+
+T = TypeVar("T")
 
 
 class Balance(NamedTuple):
@@ -54,6 +56,16 @@ def choose_stages(graph: Graph, count: int, weights: Collection[int], costs: Cos
     shares = (np.diff(elapsed[[0, *starts]]) / elapsed[-1]).tolist()
     widest = int(max((crossing[edges[start]] for start in starts[:-1]), default=0))
     return Balance({name: mask or 1 << (count - 1) for name, mask in masks.items()}, shares, widest)
+
+
+def stages_by_size(layers: Sequence[Sequence[tuple[T, int]]], count: int) -> dict[T, int]:
+    """Without a graph. Each layer, in order, lists its weights with a measure of their work. The stages are bits."""
+    work = [sum(amount for _, amount in layer) for layer in layers]
+    masks: dict[T, int] = {}
+    for layer, own, done in zip(layers, work, itertools.accumulate(work), strict=True):
+        stage = min(count - 1, int(count * (done - own / 2) / (sum(work) or 1)))
+        masks |= {weight: masks.get(weight, 0) | 1 << stage for weight, _ in layer}
+    return masks
 
 
 def _path(graph: Graph, weights: Collection[int], costs: Costs) -> tuple[list[Op], list[float], list[tuple[int, int]]]:

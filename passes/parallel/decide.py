@@ -30,6 +30,7 @@ class Wishes(NamedTuple):
     room: int
     owners: Mapping[int, int]  # of experts' weights
     layers: Mapping[int, int]  # the mixture that each of those is in
+    stages: Mapping[int, int] = {}  # of weights for which they are settled, as bits
 
 
 def decide(
@@ -43,7 +44,9 @@ def decide(
         given = {name: p.chunk for name, p in (placements | dict(known)).items()}
         graph = TensorPass(graph, mesh.channel("tensor"), given).run().graph
     if mesh.pipeline > 1:
-        masks = _whole_layers(choose_stages(graph, mesh.pipeline, new, costs).masks, wishes.layers)
+        rest = [name for name in new if name not in wishes.stages]
+        masks = choose_stages(graph, mesh.pipeline, rest, costs).masks if rest else {}
+        masks = _whole_layers({**masks, **wishes.stages}, wishes.layers)
         everywhere = (1 << mesh.pipeline) - 1
         placements |= {n: p._replace(stages=Stages(masks[n])) for n, p in placements.items() if masks[n] != everywhere}
     placements = {name: p._replace(owner=wishes.owners.get(name)) for name, p in placements.items()}

@@ -1,10 +1,12 @@
 """A quick estimate of a step's time under each of many layouts, to choose the few that are worth planning.
 
-It takes sums from one micro-batch's graph, and gives up memory in the order in which a plan usually does.
+It takes sums from a step's graph, and gives up memory in the order in which a plan usually does.
 """
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from partitioner.passes.constants import RECOMPUTABLE
@@ -18,6 +20,7 @@ from partitioner.passes.parallel.weight_splits import choose_splits
 from partitioner.runtime.spec.mesh import Mesh
 from partitioner.runtime.spec.ops import STARTS
 
+MAX_STAGES = 256
 CPU_PASSES = 3.5  # the CPU's update moves this many times the bytes of the state
 
 
@@ -26,6 +29,8 @@ class Estimate(NamedTuple):
 
     seconds: float
     stage: int  # the slowest
+    mesh: Mesh
+    micro_batches: int  # of each replica
 
 
 class _Stage(NamedTuple):
@@ -37,11 +42,54 @@ class _Stage(NamedTuple):
     state: int
 
 
+def micro_batches_in(graph: Graph) -> int:
+    return len({op.stage for op in graph.ops if op.phase is Phase.BACKWARD}) or 1
+
+
+def _divisors(number: int) -> list[int]:
+    return sorted({n for i in range(1, math.isqrt(number) + 1) if not number % i for n in (i, number // i)})
+
+
+class Surveys:
+    """Estimates one step under any layout, in so much room for each process."""
+
+    def __init__(self, graph: Graph, costs: Costs, room: int, report: Callable[[str], None] = lambda _: None) -> None:
+        self._graph, self._costs, self._room, self._report = graph, costs, room, report
+        self._surveys: dict[int, Survey] = {}
+
+    def _survey(self, tensor: int) -> Survey:
+        if tensor not in self._surveys:
+            self._report(f"Estimating layouts with tensor={tensor}")
+            self._surveys[tensor] = Survey(self._graph, tensor, self._costs)
+        return self._surveys[tensor]
+
+    def estimate(self, mesh: Mesh, micro_batches: int) -> Estimate:
+        """For so many micro-batches in all."""
+        count, rest = divmod(micro_batches, mesh.data * mesh.shard)
+        if rest:
+            raise ValueError(f"a step's {micro_batches} micro-batches do not divide among the replicas of ({mesh}).")
+        return self._survey(mesh.tensor).estimate(mesh, count, self._room)
+
+    def best_of_each(self, world: int, micro_batches: int, replicas: int | None = None) -> Iterator[Estimate]:
+        """A tensor group stays inside a machine. Of the ways to divide the replicas, only the best is kept."""
+        for tensor in _divisors(math.gcd(world // (replicas or 1), self._costs.hardware.links.per_node)):
+            survey = self._survey(tensor)
+            for pipeline in _divisors(world // tensor) if survey.splits else ():
+                count = world // tensor // pipeline
+                if count != (replicas or count) or pipeline > MAX_STAGES or micro_batches % count:
+                    continue
+                if len(survey.stages(pipeline)) == pipeline:
+                    meshes = (Mesh(pipeline, data, count // data, tensor) for data in _divisors(count))
+                    yield min((self.estimate(mesh, micro_batches) for mesh in meshes), key=lambda each: each.seconds)
+
+
 class Survey:
     """One process's part of a micro-batch and its update, for one size of the tensor axis."""
 
     def __init__(self, graph: Graph, tensor: int, costs: Costs) -> None:
-        graph, self.costs = own_flags(graph), costs
+        graph, self.costs, count = own_flags(graph), costs, micro_batches_in(graph)
+        updating = sum(op.phase is Phase.UPDATE for op in graph.ops)
+        self._recorded = (len(graph.ops) - updating) / count, updating  # every process records them all
         used = {name for op in graph.ops if op.phase is Phase.FORWARD for name in op.reads}
         self._weights = {name for name in used if graph.values[name].weight and name not in graph.producer}
         self._trained = {n for n in self._weights if n in graph.overwriter} or self._weights
@@ -55,7 +103,8 @@ class Survey:
         for op in graph.ops:
             talking = op.target in STARTS and op.phase is not Phase.UPDATE
             self._seconds[op.phase] += network_seconds(op, costs.hardware.links) if talking else costs.device(op)
-        self._updating = sum(op.phase is Phase.UPDATE for op in graph.ops)
+        self._seconds[Phase.FORWARD] /= count
+        self._seconds[Phase.BACKWARD] = self._seconds[Phase.BACKWARD] / count or 2 * self._seconds[Phase.FORWARD]
         self._stages: dict[int, tuple[list[_Stage], int]] = {}
 
     def stages(self, count: int) -> list[_Stage]:
@@ -81,10 +130,12 @@ class Survey:
         for position, stage in enumerate(stages):
             each, once = self._stage(mesh, stage, min(micro_batches, mesh.pipeline - position), room)
             each += passing * ((position > 0) + (position < len(stages) - 1))
-            ops = (micro_batches * (len(self._graph.ops) - self._updating) + self._updating) * stage.share
-            python = ops * (self.costs.issue_op + self.costs.hardware.record_seconds)
-            totals.append(Estimate(max(micro_batches * each + once, python) + (mesh.pipeline - 1) * each, position))
-        return max(totals)
+            ops = micro_batches * self._recorded[0] + self._recorded[1]
+            python = ops * (self.costs.issue_op * stage.share + self.costs.hardware.record_seconds)
+            work = micro_batches * each + once
+            busy = max(work, python) if self.costs.hardware.kind == "gpu" else work + python
+            totals.append((busy + (mesh.pipeline - 1) * each, position))
+        return Estimate(*max(totals), mesh, micro_batches)
 
     def _stage(self, mesh: Mesh, stage: _Stage, in_flight: int, room: int) -> tuple[float, float]:
         """Seconds for each micro-batch, and for the rest of the step."""

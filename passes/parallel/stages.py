@@ -202,7 +202,7 @@ class StagePass(ValueTable):
                 waiting, late, read, tails_draw = [], set(), set(), False
             yield stage, unit[:end]
             waiting.append((stage + 1, tail))
-            if len(waiting) > ahead:
+            while len(waiting) > ahead and (head or self.here):  # all the others wait for the first stage's next head
                 yield waiting.pop(0)
             read.update(name for step in unit for name in step.op.reads)
             late.update(name for step in tail for name in itertools.chain(step.op.makes, *step.messages.values()))

@@ -160,6 +160,8 @@ class Device(abc.ABC):
 
     def network_for(self, mesh: Mesh) -> Network:
         if self.network is None or self.network.mesh != mesh:
+            if self.network is not None:
+                self.network.close()
             self.network = Network(mesh, self.native, self.lent)
         return self.network
 

@@ -85,6 +85,13 @@ class Network:
                 if name in _AXIS_OF and group is not None and (error := private.nccl_error(group, self.device)):
                     raise dist.DistBackendError(f"the NCCL communicator was aborted, with {error}")
 
+    def close(self) -> None:
+        """Free NCCL's buffers. Every process does so at the same point."""
+        self.confirm()
+        for name in _AXIS_OF if self.device.type == "cuda" else ():
+            if (group := self._groups.pop(name, None)) is not None:
+                dist.destroy_process_group(group)
+
     def _group(self, backend: str, *axes: str) -> Any:
         groups = self.mesh.groups(*axes)
         if len(groups[0]) == 1:

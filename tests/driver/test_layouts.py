@@ -2,9 +2,11 @@
 
 import copy
 import functools
+import gc
 import itertools
 import re
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -271,6 +273,28 @@ def test_a_compiled_model_in_the_users_own_loop(layout):
     for sent, nbytes in jobs.run(layout, own_loop):
         if layout.data > 1:  # nothing while gradients only accumulate, and then, once that is known, during backward
             assert sent[3:] == [0, 0, nbytes] * 2
+
+
+def with_garbage(layout):
+    def make_step(model, optimizer):
+        def step(batch):
+            cycle = [loss := loss_of(model, batch), loss + 1]
+            cycle.append(cycle)
+            del cycle
+            loss.backward()
+            optimizer.step()
+            return [loss.detach()]
+
+        return step
+
+    gc.set_threshold(*[(1, 10**6, 10**6), (10**9,)][jobs.rank()])
+    with mock.patch("partitioner.runtime.system.TAPE_OBJECTS", 1):
+        train_both(layout, Blocks(), make_step, torch.randn(2, 4, 67))
+
+
+@pytest.mark.slow
+def test_the_processes_of_one_model_agree_whenever_each_would_collect_its_garbage():
+    jobs.run(Layout(tensor=2), with_garbage)
 
 
 def from_different_seeds(layout):

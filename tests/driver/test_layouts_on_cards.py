@@ -13,6 +13,7 @@ import partitioner
 from partitioner import Layout
 from support import ON_STAND_IN, jobs
 from support.jobs import on_cards
+from support.sparse_models import Sparse, step_of
 
 pytestmark = pytest.mark.gpu
 AXES = ("data", "shard", "tensor", "pipeline")
@@ -77,6 +78,50 @@ def train_and_resume(layout, folder, options):
 @pytest.mark.parametrize("layout", LAYOUTS, ids=repr)
 def test_each_axis_and_each_pair_equals_one_process_across_a_resume(layout, tmp_path):
     on_cards(layout, train_and_resume, tmp_path, {"device": "cuda"})
+
+
+def with_experts(layout, folder):
+    model, batches, card = Sparse(capacity_factor=None), torch.randn(3, 4, 24, 32), torch.device("cuda", jobs.rank())
+    reference = copy.deepcopy(model).to(card)
+    eager = step_of(reference, jobs.adamw(reference.parameters()))
+    for some in batches.to(card).split(2):
+        optimizer = jobs.adamw(partitioner.place(model, "cuda").parameters())
+        step = partitioner.compile(step_of(model, optimizer), layout=layout)
+        partitioner.checkpoint.load(folder, model=model, optimizer=optimizer)
+        for batch in some:
+            torch.testing.assert_close(step(jobs.own_part(layout, batch))[1], eager(batch)[1], rtol=1e-4, atol=1e-5)
+        partitioner.checkpoint.save(folder, model=model, optimizer=optimizer)
+        weights, model = (
+            {name: weight.cpu() for name, weight in model.state_dict().items()},
+            Sparse(capacity_factor=None),
+        )
+    torch.testing.assert_close(weights, reference.cpu().state_dict(), rtol=1e-4, atol=1e-4)
+    communicators()
+
+
+@pytest.mark.parametrize(
+    "sizes", [{"data": 2}, {"shard": 2}, {"data": 2, "tensor": 2}, {"data": 2, "pipeline": 2}], ids=str
+)
+def test_the_expert_axis_with_each_other_one_equals_one_process_across_a_resume(sizes, tmp_path):
+    on_cards(Layout(expert=2, **sizes), with_experts, tmp_path)
+
+
+def reading_each_loss(_, layout):
+    model, card = jobs.gpt2(dropout=0.2, layers=3), torch.device("cuda", jobs.rank())
+    batches, losses = torch.randint(128, (2, 10, 16)).to(card), []
+    for each in (copy.deepcopy(model).to(card), partitioner.place(model, "cuda")):
+        step = jobs.reading_step(each, jobs.adamw(each.parameters()))
+        step = partitioner.compile(step, layout=layout) if each is model else step
+        torch.manual_seed(0)
+        losses.append([step(batch) for batch in batches])
+    torch.testing.assert_close(*losses, rtol=1e-4, atol=1e-4)
+    communicators()
+    return step.plan.setting.mesh
+
+
+@pytest.mark.parametrize("layout", [Layout(pipeline=3), "auto"], ids=str)
+def test_three_cards_share_a_model_whose_step_reads_each_loss(layout):
+    assert {mesh.pipeline for mesh in on_cards(Layout(pipeline=3), reading_each_loss, layout)} == {3}
 
 
 def test_a_card_that_is_named_is_the_only_one_that_any_thread_touches(tmp_path):

@@ -1,5 +1,6 @@
 """Hugging Face's Trainer under a layout."""
 
+import dataclasses
 from unittest import mock
 
 import pytest
@@ -8,6 +9,7 @@ import transformers as hf
 
 import partitioner
 from partitioner import Layout
+from partitioner.passes.cost.cards import DEFAULT
 from support import jobs
 
 BATCH, STEPS = 8, 4
@@ -123,3 +125,47 @@ def test_the_loss_is_that_of_one_process_when_tokens_are_not_averaged(tmp_path):
     alone.train()
     for history in jobs.run(Layout(tensor=2), train_unaveraged, tmp_path / "job"):
         torch.testing.assert_close(history, outcome(alone)[0], rtol=1e-4, atol=1e-4)
+
+
+class Watching(hf.TrainerCallback):
+    def on_substep_end(self, args, state, control, model, **_):
+        self.seen = model.lm_head.weight.grad.norm().item()
+
+
+def train_in_a_pipeline(layout, folder, callbacks):
+    trainer = trainer_for(folder, 1)
+    trainer.args.eval_strategy = trainer.args.save_strategy = "no"
+    trainer.callback_handler.callbacks += callbacks
+    partitioner.attach(trainer, device="virtual", layout=layout).train() if layout else trainer.train()
+    return layout and jobs.most_in_flight(trainer.plan), [one.seen for one in callbacks]
+
+
+@pytest.mark.slow
+def test_a_pipeline_overlaps_micro_batches_unless_a_callback_looks_between_them(tmp_path):
+    layout = Layout(pipeline=2)
+    assert jobs.run(layout, train_in_a_pipeline, tmp_path, []) == [(2, []), (1, [])]
+    seen = pytest.approx(train_in_a_pipeline(None, tmp_path, [Watching()])[1], rel=1e-4)
+    assert jobs.run(layout, train_in_a_pipeline, tmp_path, [Watching()]) == [(1, seen)] * 2
+
+
+def train_as_ranked(layout, folder, hardware):
+    trainer = trainer_for(folder, layout.data_ranks)
+    partitioner.attach(trainer, device="virtual", layout="auto", hardware=hardware).train()
+    return outcome(trainer), trainer.plan.setting.mesh.data * trainer.plan.setting.mesh.shard
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_an_automatic_layout_keeps_the_samples_of_each_update(replicas, tmp_path):
+    """Between machines of one process each, a pipeline sends less than replicas do. But it records twice as much."""
+    alone = trainer_for(tmp_path / "alone", 1)
+    alone.train()
+    hardware = (
+        dataclasses.replace(DEFAULT, record_seconds=0, issue_seconds=0, kernel_seconds=1e-9)
+        if replicas == 1
+        else DEFAULT
+    )
+    results = jobs.run(Layout(data=2), train_as_ranked, tmp_path / "job", hardware, LOCAL_WORLD_SIZE=1)
+    for own, chosen in results:
+        torch.testing.assert_close(own, outcome(alone), rtol=1e-4, atol=1e-4)
+        assert chosen == replicas

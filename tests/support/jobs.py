@@ -19,6 +19,7 @@ import torch.distributed as dist
 from torch import nn
 
 import partitioner
+from partitioner.passes.ir.graph import Phase
 from support import ON_STAND_IN
 
 PATIENCE_SECONDS = 240
@@ -141,6 +142,34 @@ def language_step(model, optimizer, micro_batches=2, autocast=None):
         return total, norm
 
     return step
+
+
+def reading_step(model, optimizer, after_backward=False):
+    """It reads each micro-batch's loss, as scripts do that log it."""
+
+    def step(tokens):
+        losses = []
+        for part in tokens.chunk(5):
+            loss = model(input_ids=part, labels=part).loss
+            losses += [] if after_backward else [loss.item()]
+            loss.backward()
+            losses += [loss.item()] if after_backward else []
+        optimizer.step()
+        optimizer.zero_grad()
+        return losses
+
+    return step
+
+
+def most_in_flight(plan):
+    """The most micro-batches that this stage had begun and not yet taken back through its layers."""
+    begun, most = set(), 0
+    for part in plan.parts:
+        ops = (step.op for step in part.compiled.schedule.program.steps if not step.again)
+        phases = {op.phase for op in ops if "mm" in op.facts.name}
+        begun = begun - {part.unit} if Phase.BACKWARD in phases else begun | {part.unit} if phases else begun
+        most = max(most, len(begun))
+    return most
 
 
 def assert_same_weights(model, reference, tolerance=2e-5):

@@ -27,7 +27,7 @@ from partitioner.plan import Plan
 from partitioner.report.bindings import Ends
 from partitioner.report.parts import Setting
 from partitioner.runtime import private, system
-from partitioner.runtime.spec.errors import BudgetError, UnsupportedError
+from partitioner.runtime.spec.errors import BudgetError, PeerError, UnsupportedError
 from partitioner.trace.guard import Guard
 from partitioner.trace.hooks.modes import Gates
 from partitioner.trace.origins import users_file
@@ -58,7 +58,9 @@ class CompiledCalls:
 
         So is the loss that is computed from the large results of a `model`.
         """
-        with ONE_AT_A_TIME, self._lock.deferring(), system.collector_slowed():
+        job = self._player.job
+        collector = system.collector_paused if job is not None and job.shares_a_model else system.collector_slowed
+        with ONE_AT_A_TIME, self._lock.deferring(), collector():
             try:
                 self._begin(account, resumed)
                 try:
@@ -185,7 +187,7 @@ class CompiledCalls:
             recovery.cancel_from(recorder, recorder.tape.last_sync)
         elif update is not None and not update[1] and not isinstance(error, Exception):
             recovery.cancel_from(recorder, update[0])  # Ctrl-C must not leave half an update
-        with contextlib.suppress(BudgetError) if isinstance(error, BudgetError) else contextlib.nullcontext():
+        with contextlib.suppress(PeerError, *[BudgetError] * isinstance(error, BudgetError)):  # `error` is their cause
             self._finish(None, escaped=False)
 
     def _finish(self, result: Any, escaped: bool, keep_open: bool = False, model: bool = False) -> Any:

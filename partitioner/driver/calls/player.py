@@ -10,8 +10,10 @@ from partitioner.driver.execute import lingering, recovery
 from partitioner.driver.execute.executor import Executor
 from partitioner.driver.job.executor import JobExecutor
 from partitioner.driver.job.process import Job
+from partitioner.layouts import Automatic, Layout
 from partitioner.options import Options
 from partitioner.runtime import private
+from partitioner.runtime.distributed.network import Network
 from partitioner.runtime.spec.errors import BudgetError
 from partitioner.trace.recorder import Recorder
 from partitioner.trace.replicas import Replicas
@@ -34,6 +36,8 @@ class TapePlayer:
         mesh = options.layout and options.layout._mesh(dry, options.rank)
         if (mesh if options.spreads else None) == (job and job.mesh):
             return
+        if isinstance(options.layout, Automatic) and job is not None and job.placements:
+            return  # it has been chosen
         if job is not None:
             job.check_unused()
         recorder.keeper.finish_all()
@@ -42,6 +46,11 @@ class TapePlayer:
         recorder.staging = recorder.mirrors.under_layout = job is not None
         recorder.replicas = Replicas(recorder.keeper) if job and job.mesh.data * job.mesh.shard > 1 else None
         recorder.exchange = job.exchange() if job else None
+
+    def network_of(self, layout: Layout) -> Network:
+        """Before the layout has been taken, or after."""
+        chosen = self.job if isinstance(layout, Automatic) else None
+        return chosen.network if chosen else self.recorder.device.network_for(layout._mesh())
 
     def run(self, needed: Sequence[Version] = (), **request: Any) -> None:
         """In the middle of a step. It takes the arguments of `Executor.run`. After one refusal, all are refused."""

@@ -31,6 +31,10 @@ class DryJob(Job):
     def _agree(self, account: Account, whole: Whole, weights: Mapping[int, Cell], new: Mapping[int, Cell]) -> Decision:
         return self._decide(account, whole, weights, new)
 
+    def _choose(self, account: Account, whole: Whole, by_inputs: bool) -> None:
+        """The other processes are taken to have data of their own."""
+        self.mesh = self._best_mesh(account, whole, self.mesh.world)._replace(rank=self.mesh.rank)
+
     def _keep_piece(self, *_: Any, **__: Any) -> bool:
         return True
 

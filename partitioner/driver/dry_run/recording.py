@@ -76,7 +76,10 @@ class DryRun:
             self._retape(returned)
             work = split(recorder.tape, request, account.planner, self._first)
         notes, on_meta = list(self.values.assumptions), bool(self._conduct.from_meta)
-        return Rehearsal(recorder, account, work, self.values.syncs, notes, on_meta, self._job)
+        rehearsal = Rehearsal(recorder, account, work, self.values.syncs, notes, on_meta, self._job)
+        if self._retaped:
+            rehearsal.recorded, rehearsal.held_up = self._retaped[-1].recorded, self.values.held_up
+        return rehearsal
 
     def _retape(self, needed: Sequence[Version]) -> None:
         if self._job is not None:

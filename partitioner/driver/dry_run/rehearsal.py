@@ -57,6 +57,8 @@ class Rehearsal:
         self._job = job
         self.on_meta = on_meta  # some of its tensors have no values
         self.extra_micro_batches = 0  # to count beside those recorded: more of the second of three
+        self.recorded: Mapping[int, int] = {}  # under a layout, by unit: its ops for all the processes together
+        self.held_up: Collection[int] = ()  # likewise: the units in which Python waits for the whole model
         self._recorder, self._work, self._syncs, self._notes = recorder, work, syncs, notes
         self._others = recorder.device.others_bytes()
         self._holes = SLACK_BYTES if account.stands_for_card else recorder.device.allocator.holes_bytes()
@@ -99,6 +101,9 @@ class Rehearsal:
     def ops(self) -> int:
         return sum(len(segment.records) for segment, _, _ in self._work)
 
+    def _recorded(self, segment: Segment) -> int:
+        return self.recorded.get(segment.unit.number, len(segment.records))
+
     def _check_floor(self, account: Account, work: list[SegmentWork]) -> None:
         for _, entry, _ in work:
             entry.lower()
@@ -125,7 +130,7 @@ class Rehearsal:
                 room = self._room_for(entry, account.budget)
                 forms = _as_decided(account, segment, entry, room, repeats, taken, weakref.WeakKeyDictionary())
                 each = planner.solver.estimate(forms, room, repeats)
-                python = len(segment.records) * hardware.record_seconds  # a GPU works meanwhile
+                python = self._recorded(segment) * hardware.record_seconds  # a GPU works meanwhile
                 if hardware.kind == "gpu":
                     python = max(0.0, python + len(segment.records) * hardware.issue_seconds - each.seconds / repeats)
                 found.append(each._replace(seconds=each.seconds + repeats * python))
@@ -153,7 +158,8 @@ class Rehearsal:
             keeps=account.planner.options.keeps,
         )
         if self._job is not None:
-            setting = self._job.described(setting)._replace(bubble_seconds=_bubble(parts, self._job.mesh, hardware))
+            bubble = _bubble(parts, self._job.mesh, hardware, self.held_up)
+            setting = self._job.described(setting)._replace(bubble_seconds=bubble)
         return Plan(parts, setting)
 
     def _parts(self, account: Account, taken: dict[Cell, set[str]], extra: int) -> list[Part]:
@@ -199,7 +205,9 @@ class Rehearsal:
             on_host = min(away, max(0, host_room - compiled.footprint.host_peak_bytes))
             unit, repeats = segment.unit, 1 + extra * any(work is other for other in middle)
             syncs = tuple(self._syncs.get(unit.number, ()))
-            part = Part(compiled, self._outside + staying, on_host, unit.number, len(segment.records), syncs, repeats)
+            part = Part(
+                compiled, self._outside + staying, on_host, unit.number, self._recorded(segment), syncs, repeats
+            )
             bindings = Bindings.of(unit.inputs, segment.versions, [*cells, *graph.live], found)
             part = part._replace(other_disk_bytes=away - on_host, bindings=bindings if as_recorded else None)
             part = part._replace(idle_bytes=staying, in_flight_bytes=min(staying, flying), cells=bindings.cells)
@@ -227,11 +235,18 @@ def _as_decided(
     return Forms(with_changes(entry.graph, changes), entry.forms.host_room) if changes else entry.forms
 
 
-def _bubble(parts: Sequence[Part], mesh: Mesh, hardware: Hardware) -> float:
-    """A stage waits while a micro-batch goes through the others, which are taken to be as slow as it is."""
+def _bubble(parts: Sequence[Part], mesh: Mesh, hardware: Hardware, held_up: Collection[int]) -> float:
+    """A stage waits while a micro-batch goes through the others, which are taken to be as slow as it is.
+
+    So it does for each forward pass that Python waits for, but for one stage's time, which its backward pass fills.
+    """
     if mesh.pipeline == 1 or not parts:
         return 0.0
     part, costs = max(parts, key=lambda part: part.repeats), Costs(hardware)
-    times = [(step.op.phase, costs.device(step.op)) for step in part.compiled.schedule.program.steps]
-    share = sum(time for phase, time in times if phase is not Phase.UPDATE) / (sum(time for _, time in times) or 1)
-    return (mesh.pipeline - 1) * part.compiled.seconds * share
+    times = dict.fromkeys(Phase, 0.0)
+    for step in part.compiled.schedule.program.steps:
+        times[step.op.phase] += costs.device(step.op)
+    scale = part.compiled.seconds / (sum(times.values()) or 1)
+    forward, backward = scale * times[Phase.FORWARD], scale * times[Phase.BACKWARD]
+    waits = sum(part.repeats for part in parts[:-1] if part.unit in held_up)
+    return (mesh.pipeline - 1) * (forward + backward) + waits * (mesh.pipeline - 2) * forward

@@ -35,6 +35,7 @@ class AssumedValues(Values):
         self.recorder = recorder
         self.assumptions: dict[str, None] = {}  # for the plan's notes
         self.syncs: defaultdict[int, dict[SyncPoint, None]] = defaultdict(dict)  # that a real call would have, by unit
+        self.held_up: set[int] = set()  # the units with a sync that needs more than the step's inputs
         self._known: dict[Version, tuple[Buffer, bool]] = {}  # its bytes, and whether they were assumed
         self._makers: dict[Version, tuple[Taped, Any]] = {}
 
@@ -93,6 +94,7 @@ class AssumedValues(Values):
             buffer, assumed = self._evaluate(version)
             values = buffer.view(layout).clone()
         if assumed:
+            self.held_up.add(self.recorder.tape.units[-1].number)
             shown = values.item() if values.numel() == 1 else f"a {layout} of placeholders"
             self.assumptions[f"assumed {shown} for the value read at {user_line()}"] = None
         return values

@@ -11,6 +11,7 @@ import torch
 
 from partitioner.driver.job.retaping import Marks, Template, Whole, digest_of
 from partitioner.passes.ir.graph import Phase
+from partitioner.passes.ir.op_info import facts
 from partitioner.runtime.backends.device import Device
 from partitioner.runtime.distributed.network import Network
 from partitioner.runtime.machine import staging
@@ -54,8 +55,17 @@ def start_alike(device: Device, network: Network, weights: Sequence[Version], de
 def marks_of(device: Device, whole: Whole, template: Template) -> Marks:
     updates = _updates(whole)
     update = digest_of(sorted({text for op in updates for text in _numbers(op)})) if updates else 0
-    if not template.model:
-        return Marks(update=update)
+    return Marks(*_given(device, whole, updates), update) if template.model else Marks(update=update)
+
+
+def feed_of(device: Device, whole: Whole) -> int:
+    """It is the same in processes that could share one model: they have the same ops, inputs and random numbers."""
+    ops = ((facts(op.signature.target).name, op.signature.layouts, op.origin) for op in whole.ops)
+    return digest_of([*ops, *_given(device, whole, _updates(whole))])
+
+
+def _given(device: Device, whole: Whole, updates: set[Staged]) -> tuple[int, int]:
+    """Checksums of the inputs, and of the generator."""
     draw = next((op.draw for op in whole.ops if op.draw is not None), None)
     generator = zlib.crc32(draw.start().numpy().data) if draw else 0
     sums: list[object] = [text for op in whole.ops if op not in updates for text in _numbers(op)]
@@ -65,7 +75,7 @@ def marks_of(device: Device, whole: Whole, template: Template) -> Marks:
             sums.append(_checksum(device, version, version.device.nbytes))
         elif version.present and version.unit < 0 and not (version.value.weight or (cell and cell.lasting)):
             sums.append(_checksum(device, version, version.nbytes))
-    return Marks(digest_of(sums), generator, update)
+    return digest_of(sums), generator
 
 
 def _updates(whole: Whole) -> set[Staged]:

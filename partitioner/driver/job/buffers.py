@@ -10,7 +10,7 @@ import weakref
 import torch
 
 from partitioner.driver.job.retaping import digest_of
-from partitioner.layouts import Replicated
+from partitioner.replicated import Replicated
 from partitioner.runtime import private
 from partitioner.runtime.distributed.network import Network
 from partitioner.runtime.spec.errors import PeerError

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import gc
+
 from partitioner.driver.execute import recovery
 from partitioner.driver.execute.executor import Executor
 from partitioner.driver.job import agreement
@@ -37,10 +39,11 @@ class JobExecutor(Executor):
         job = self.job
         if not (any(self.tape.staged()) or any(version.spread for version in request.needed)):
             return super()._run(account, request)
-        if not (request.everything or request.draws) and (alone := self._from_inputs_alone(request)) is not None:
+        partial = not (request.everything or request.draws)
+        if partial and (alone := self._from_inputs_alone(request)) is not None:
             return self._run_alone(account, request, alone)
         request = request._replace(everything=True)
-        retaped, work = self._prepare(job, account, request)
+        retaped, work = self._prepare(job, account, request, partial)
         try:
             if job.mesh.pipeline > 1:
                 work.clear()
@@ -53,10 +56,14 @@ class JobExecutor(Executor):
             job.broken = True
             raise
         retaped.code_state(self.device)
+        if job.shares_a_model:  # a traceback that only this process has made would keep the step's frames
+            gc.collect(1)
         return self._end_run(request.close)
 
-    def _prepare(self, job: Job, account: Account, request: Request) -> tuple[Retaped, list[SegmentWork]]:
-        """If this raises, nothing has run and nothing is lost."""
+    def _prepare(
+        self, job: Job, account: Account, request: Request, partial: bool
+    ) -> tuple[Retaped, list[SegmentWork]]:
+        """If this raises, nothing has run. Nothing is lost either, unless an earlier sync left a backward pass."""
         retaped = refusal = None
         try:
             if job.broken:
@@ -64,7 +71,7 @@ class JobExecutor(Executor):
                     "an earlier error stopped this process in the middle of a step, so it is out of step with the "
                     "others. Restart the job from its last checkpoint."
                 )
-            retaped = job.retape(account, request.needed)
+            retaped = job.retape(account, request.needed, partial)
             spare_bytes = request.spare_bytes + _most_outgoing(retaped.pieces)
             work = split(self.tape, request, account.planner)
             for record in (segment.stranded for segment, _, _ in work if segment.stranded):
@@ -79,16 +86,19 @@ class JobExecutor(Executor):
         except BaseException:
             if retaped is not None:
                 retaped.undo()
+            job.broken |= job.midway
             recovery.cancel_from(self.recorder, min([self.tape.last_sync, *(op.time for op in self.tape.staged())]))
             raise
         retaped.commit()
+        job.midway = any(self.tape.staged())
         return retaped, work
 
     def _run_pieces(self, job: Job, account: Account, request: Request, pieces: list[Piece]) -> None:
         network, last = job.network, {piece.unit: piece for piece in pieces}
-        idle = [Piece(-1, unit, [], 0) for unit in self.tape.units if unit not in last]
+        idle = [Piece(-1, unit, [], 0) for unit in self.tape.units if unit not in last and not unit.staged]
         for piece in (*idle, *pieces):
-            part = request if piece is pieces[-1] else Request(close=piece is last.get(piece.unit, piece))
+            ends = piece is last.get(piece.unit, piece) and not piece.unit.staged
+            part = request if piece is pieces[-1] else Request(close=ends)
             network.batch = piece.stage
             work = split(self.tape, part._replace(only=(piece.unit, piece.records)), account.planner)
             self._run_work(account, work, part.spare_bytes + piece.outgoing_bytes, may_retry=False)

@@ -10,14 +10,19 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from partitioner.driver.constants import BUCKET_BYTES, BUCKET_SHARE, MAX_TEMPLATES
 from partitioner.driver.job import agreement
 from partitioner.driver.job.buffers import Buffers
+from partitioner.driver.job.choosing import best_mesh, stages_in_advance
 from partitioner.driver.job.description import Description, describe
 from partitioner.driver.job.retaping import WHOLE, Marks, Retaped, Template, Whole
+from partitioner.driver.job.wavefront import left_for_later
 from partitioner.driver.plans.account import Account
+from partitioner.layouts import Automatic
+from partitioner.options import Budget
 from partitioner.passes.cost.model import Costs
 from partitioner.passes.ir.graph import Graph, Phase, Value
 from partitioner.passes.ir.op_info import TRAINING
 from partitioner.passes.parallel.deadlock import prove
 from partitioner.passes.parallel.decide import Wishes, decide
+from partitioner.passes.parallel.estimate import micro_batches_in
 from partitioner.passes.parallel.localize import localize, piece_of
 from partitioner.passes.parallel.states import Spread, WeightPlacement
 from partitioner.passes.solver.lossy import STATE8
@@ -43,6 +48,8 @@ class Job:
         self.recorder, self.device, self.mesh = recorder, recorder.device, mesh
         self.placements: weakref.WeakKeyDictionary[Cell, WeightPlacement] = weakref.WeakKeyDictionary()
         self.broken = False  # an error has left this process out of step
+        self.midway = False  # the last sync has left some of a backward pass staged
+        self._by_size: weakref.WeakKeyDictionary[Cell, int] = weakref.WeakKeyDictionary()  # stages, given in advance
         self._modules: dict[str, int] = {}  # the stages of the weights in each
         self._bucket_bytes = BUCKET_BYTES
         self._templates: OrderedDict[Hashable, Template] = OrderedDict()
@@ -53,6 +60,11 @@ class Job:
     @property
     def network(self) -> Network:
         return self.device.network_for(self.mesh)
+
+    @property
+    def shares_a_model(self) -> bool:
+        """Or may come to. Then the same tensors must be alive in each process, so none collects garbage by itself."""
+        return self.mesh.tensor * self.mesh.pipeline > 1 or not self.placements
 
     def exchange(self) -> Exchange | None:
         """In a dry run, the other processes are taken to have this one's numbers of tokens."""
@@ -85,8 +97,11 @@ class Job:
         setting = setting._replace(mesh=self.mesh, divisions=divisions)
         return setting._replace(layout=rows, notes=setting.notes + notes, lasting=lasting)
 
-    def retape(self, account: Account, needed: Sequence[Version]) -> Retaped:
-        whole = Whole(self.recorder.tape, needed)
+    def retape(self, account: Account, needed: Sequence[Version], partial: bool = False) -> Retaped:
+        """If the run may be `partial`, a pipeline leaves what it can of its backward passes for the next."""
+        tape, stages = self.recorder.tape, self.mesh.pipeline
+        leaves = partial and stages > 1
+        whole = Whole(tape, needed, left_for_later(tape, needed, self._modules, stages) if leaves else frozenset())
         weights = {name: cell for name, v in whole.inputs.items() if v.value.weight and (cell := v.cell())}
         if account.planner.options.spreads and not all(cell in self.placements for cell in weights.values()):
             self._place(account, whole, weights)
@@ -179,6 +194,8 @@ class Job:
             new = {name: cell for name, cell in new.items() if cell in wrapped}
         if not new:
             return
+        if isinstance(layout := account.planner.options.layout, Automatic) and not self.placements:
+            self._choose(account, whole, layout.by_inputs and replicated is None)
         placements, self._bucket_bytes = self._agree(account, whole, weights, new)
         for (name, cell), placement in zip(new.items(), placements, strict=True):
             self.placements[cell] = placement
@@ -186,6 +203,27 @@ class Job:
             while module := module.rpartition(".")[0]:
                 self._modules[module] = self._modules.get(module, 0) | mask & (1 << self.mesh.pipeline) - 1
         self._description = describe(self.mesh, self.placements, self.recorder.parameters.values())
+
+    def _room(self, account: Account) -> int:
+        return account.budget - self.device.outside_bytes() - account.reserve_bytes(self.device)
+
+    def _best_mesh(self, account: Account, whole: Whole, replicas: int) -> Mesh:
+        graph = whole.graph()
+        count = replicas * micro_batches_in(graph)
+        return best_mesh(graph, account, self._room(account), self.mesh.world, replicas, count)
+
+    def _choose(self, account: Account, whole: Whole, by_inputs: bool) -> None:
+        """Nothing is divided yet, and the step was recorded as a replica's, which suits any layout."""
+        what, rank = "choosing the layout", self.mesh.rank
+        as_one = by_inputs and self.network.agree("all", agreement.feed_of(self.device, whole), what)
+        own = None if rank else self._best_mesh(account, whole, 1 if as_one else self.mesh.world)
+        self.mesh = self.network.everyone("all", own, what)[0]._replace(rank=rank)
+        if self.mesh.data * self.mesh.shard == 1:
+            self.recorder.replicas = None
+        free = self.device.available_bytes()
+        if self.network.device.type == "cuda" and account.planner.options.budget == Budget():
+            account.budget -= max(0, free - self.device.available_bytes())  # what the new communicators have taken
+            account.impose(self.device)
 
     def _agree(self, account: Account, whole: Whole, weights: Mapping[int, Cell], new: Mapping[int, Cell]) -> Decision:
         """Rank 0 decides, since another's budget or data may differ. The others also take its values."""
@@ -202,13 +240,16 @@ class Job:
         labels = {n: new[n].version.value.label for n in trained if not getattr(params[new[n]], FULL_STATE, False)}
         may_code = {name for name, label in labels.items() if options.allows(STATE8, label, parameter=True)}
         must_code = {name for name, label in labels.items() if options.keeps(STATE8, label)}
-        room = account.budget - self.device.outside_bytes() - account.reserve_bytes(self.device)
+        if self.mesh.pipeline > 1:
+            reached = {*weights.values(), *self.placements}
+            self._by_size.update(stages_in_advance(self.recorder.origins, reached, self.mesh.pipeline))
+        stages = {name: self._by_size[cell] for name, cell in new.items() if cell in self._by_size}
         known = {name: self.placements[cell] for name, cell in weights.items() if cell in self.placements}
         exchange = self.recorder.exchange
         owners, layers = (
             {name: table[cell] for name, cell in new.items() if cell in table}
             for table in ((exchange.owners, exchange.layers) if exchange else ({}, {}))
         )
-        wishes, costs = Wishes(trained, may_code, must_code, room, owners, layers), Costs(account.planner.hardware)
-        placements = decide(whole.graph(), self.mesh, new, known, wishes, costs)
+        wishes = Wishes(trained, may_code, must_code, self._room(account), owners, layers, stages)
+        placements = decide(whole.graph(), self.mesh, new, known, wishes, Costs(account.planner.hardware))
         return [placements[name] for name in new], min(BUCKET_BYTES, account.budget // BUCKET_SHARE)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 import torch
@@ -37,11 +37,11 @@ def digest_of(items: Iterable[object]) -> int:
 
 
 class Whole:
-    """Everything that is staged."""
+    """Everything that is staged, but for the ops that are `left` for a later sync."""
 
-    def __init__(self, tape: Tape, needed: Sequence[Version]) -> None:
-        self.units, self.ops = list(tape.units), list(tape.staged())
-        self.stages = [2 * i for i, unit in enumerate(self.units) for _ in unit.staged]
+    def __init__(self, tape: Tape, needed: Sequence[Version], left: Set[Staged] = frozenset()) -> None:
+        self.units, self.ops, self.left = list(tape.units), [op for op in tape.staged() if op not in left], left
+        self.stages = [2 * i for i, unit in enumerate(self.units) for op in unit.staged if op not in left]
         numbers: dict[Version, int] = {}
         self.names = [tuple([numbers.setdefault(v, len(numbers)) for v in op.versions]) for op in self.ops]
         self.needed = tuple([numbers.setdefault(version, len(numbers)) for version in needed])
@@ -49,12 +49,13 @@ class Whole:
         made = {name for op, names in zip(self.ops, self.names, strict=True) for name in names[op.operands :]}
         self.inputs = {name: version for name, version in enumerate(self.versions) if name not in made}
         current = (name for name, v in enumerate(self.versions) if (cell := v.cell()) and cell.version is v)
-        self.live = frozenset([*current, *self.needed])
+        awaited = (numbers[version] for op in left for version in op.reads if version in numbers)
+        self.live = frozenset([*current, *self.needed, *awaited])
 
     def key(self) -> Hashable:
         ops = tuple([(op.signature, op.phase, op.random, op.origin) for op in self.ops])
         inputs = tuple([version.value for version in self.inputs.values()])
-        ending = len(self.units), self.units[-1].phase, self.live, self.needed
+        ending = len(self.units), self.units[-1].phase, self.live, self.needed, bool(self.left)
         return ops, tuple(self.names), tuple(self.stages), inputs, ending
 
     def graph(self) -> Graph:
@@ -103,7 +104,7 @@ class Template:
             self.pieces[stage] = [self._row(whole, op) for op in ops]
             self.outgoing[stage] = sum(rounded(sent_bytes(op)) for op in ops if op.target is send)
         begun = itertools.accumulate(-1 if stage % 2 else 1 for stage in self.pieces if stage ^ 1 in self.pieces)
-        self.in_flight = max(begun, default=1)
+        self.in_flight = mesh.pipeline - mesh.position("pipeline") if whole.left else max(begun, default=1)
         # What the processes of one model must have in common, and what the replicas of one part must.
         self.model = [f"{op.describe()}: {op}" for op in graph.ops] + [str(sorted(graph.live))] if local.talks else []
         shared = (op for op in local.ops if op.target in STARTS and op.args[0].name in ("shard", "data", "expert"))
@@ -168,7 +169,7 @@ class Retaped:
         self, recorder: Recorder, whole: Whole, template: Template, stand_ins: Mapping[int, Version], marks: Marks
     ) -> None:
         self.template, self.marks, self._recorder = template, marks, recorder
-        self._staged = [(unit, unit.staged) for unit in whole.units]
+        self._staged, self._left = [(unit, unit.staged) for unit in whole.units], whole.left
         self._before: list[tuple[Version, Spread | None, Version | None]] = []
         self._to_code = [(whole.versions[name], coding) for name, coding in template.to_code.items()]
         versions = self._bind(whole, template, stand_ins)
@@ -177,6 +178,8 @@ class Retaped:
         for stage in sorted(template.pieces):  # a unit at a time, since each names the versions afresh
             unit = whole.units[stage // 2]
             first = len(unit.records)
+            if first and len(whole.units) > 1 and stage - stage % 2 not in records:
+                unit.resume()
             for source, signature, names, operands, written, origin, random, phase in template.pieces[stage]:
                 for name in names:
                     if name not in versions:
@@ -188,7 +191,7 @@ class Retaped:
             records[stage] = unit.records[first:]
         self.pieces = [Piece(s, whole.units[s // 2], records[s], template.outgoing[s]) for s in template.pieces]
         for unit in whole.units:
-            unit.staged, unit.in_flight = [], template.in_flight
+            unit.staged, unit.in_flight = [op for op in unit.staged if op in whole.left], template.in_flight
 
     @property
     def sources(self) -> dict[int, list[int]]:
@@ -220,10 +223,16 @@ class Retaped:
                 self._recorder.mirrors.seal(cell)
         return versions
 
+    @property
+    def recorded(self) -> dict[int, int]:
+        """By the number of each unit: how many ops Python recorded for it."""
+        return {unit.number: len(staged) for unit, staged in self._staged}
+
     def commit(self) -> None:
         """The staged ops hold on to values that the records are done with."""
         self._staged.clear()
         self._before.clear()
+        self._left = frozenset()
 
     def undo(self) -> None:
         """Before any record has run."""
@@ -233,7 +242,8 @@ class Retaped:
             for record in piece_.records:
                 record.versions = ()
         for unit, staged in self._staged:
-            unit.pending, unit.staged, unit.broken = [r for r in unit.pending if r.versions], staged + unit.staged, True
+            unit.staged = staged + [op for op in unit.staged if op not in self._left]
+            unit.pending, unit.broken = [record for record in unit.pending if record.versions], True
 
     def code_state(self, device: Device | None) -> None:
         """After the records have run. A dry run has no device."""
