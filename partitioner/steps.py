@@ -16,7 +16,7 @@ import torch
 from partitioner import module_calls
 from partitioner.driver import patch_table
 from partitioner.driver.devices import OWNERS, any_in_call, owner_of
-from partitioner.driver.dry_run.rehearsal import Rehearsal
+from partitioner.driver.dry_run.recording import DryRun
 from partitioner.driver.owner import Owner
 from partitioner.driver.plans.account import Account
 from partitioner.driver.weights import placing
@@ -143,15 +143,19 @@ class Runner:
             self.account = owner.accounts.open(self.options, self.stats, self._publish)
         return owner, self.account
 
-    def rehearsal(
-        self, function: Callable[..., Any], args: Any, kwargs: Any, absent: bool = False
-    ) -> AbstractContextManager[Rehearsal]:
+    def recorded(
+        self, function: Callable[..., Any], args: Any, kwargs: Any, absent: bool = False,
+        first: Callable[..., Any] | None = None,
+    ) -> AbstractContextManager[tuple[DryRun, Any]]:  # fmt: skip
+        """A shorter function may come `first`, to make the optimizer's state."""
         owner, account = self.open_dry((args, kwargs), absent)
-        return owner.rehearsal(account, functools.partial(function, *args, **kwargs), (args, kwargs))
+        step, shorter = (each and functools.partial(each, *args, **kwargs) for each in (function, first))
+        assert step is not None
+        return owner.recorded(account, step, (args, kwargs), shorter)
 
     def dry_run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
-        with self.rehearsal(function, args, kwargs) as rehearsal:
-            return rehearsal.plan()
+        with self.recorded(function, args, kwargs) as (dry, result):
+            return dry.rehearsal(result).plan()
 
     def open_dry(self, tensors: Any, absent: bool = False) -> tuple[Owner, Account]:
         """With a GPU's profile and no device, a dry run is for that GPU, which need not be here."""

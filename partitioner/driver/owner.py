@@ -16,7 +16,6 @@ from partitioner.driver.calls.outside import OutsideOps
 from partitioner.driver.calls.player import TapePlayer
 from partitioner.driver.calls.values import RealValues, Values
 from partitioner.driver.dry_run.recording import DryRun
-from partitioner.driver.dry_run.rehearsal import Rehearsal
 from partitioner.driver.plans.account import Account
 from partitioner.runtime import private
 from partitioner.runtime.backends.device import Device
@@ -54,11 +53,13 @@ class Owner:
         return self.recorder.call.thread
 
     @contextlib.contextmanager
-    def rehearsal(self, account: Account, step: Callable[[], Any], arguments: Any) -> Iterator[Rehearsal]:
-        """Record a step without running it. All that it did is undone when this ends."""
+    def recorded(
+        self, account: Account, step: Callable[[], Any], arguments: Any, first: Callable[[], Any] | None
+    ) -> Iterator[tuple[DryRun, Any]]:
+        """Record a step without running it, and give its result too. All that it did is undone when this ends."""
         with self.dry_run(account) as dry:
-            result = dry.record(functools.partial(self.calls.record, step), arguments)
-            yield dry.rehearsal(result)
+            record = self.calls.record
+            yield dry, dry.record(lambda: record(step), arguments, first and (lambda: record(first)))
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:

@@ -11,10 +11,11 @@ from typing import Any
 
 import torch
 
-from partitioner.driver.job.choosing import best_mesh
+from partitioner.driver.job.choosing import best_mesh, costs_in_this_job
 from partitioner.integrations import huggingface_layout, rehearsing
 from partitioner.integrations.common import Figures, check_device, compile_method, loading
 from partitioner.layouts import Automatic, layout_of
+from partitioner.passes.parallel.estimate import Surveys
 from partitioner.plan import Plan
 from partitioner.runtime import private
 from partitioner.runtime.spec.errors import UnsupportedError
@@ -84,13 +85,13 @@ def _choose_layout(trainer: Any, runner: Runner) -> None:
     """Processes that share a model accumulate as many times more, so each update has the same samples."""
     layout, args = runner.options.layout, trainer.args
     assert layout is not None
-    world, (owner, account) = layout.data_ranks, runner.open()
+    world, owner = layout.data_ranks, runner.open()[0]
     with (
         rehearsing.left_as_it_was(trainer, *trainer.model.modules()),
-        runner.rehearsal(_longest_step(trainer, 1)[0], (), {}) as rehearsal,
+        runner.recorded(_longest_step(trainer, 1)[0], (), {}) as (dry, _),
     ):
-        graph, room = rehearsal.whole_graph, rehearsal.room
-    own = best_mesh(graph, account, room, world, None, world * args.gradient_accumulation_steps)
+        graph, hardware, room = dry.outline()
+    own = best_mesh(Surveys(graph, costs_in_this_job(hardware), room), world, world * args.gradient_accumulation_steps)
     chosen = layout_of(owner.player.network_of(layout).everyone("all", own, "choosing the layout")[0])
     args.gradient_accumulation_steps *= world // chosen.data_ranks
     runner.start_again(replace(runner.options, layout=chosen))

@@ -99,6 +99,11 @@ class Replicas:
                 self._keeper.record(record)
         return marked
 
+    def expect_nothing(self) -> None:
+        """With no sync to come, each gradient is still averaged where backward last adds to it."""
+        self._keeper.record(lambda recorder: recorder.journal.save_attribute(self, "expected"))
+        self.expected = 0
+
     def before_update(self, optimizer: torch.optim.Optimizer) -> None:
         if private.in_backward():
             raise UnsupportedError(

@@ -151,6 +151,12 @@ class Unit:
     def last_inputs(self) -> Sequence[Any]:
         return self.staged[-1].inputs if self.staged else self.inputs[-1]
 
+    def forget_records(self) -> None:
+        """It is left with its staged ops alone. A plan may go on using the lists that it had."""
+        for version in filter(None, (reference() for reference in self.versions)):
+            version.unit = -1
+        vars(self).update(vars(Unit(self.phase)), number=self.number, staged=self.staged)
+
     def resume(self) -> None:
         """Give its versions their names in it again, after another unit has used some."""
         for name, reference in enumerate(self.versions):

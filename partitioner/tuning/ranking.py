@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from partitioner.driver.dry_run.recording import DryRun
 from partitioner.layouts import Layout, layout_of
 from partitioner.passes.cost.model import Costs
 from partitioner.passes.parallel.estimate import Surveys
 from partitioner.plan import Plan
 from partitioner.runtime.spec.errors import BudgetError, UnsupportedError, format_bytes, format_seconds
+from partitioner.runtime.system import collector_paused
 from partitioner.tuning.result import table
 from partitioner.tuning.trials import Trials
 
@@ -43,18 +46,37 @@ class Ranking:
 
     def __init__(self, trials: Trials, micro_batch: int, options: Mapping[str, Any], report: Callable[[str], None]):
         self.trials, self.micro_batch, self.options, self.report = trials, micro_batch, options, report
-        report("Recording a step")
-        trials.rank = 0
-        with trials.rehearsal(micro_batch, 1, {**options, "layout": Layout(pipeline=2)}) as rehearsal:
-            self._surveys = Surveys(rehearsal.whole_graph, Costs(rehearsal.hardware), rehearsal.room, report)
+        self._open = contextlib.ExitStack()
+        self._recordings: dict[int, tuple[DryRun, Any]] = {}  # the one that is open, by its micro-batches
 
     def best_first(self, gpus: int, micro_batches: int, given: Sequence[Layout] = (), stages: int = 2) -> list[Ranked]:
         """For a step of so many micro-batches in all. Each `given` layout is simulated, and no other is ranked.
 
         The estimate may be wrong about the slowest stage, so more `stages` are simulated of whichever layout leads.
         """
-        own = [self._surveys.estimate(layout._mesh(rank=0), micro_batches) for layout in given]
-        estimates = own or self._surveys.best_of_each(gpus, micro_batches)
+        self.trials.rank, self.options = 0, {**self.options, "layout": Layout(data=gpus)}
+        with collector_paused(), self._open:
+            return self._best_first(gpus, micro_batches, given, stages)
+
+    def _recording(self, accumulation: int) -> tuple[DryRun, Any]:
+        """One serves every layout that has as many micro-batches."""
+        if (count := self.trials.to_record(accumulation)) not in self._recordings:
+            self.report("Recording a step")
+            self._recordings.clear()
+            self._open.close()
+            self._recordings[count] = self._open.enter_context(
+                self.trials.recorded(self.micro_batch, count, self.options)
+            )
+        return self._recordings[count]
+
+    def _best_first(self, gpus: int, micro_batches: int, given: Sequence[Layout], stages: int) -> list[Ranked]:
+        graph, hardware, room = self._recording(micro_batches // (given[0].data_ranks if given else gpus) or 1)[
+            0
+        ].outline()
+        self.report("Estimating layouts")
+        surveys = Surveys(graph, Costs(hardware), room)
+        own = [surveys.estimate(layout._mesh(rank=0), micro_batches) for layout in given]
+        estimates = own or surveys.best_of_each(gpus, micro_batches)
         found = [Ranked(layout_of(each.mesh), each.micro_batches, each.seconds, each.stage) for each in estimates]
         if not found:
             raise ValueError(
@@ -75,9 +97,12 @@ class Ranking:
         self.report(
             f"Planning {ranked.layout._mesh(rank=0)}" + f", stage {ranked.stage}" * (ranked.layout.pipeline > 1)
         )
-        self.trials.rank, options = ranked.rank, {**self.options, "layout": ranked.layout}
+        dry, result = self._recording(ranked.accumulation)
         try:
-            return ranked._replace(plan=self.trials.plan(self.micro_batch, ranked.accumulation, options))
+            rehearsal = dry.rehearsal(result, ranked.layout._mesh(rank=ranked.rank))
+            rehearsal.extra_micro_batches = ranked.accumulation - self.trials.to_record(ranked.accumulation)
+            rehearsal.account.planner.solver.hurried = True
+            return ranked._replace(plan=rehearsal.plan())
         except (BudgetError, UnsupportedError) as error:
             return ranked._replace(refusal=error.with_traceback(None))
 

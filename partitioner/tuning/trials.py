@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from partitioner.driver.dry_run.recording import DryRun
 from partitioner.driver.dry_run.rehearsal import Rehearsal
 from partitioner.driver.savepoint import savepoint
 from partitioner.options import parse_options
@@ -55,20 +57,33 @@ class Trials:
             with after_each_backward(lambda: counts.append(counts.pop() + 1)):
                 return self.step(*args)
 
-        with self._runner(options).rehearsal(counting, self._arguments(micro_batch), {}, self.absent):
+        with self._runner(options).recorded(counting, self._arguments(micro_batch), {}, self.absent):
             return counts[-1]
+
+    def to_record(self, accumulation: int, most: int = RECORDED) -> int:
+        return min(accumulation, most) if self.backwards else 1
+
+    def recorded(
+        self, micro_batch: int, count: int, options: Mapping[str, Any]
+    ) -> AbstractContextManager[tuple[DryRun, Any]]:
+        """A step of one micro-batch, and then one of `count`."""
+        step, self.runner = accumulating(self.step, count, self.backwards), self._runner(options)
+        return self.runner.recorded(
+            step, self._arguments(micro_batch), {}, self.absent, self.step if count > 1 else None
+        )
 
     @contextlib.contextmanager
     def rehearsal(
         self, micro_batch: int, accumulation: int, options: Mapping[str, Any], most: int = RECORDED
     ) -> Iterator[Rehearsal]:
         """A plan needs `RECORDED` micro-batches, and an estimate two."""
-        recorded = min(accumulation, most) if self.backwards else 1
-        step = accumulating(self.step, recorded, self.backwards)
-        self.runner = self._runner(options)
-        with self.runner.rehearsal(step, self._arguments(micro_batch), {}, self.absent) as rehearsal:
-            self.on_meta = rehearsal.on_meta
-            rehearsal.extra_micro_batches = accumulation - recorded if self.backwards else 0
+        count = self.to_record(accumulation, most)
+        with self.recorded(micro_batch, count, options) as (dry, result):
+            rehearsal = dry.rehearsal(result)
+            self.on_meta, rehearsal.extra_micro_batches = (
+                rehearsal.on_meta,
+                accumulation - count if self.backwards else 0,
+            )
             yield rehearsal
 
     def plan(self, micro_batch: int, accumulation: int, options: Mapping[str, Any]) -> Plan:

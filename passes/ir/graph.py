@@ -105,9 +105,12 @@ def map_refs(function: Callable[[Ref], Any], item: Any) -> Any:
     return function(item) if type(item) is Ref else item
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Op:
-    """One call of a kernel, with the values that it reads, makes and overwrites."""
+    """One call of a kernel, with the values that it reads, makes and overwrites.
+
+    It is never changed. It is not `frozen` only because that takes five times as long to make.
+    """
 
     index: int  # its place on the tape of its micro-batch; -1 for an op that a pass added
     target: Any

@@ -6,7 +6,7 @@ It takes sums from a step's graph, and gives up memory in the order in which a p
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from partitioner.passes.constants import RECOMPUTABLE
@@ -15,6 +15,7 @@ from partitioner.passes.ir.graph import Graph, Phase
 from partitioner.passes.parallel.balance import choose_stages
 from partitioner.passes.parallel.decide import saved_bytes, state_bytes
 from partitioner.passes.parallel.flags import own_flags
+from partitioner.passes.parallel.replicas import without_marks
 from partitioner.passes.parallel.tensor import TensorPass
 from partitioner.passes.parallel.weight_splits import choose_splits
 from partitioner.runtime.spec.mesh import Mesh
@@ -42,10 +43,6 @@ class _Stage(NamedTuple):
     state: int
 
 
-def micro_batches_in(graph: Graph) -> int:
-    return len({op.stage for op in graph.ops if op.phase is Phase.BACKWARD}) or 1
-
-
 def _divisors(number: int) -> list[int]:
     return sorted({n for i in range(1, math.isqrt(number) + 1) if not number % i for n in (i, number // i)})
 
@@ -53,14 +50,14 @@ def _divisors(number: int) -> list[int]:
 class Surveys:
     """Estimates one step under any layout, in so much room for each process."""
 
-    def __init__(self, graph: Graph, costs: Costs, room: int, report: Callable[[str], None] = lambda _: None) -> None:
-        self._graph, self._costs, self._room, self._report = graph, costs, room, report
+    def __init__(self, graph: Graph, costs: Costs, room: int, recorded: int = 1) -> None:
+        """The graph has so many `recorded` micro-batches."""
+        self._graph, self._costs, self._room, self._recorded = graph, costs, room, recorded
         self._surveys: dict[int, Survey] = {}
 
     def _survey(self, tensor: int) -> Survey:
         if tensor not in self._surveys:
-            self._report(f"Estimating layouts with tensor={tensor}")
-            self._surveys[tensor] = Survey(self._graph, tensor, self._costs)
+            self._surveys[tensor] = Survey(self._graph, tensor, self._costs, self._recorded)
         return self._surveys[tensor]
 
     def estimate(self, mesh: Mesh, micro_batches: int) -> Estimate:
@@ -86,8 +83,8 @@ class Surveys:
 class Survey:
     """One process's part of a micro-batch and its update, for one size of the tensor axis."""
 
-    def __init__(self, graph: Graph, tensor: int, costs: Costs) -> None:
-        graph, self.costs, count = own_flags(graph), costs, micro_batches_in(graph)
+    def __init__(self, graph: Graph, tensor: int, costs: Costs, count: int) -> None:
+        graph, self.costs = own_flags(without_marks(graph).graph), costs
         updating = sum(op.phase is Phase.UPDATE for op in graph.ops)
         self._recorded = (len(graph.ops) - updating) / count, updating  # every process records them all
         used = {name for op in graph.ops if op.phase is Phase.FORWARD for name in op.reads}
@@ -100,7 +97,7 @@ class Survey:
             self.splits, graph = bool(chunks), TensorPass(graph, channel, chunks).run().graph
         self._graph, self._saved = graph, saved_bytes(graph)
         self._seconds = dict.fromkeys(Phase, 0.0)
-        for op in graph.ops:
+        for op in (op for op in graph.ops if op.reads):  # the others make an optimizer's first state
             talking = op.target in STARTS and op.phase is not Phase.UPDATE
             self._seconds[op.phase] += network_seconds(op, costs.hardware.links) if talking else costs.device(op)
         self._seconds[Phase.FORWARD] /= count
@@ -161,6 +158,7 @@ class Survey:
         averaging += 2 * (1 - 1 / mesh.data) * stage.gradients / count / data
         total = sum(other.gradients for other in self._cut(1)[0]) or 1
         update = self._seconds[Phase.UPDATE] * stage.gradients / total * (1 - on_host)
-        update += on_host * CPU_PASSES * stage.state / hardware.cpu_bytes_per_second
-        update += on_host * 2 * stage.gradients / hardware.link_bytes_per_second
+        on_the_cpu = CPU_PASSES * stage.state / hardware.cpu_bytes_per_second
+        on_the_cpu += 2 * stage.gradients / hardware.link_bytes_per_second
+        update += on_host * min(on_the_cpu, 2 * stage.state / hardware.link_bytes_per_second)  # or it visits the device
         return each, update / count + max(averaging / 2, averaging - backward)

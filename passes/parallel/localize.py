@@ -11,7 +11,7 @@ from partitioner.passes.parallel.coded import to_code, use_codes
 from partitioner.passes.parallel.experts import ExpertPass
 from partitioner.passes.parallel.flags import own_flags
 from partitioner.passes.parallel.prefetch import overlap
-from partitioner.passes.parallel.replicas import ReplicaPass
+from partitioner.passes.parallel.replicas import ReplicaPass, without_marks
 from partitioner.passes.parallel.rewriting import LocalGraph, ValueTable, beside
 from partitioner.passes.parallel.stages import StagePass
 from partitioner.passes.parallel.states import SHARDS_WEIGHT, Bounds, Owned, Spread, State, WeightPlacement
@@ -58,6 +58,8 @@ def localize(
                 homes[name] = part.homes[local].name, spread._replace(**{axis: part.homes[local].state})
         return part.graph
 
+    if mesh.data * mesh.shard == 1:
+        graph = follow("data", without_marks(graph))
     graph, talks = own_flags(graph), False
     if mesh.tensor > 1:
         graph = follow("tensor", TensorPass(graph, mesh.channel("tensor"), states("tensor")).run())

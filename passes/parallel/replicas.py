@@ -16,7 +16,15 @@ import torch
 from partitioner.passes.constants import ALONE_SHARE
 from partitioner.passes.ir.graph import Graph, Op, Phase, Ref, Value
 from partitioner.passes.ir.op_info import ACCUMULATE, CAST, aten
-from partitioner.passes.parallel.rewriting import CONTIGUOUS, Home, Rewriter, checks_one_gradient, norm_order
+from partitioner.passes.parallel.rewriting import (
+    CONTIGUOUS,
+    Home,
+    LocalGraph,
+    Rewriter,
+    checks_one_gradient,
+    norm_order,
+    with_refs,
+)
 from partitioner.passes.parallel.states import (
     SHARDS_GRADIENT,
     SHARDS_WEIGHT,
@@ -29,6 +37,23 @@ from partitioner.passes.parallel.states import (
 from partitioner.runtime.spec.coding import block_of
 from partitioner.runtime.spec.mesh import MEAN, SUM, Channel, Partial
 from partitioner.runtime.spec.ops import all_gather, mark, mark_expert, reduce_scatter
+
+
+def without_marks(graph: Graph) -> LocalGraph:
+    """For a step that was recorded as a replica's, and has none."""
+    names: dict[int, int] = {}
+    ops = []
+    for op in graph.ops:
+        if op.target is mark:
+            names.update((new, names.get(old, old)) for old, new in op.writes)
+        elif names.keys().isdisjoint(op.reads):
+            ops.append(op)
+        else:
+            refs = (Ref(names.get(ref.value, ref.value), ref.layout) for ref in op.refs)
+            ops.append(with_refs(op, refs, writes=tuple((names.get(old, old), new) for old, new in op.writes)))
+    homes = {name: Home(names.get(name, name), None) for name in graph.live}
+    values = {name: value for name, value in graph.values.items() if name not in names}
+    return LocalGraph(Graph(values, tuple(ops), frozenset(names.get(n, n) for n in graph.live), frozenset()), homes)
 
 
 class ReplicaPass(Rewriter):

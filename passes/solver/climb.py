@@ -91,6 +91,8 @@ class Climb:
         self._change(self.leader._replace(headroom=0.0))
         self.try_paces()
         self._change(self.leader._replace(headroom=0.0, pace=0.0))
+
+    def save_ram(self) -> None:
         setting = self.leader.draft.setting
         if self.proposals.save_ram(*setting, NEAR_BEST / 2) < 1 - MIN_RAM_GAIN:
             self._try(self.leader._replace(draft=self.proposals.draft(*setting)))

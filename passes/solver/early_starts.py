@@ -58,7 +58,7 @@ def choose_starts(graph: Graph, costs: Costs, among: Sequence[int]) -> tuple[lis
 
 def seconds_under(policy: Policy, forms: Forms, room: int, costs: Costs) -> float:
     """A start in backward parts ops that a rewrite would join. This prices the graph that is left."""
-    if forms.least_floor[0] > room:
+    if forms.at_least_floor(room) > room:
         return np.inf
     graph = forms.graphs[forms.choose(policy.form, steady_places(forms.graphs[PLAIN], policy), room)]
     places = steady_places(graph, policy, forms.host_room)

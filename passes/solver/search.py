@@ -70,14 +70,19 @@ def resident(forms: Forms, room: int, costs: Costs) -> Policy | None:
     return activations.policy(policy, [min(menu, key=lambda option: option.seconds) for menu in unpacked])
 
 
-def solve(forms: Forms, room: int, costs: Costs, may_pack: Callable[[Op], bool], repeats: int = 1) -> Solution:
-    """A policy for a whole micro-batch, as if it ran again and again. Its update comes once in `repeats` of them."""
-    room = max(room, forms.least_floor[0])
-    solution = _Trials(forms, room, costs, may_pack, repeats).search()
+def solve(
+    forms: Forms, room: int, costs: Costs, may_pack: Callable[[Op], bool], repeats: int = 1, hurried: bool = False
+) -> Solution:
+    """A policy for a whole micro-batch, as if it ran again and again. Its update comes once in `repeats` of them.
+
+    A `hurried` search leaves out its last trials, which take most of its time and gain a few per cent.
+    """
+    room = forms.at_least_floor(room)
+    solution = _Trials(forms, room, costs, may_pack, repeats).search(hurried)
     values = forms.graphs[solution.policy.form or PLAIN].values
     packed = (name for leaves in solution.policy.leaves.values() for name, how in leaves if how is Leave.PACK)
     if any(values[name].dtype.is_floating_point for name in packed):
-        exact = _Trials(forms, room, costs, lambda op: False, repeats).search()
+        exact = _Trials(forms, room, costs, lambda op: False, repeats).search(hurried)
         if solution.seconds > exact.seconds * (1 - MIN_LOSSY_GAIN):
             return exact
     return solution
@@ -85,7 +90,7 @@ def solve(forms: Forms, room: int, costs: Costs, may_pack: Callable[[Op], bool],
 
 def estimate(forms: Forms, room: int, costs: Costs, may_pack: Callable[[Op], bool], repeats: int = 1) -> Outlook:
     """For `repeats` micro-batches and their update, by the linear programme. It takes a fraction of `solve`'s time."""
-    room = max(room, forms.least_floor[0])
+    room = forms.at_least_floor(room)
     level = next((level for level in forms.graphs if forms.resident_bytes(level) <= room), None)
     if level is not None:
         times = [(op.phase is Phase.UPDATE or op.facts.update, costs.kernel(op)) for op in forms.graphs[level].ops]
@@ -132,7 +137,7 @@ class _Trials:
             self._near = {each: found for each, found in self._near.items() if each.seconds <= limit}
         return self._times[key]
 
-    def search(self) -> Solution:
+    def search(self, hurried: bool) -> Solution:
         forms, room = self.forms, self.room
         *plainer, leanest = forms.fitting(room)
         levels, in_windows = [], None
@@ -160,7 +165,10 @@ class _Trials:
                 if len(climbs) == 1 or climbs[0].leader.pace < 1:
                     climbs[-1].try_paces()
         if climbs:
-            min(climbs, key=lambda climb: climb.seconds).finish()
+            leader = min(climbs, key=lambda climb: climb.seconds)
+            if not hurried:
+                leader.finish()
+            leader.save_ram()
         if not whole and self._far_off():
             self.time(replace(linear_policy(forms.graphs[leanest], room, forms.host_room), form=leanest))
         gain = max(self.best.seconds * MIN_WINDOWS_GAIN, len(forms.graphs[leanest].ops) * SCHEDULING_SECONDS)
@@ -224,7 +232,7 @@ class _Trials:
         rungs = [math.floor(2 ** (rung / RUNGS_PER_DOUBLING)) for rung in range(top, top - RUNGS_TRIED, -1)]
         found: dict[Cuts, float] = {}
         tiles = False
-        for wish in dict.fromkeys(max(wish, self.forms.floor(level)[0]) for wish in (room, *rungs)):
+        for wish in dict.fromkeys(self.forms.at_least_floor(wish, level) for wish in (room, *rungs)):
             made = cuts(graph, room, wish)
             tiles = tiles or (wish == room and made.tiled)
             if wish < room if tiles else not made.tiled:  # an op that fits whole is never worth tiling

@@ -33,12 +33,25 @@ class Forms:
         distinct |= {} if chunked is graph else {CHUNKED_LOSS: _lean(chunked)}
         self.graphs = {level: self._confined(form) for level, form in distinct.items()}
         self._floors: dict[int, tuple[int, str]] = {}
+        self._fits: dict[int, int] = {}  # the least room that is known to be enough
         self._resident: dict[int, tuple[int, frozenset[int]]] = {}
 
     def floor(self, level: int) -> tuple[int, str]:
         if level not in self._floors:
             self._floors[level] = floor(self.graphs[level])
         return self._floors[level]
+
+    def at_least_floor(self, nbytes: int, level: int | None = None) -> int:
+        """The greater of these bytes and the floor of one form, or of any. Far above that, this is much quicker."""
+        if level is None:
+            fits = any(self.at_least_floor(nbytes, each) == nbytes for each in self.graphs)
+            return nbytes if fits else self.least_floor[0]
+        if level not in self._floors and nbytes < self._fits.get(level, NEVER):
+            if (found := floor(self.graphs[level], nbytes))[0] > nbytes:
+                self._floors[level] = found
+            else:
+                self._fits[level] = nbytes
+        return max(nbytes, self._floors[level][0]) if level in self._floors else nbytes
 
     def resident_bytes(self, level: int) -> int:
         """The room in which a whole micro-batch needs nothing moved or recomputed."""
@@ -60,7 +73,7 @@ class Forms:
         return min(map(self.floor, self.graphs), key=lambda need: need[0])
 
     def fitting(self, room: int) -> list[int]:
-        return [level for level in self.graphs if self.floor(level)[0] <= room]
+        return [level for level in self.graphs if self.at_least_floor(room, level) == room]
 
     def choose(self, wanted: int | None, places: Places, room: int) -> int:
         """The solver's level if that can run. Else the first that needs no eviction, or the last that can run."""

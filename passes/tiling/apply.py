@@ -26,11 +26,11 @@ from partitioner.passes.tiling.samples import by_samples
 from partitioner.passes.tiling.single_op import Tiling
 
 
-def floor(graph: Graph) -> tuple[int, str]:
-    """The least room in which the graph can run, and what needs it."""
+def floor(graph: Graph, enough: int = 0) -> tuple[int, str]:
+    """The least room in which the graph can run, and what needs it. Or `enough`, if that is more."""
     needs = [(sum(graph.sizes[name] for name in graph.deliver), "what the step returns or asks for")]
     needs += [(graph.sizes[name] + graph.sizes[~name], "dequantizing") for name in graph.values if name < 0]
-    best = max(needs, key=lambda need: need[0])
+    best = max([*needs, (enough, "")], key=lambda need: need[0])
     splitter = Splitter(graph.values)
     ops = (op for op in _may_run(graph) if not op.movable and not op.folded)
     for op in sorted(ops, key=graph.working_set, reverse=True):
@@ -155,7 +155,11 @@ class Splitter:
     def least(self, op: Op, builder: Builder, enough: int) -> int:
         """The least room that it needs, or else some room that it fits and that is no more than `enough`."""
         if op.inner:
-            needs = [self._chunks_need(op, count, builder, tiled=True) for count in CHUNK_COUNTS[::3]]
+            needs = []
+            for count in CHUNK_COUNTS[::3]:
+                needs.append(self._chunks_need(op, count, builder, tiled=True, enough=enough))
+                if needs[-1] <= enough:
+                    break
         else:
             needs = [self._tiles_need(tiling, tiling.most, builder) for tiling in self.tilings(op, builder)]
             needs.append(builder.working_set(op))
@@ -253,9 +257,8 @@ class Splitter:
         tiled = (count for limit, count in limits if self._chunks_need(op, count, self.builder, tiled=True) <= limit)
         return self._resident_chunks(op, room) or next(tiled)
 
-    def _chunks_need(self, op: Op, count: int, builder: Builder, tiled: bool) -> int:
-        trial = builder.trial()
-        need = 0
+    def _chunks_need(self, op: Op, count: int, builder: Builder, tiled: bool, enough: int = 0) -> int:
+        trial, need = builder.trial(), enough
         for piece in sorted(op.args[1].write(trial, count, ()), key=trial.working_set, reverse=True):
             if trial.working_set(piece) > need:
                 need = max(need, self.least(piece, trial, need) if tiled else trial.working_set(piece))

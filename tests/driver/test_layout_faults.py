@@ -154,7 +154,7 @@ def test_a_layout_must_match_the_job(monkeypatch):
         (lambda: Layout(data=0), ValueError, "1 or more"),
         (lambda: Layout(tensor="2"), TypeError, "a number of processes, not a str"),
         (lambda: Layout(data=1 << 20, shard=2), ValueError, "more than 1,048,576"),
-        (lambda: trainer({"data": 2}), TypeError, r"must be a partitioner\.Layout"),
+        (lambda: trainer({"data": 2}), TypeError, r"or a partitioner\.Layout"),
         (lambda: trainer(Layout(data=2), verify=True), UnsupportedError, "in one process"),
         (lambda: trainer(Layout(data=2), allow="weights8"), UnsupportedError, '"state8" does'),
     ],

@@ -163,7 +163,8 @@ def test_dry_runs_choose_the_kernels_that_pytorch_does(capability):
             def step(*args):
                 torch.nn.functional.scaled_dot_product_attention(*args, enable_gqa=c.groups < 4).sum().backward()
             runner = partitioner.steps.Runner(partitioner.options.parse_options(hardware=card))
-            with runner.rehearsal(step, operands("cpu"), {{}}, absent=True) as rehearsal:
+            with runner.recorded(step, operands("cpu"), {{}}, absent=True) as (dry, result):
+                rehearsal = dry.rehearsal(result)
                 ops = [s.op.facts.name for s in support.steps_of(rehearsal.plan())]
             got = [name.split("_")[4] for name in ops if name.startswith("_scaled_dot")]
             assert got == [want] * 2 * bool(want), (change, got, want)

@@ -8,22 +8,17 @@ from typing import Any
 from partitioner.driver.job.process import Decision, Job
 from partitioner.driver.job.retaping import Marks, Template, Whole
 from partitioner.driver.plans.account import Account
-from partitioner.passes.ir.graph import Graph
+from partitioner.runtime.spec.mesh import Mesh
 from partitioner.trace.tensors.storage import Cell
 
 
 class DryJob(Job):
     """It starts from what the real job has placed, and what it places itself is forgotten with it."""
 
-    def __init__(self, real: Job) -> None:
-        super().__init__(real.recorder, real.mesh)
+    def __init__(self, real: Job, mesh: Mesh | None = None) -> None:
+        super().__init__(real.recorder, mesh or real.mesh)
         self.placements, self._modules = real.placements.copy(), dict(real._modules)
         self._bucket_bytes, self._description = real._bucket_bytes, real._description
-        self.graph: Graph | None = None  # the latest, before any pass
-
-    def _graph_of(self, whole: Whole) -> Graph:
-        self.graph = whole.graph()
-        return self.graph
 
     def _marks(self, whole: Whole, template: Template) -> Marks:
         return Marks()

@@ -88,12 +88,6 @@ class Rehearsal:
     def room(self) -> int:
         return self.budget - self._outside - self.reserve_bytes(self.budget)
 
-    @property
-    def whole_graph(self) -> Graph:
-        """Under a layout: what the processes share out."""
-        assert self._job is not None and self._job.graph is not None
-        return self._job.graph
-
     def reserve_bytes(self, budget: int) -> int:
         return self.account.reserve_bytes(self._recorder.device, budget) + self._holes
 
@@ -111,7 +105,7 @@ class Rehearsal:
         check_floor(account, self._recorder.device, work, self._outside + self._holes, 0, notes)
 
     def _room_for(self, entry: PlanEntry, budget: int) -> int:
-        return max(entry.floor[0], budget - self._outside - self.reserve_bytes(budget))
+        return entry.forms.at_least_floor(budget - self._outside - self.reserve_bytes(budget))
 
     def estimate(self, budget: int | None = None) -> tuple[Outlook, dict[str, list[str]]]:
         """By the solver's prices alone, with the lossy options that it takes. No schedule is built.

@@ -10,9 +10,8 @@ from dataclasses import replace
 
 import torch
 
-from partitioner.driver.plans.account import Account
+from partitioner.passes.cost.hardware import Hardware
 from partitioner.passes.cost.model import Costs
-from partitioner.passes.ir.graph import Graph
 from partitioner.passes.parallel.balance import stages_by_size
 from partitioner.passes.parallel.estimate import Surveys
 from partitioner.runtime.spec.mesh import Mesh
@@ -24,14 +23,16 @@ _LOG = logging.getLogger(__name__)
 _INSIDE_A_LAYER = re.compile(r"((?:^|\.)\d+)\..*")  # what follows the first index in a module's name
 
 
-def best_mesh(graph: Graph, account: Account, room: int, world: int, replicas: int | None, micro_batches: int) -> Mesh:
+def costs_in_this_job(hardware: Hardware) -> Costs:
+    per_node = int(os.environ.get("LOCAL_WORLD_SIZE", hardware.links.per_node))
+    return Costs(replace(hardware, links=hardware.links._replace(per_node=per_node)))
+
+
+def best_mesh(surveys: Surveys, world: int, micro_batches: int, replicas: int | None = None) -> Mesh:
     """For so many micro-batches in all, and so many parts of the data if that is given.
 
     A model that cannot be divided among that many processes is replicated in each.
     """
-    hardware = account.planner.hardware
-    links = hardware.links._replace(per_node=int(os.environ.get("LOCAL_WORLD_SIZE", hardware.links.per_node)))
-    surveys = Surveys(graph, Costs(replace(hardware, links=links)), room)
     ranked = sorted(surveys.best_of_each(world, micro_batches, replicas), key=lambda each: each.seconds)
     for each in ranked:
         _LOG.info("estimated %.3g s a step under (%s)", each.seconds, each.mesh)

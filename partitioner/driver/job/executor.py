@@ -71,7 +71,7 @@ class JobExecutor(Executor):
                     "an earlier error stopped this process in the middle of a step, so it is out of step with the "
                     "others. Restart the job from its last checkpoint."
                 )
-            retaped = job.retape(account, request.needed, partial)
+            retaped = job.retape(account, request.needed, job.can_wait(request.needed) if partial else frozenset())
             spare_bytes = request.spare_bytes + _most_outgoing(retaped.pieces)
             work = split(self.tape, request, account.planner)
             for record in (segment.stranded for segment, _, _ in work if segment.stranded):

@@ -5,12 +5,12 @@ from __future__ import annotations
 import gc
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
 
 from partitioner.driver.constants import BUCKET_BYTES, BUCKET_SHARE, MAX_TEMPLATES
 from partitioner.driver.job import agreement
 from partitioner.driver.job.buffers import Buffers
-from partitioner.driver.job.choosing import best_mesh, stages_in_advance
+from partitioner.driver.job.choosing import best_mesh, costs_in_this_job, stages_in_advance
 from partitioner.driver.job.description import Description, describe
 from partitioner.driver.job.retaping import WHOLE, Marks, Retaped, Template, Whole
 from partitioner.driver.job.wavefront import left_for_later
@@ -22,7 +22,7 @@ from partitioner.passes.ir.graph import Graph, Phase, Value
 from partitioner.passes.ir.op_info import TRAINING
 from partitioner.passes.parallel.deadlock import prove
 from partitioner.passes.parallel.decide import Wishes, decide
-from partitioner.passes.parallel.estimate import micro_batches_in
+from partitioner.passes.parallel.estimate import Surveys
 from partitioner.passes.parallel.localize import localize, piece_of
 from partitioner.passes.parallel.states import Spread, WeightPlacement
 from partitioner.passes.solver.lossy import STATE8
@@ -35,6 +35,7 @@ from partitioner.runtime.spec.mesh import Mesh
 from partitioner.runtime.spec.tensor_layout import TensorLayout
 from partitioner.trace.exchange import Exchange
 from partitioner.trace.recorder import Recorder
+from partitioner.trace.tape import Staged
 from partitioner.trace.tensors.storage import Cell, Version
 from partitioner.trace.tensors.tensor import Managed
 
@@ -97,11 +98,13 @@ class Job:
         setting = setting._replace(mesh=self.mesh, divisions=divisions)
         return setting._replace(layout=rows, notes=setting.notes + notes, lasting=lasting)
 
-    def retape(self, account: Account, needed: Sequence[Version], partial: bool = False) -> Retaped:
-        """If the run may be `partial`, a pipeline leaves what it can of its backward passes for the next."""
-        tape, stages = self.recorder.tape, self.mesh.pipeline
-        leaves = partial and stages > 1
-        whole = Whole(tape, needed, left_for_later(tape, needed, self._modules, stages) if leaves else frozenset())
+    def can_wait(self, needed: Sequence[Version]) -> Set[Staged]:
+        """What a pipeline leaves of its backward passes, at a sync that needs only these."""
+        stages = self.mesh.pipeline
+        return left_for_later(self.recorder.tape, needed, self._modules, stages) if stages > 1 else frozenset()
+
+    def retape(self, account: Account, needed: Sequence[Version], left: Set[Staged]) -> Retaped:
+        whole = Whole(self.recorder.tape, needed, left)
         weights = {name: cell for name, v in whole.inputs.items() if v.value.weight and (cell := v.cell())}
         if account.planner.options.spreads and not all(cell in self.placements for cell in weights.values()):
             self._place(account, whole, weights)
@@ -117,7 +120,7 @@ class Job:
         key = whole.key(), tuple(given.items()), tuple(placements.items()), self._bucket_bytes
         template = self._templates.pop(key, None)
         if template is None:
-            graph = self._graph_of(whole)
+            graph = whole.graph()
             if account.planner.options.replicated is None:
                 self._refuse_batch_statistics(graph)
             local = localize(graph, self.mesh, given, placements, self._modules, self._bucket_bytes)
@@ -132,9 +135,6 @@ class Job:
         if template.talks is not None and template.digests[0] not in self._proved:
             prove(dict(self.network.everyone("model", (self.mesh.rank, template.talks), "the start of a step")))
             self._proved.append(template.digests[0])
-
-    def _graph_of(self, whole: Whole) -> Graph:
-        return whole.graph()
 
     def _marks(self, whole: Whole, template: Template) -> Marks:
         return agreement.marks_of(self.device, whole, template)
@@ -209,8 +209,9 @@ class Job:
 
     def _best_mesh(self, account: Account, whole: Whole, replicas: int) -> Mesh:
         graph = whole.graph()
-        count = replicas * micro_batches_in(graph)
-        return best_mesh(graph, account, self._room(account), self.mesh.world, replicas, count)
+        count = len({op.stage for op in graph.ops if op.phase is Phase.BACKWARD}) or 1
+        surveys = Surveys(graph, costs_in_this_job(account.planner.hardware), self._room(account), count)
+        return best_mesh(surveys, self.mesh.world, replicas * count, replicas)
 
     def _choose(self, account: Account, whole: Whole, by_inputs: bool) -> None:
         """Nothing is divided yet, and the step was recorded as a replica's, which suits any layout."""

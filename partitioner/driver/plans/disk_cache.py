@@ -61,6 +61,7 @@ class Solver:
     def __init__(self, options: Options, hardware: Hardware) -> None:
         self.options, self.hardware = options, hardware
         self.searches = 0  # that no entry saved
+        self.hurried = False  # as for ranking many layouts
         self._digests: weakref.WeakKeyDictionary[Forms, str] = weakref.WeakKeyDictionary()
 
     def may_pack(self, op: Op) -> bool:
@@ -75,7 +76,7 @@ class Solver:
             return estimate(forms, room, Costs(self.hardware), self.may_pack, repeats)
 
     def price(self, forms: Forms, room: int) -> Outcome:
-        if forms.least_floor[0] > room:
+        if forms.at_least_floor(room) > room:
             return Outcome(float("inf"), False)
         large = len(forms.graphs[PLAIN].ops) > ESTIMATED_OPS
         found = self.estimate(forms, room) if large else self._solution(forms, room, 1)
@@ -90,7 +91,7 @@ class Solver:
             if forms not in self._digests:
                 self._digests[forms] = _digest(graph, self.may_pack)
             host_room = min(forms.host_room, AMPLE_HOST * sum(value.nbytes for value in graph.values.values()))
-            setting = self.hardware, dict(self.hardware.ops), room, host_room, repeats
+            setting = self.hardware, dict(self.hardware.ops), room, host_room, repeats, self.hurried
             key = digest_of((code_version(), self._digests[forms], *setting))
             solution = _read(folder / f"{key}.json", key)
             if solution is None or not self._suits(solution.policy, forms):
@@ -101,7 +102,7 @@ class Solver:
 
     def _search(self, forms: Forms, room: int, repeats: int) -> Solution:
         self.searches += 1
-        return solve(forms, room, Costs(self.hardware), self.may_pack, repeats)
+        return solve(forms, room, Costs(self.hardware), self.may_pack, repeats, self.hurried)
 
     def _suits(self, policy: Policy, forms: Forms) -> bool:
         """The one choice in a policy that changes results is never taken on a file's word."""

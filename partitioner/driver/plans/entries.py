@@ -92,7 +92,7 @@ class PlanEntry(NamedTuple):
         planned = self.planned
         if planned.relative and nbytes >= FLOOR_MARGIN * self.rough_floor:
             return nbytes
-        return max(nbytes, self.floor[0])
+        return self.forms.at_least_floor(nbytes)
 
     def share(self, room: int, idle_bytes: int) -> int:
         """The room to plan for, beside values that the graph does not use."""

@@ -35,13 +35,15 @@ from partitioner.runtime.spec.errors import format_bytes
 from partitioner.trace.tape import Unit
 
 _LOG = logging.getLogger(__name__)
+WORKING_SHARE = 32  # a judgement: the room to work in, beside what a stage keeps
 
 
 def kept_bytes(forms: Forms) -> int:
     """What a micro-batch needs besides its saved values: weights, gradients and state, and room to work in."""
     graph = forms.graphs[PLAIN]
     lasting = {graph.storage[name] for name in graph.values if name in graph.live or name not in graph.producer}
-    return sum(graph.sizes[name] for name in lasting) + forms.least_floor[0]
+    kept = sum(graph.sizes[name] for name in lasting)
+    return kept + forms.at_least_floor(kept // WORKING_SHARE)
 
 
 def among(count: int, room: int, kept: int) -> int:
