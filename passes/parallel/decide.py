@@ -6,8 +6,10 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from partitioner.passes.cost.model import Costs
+from partitioner.passes.constants import RECOMPUTABLE
+from partitioner.passes.cost.model import Costs, link_speed
 from partitioner.passes.ir.graph import Graph, Phase, Value
+from partitioner.passes.ir.op_info import CAST
 from partitioner.passes.parallel.balance import choose_stages
 from partitioner.passes.parallel.states import SHARDS_GRADIENT, SHARDS_STATE, SHARDS_WEIGHT, Stages, WeightPlacement
 from partitioner.passes.parallel.tensor import TensorPass
@@ -51,6 +53,10 @@ def decide(
         placements |= {n: p._replace(stages=Stages(masks[n])) for n, p in placements.items() if masks[n] != everywhere}
     placements = {name: p._replace(owner=wishes.owners.get(name)) for name, p in placements.items()}
     saved = saved_bytes(graph) // mesh.pipeline
+    first = min(op.stage for op in graph.ops if op.phase is Phase.FORWARD)
+    forward = sum(costs.device(op) for op in graph.ops if op.phase is Phase.FORWARD and op.stage == first)
+    if recomputes_first(mesh, sum(graph.values[name].nbytes for name in new), forward, costs):
+        saved = round(saved * (1 - RECOMPUTABLE))
     for stage in range(mesh.pipeline):
         own = {n: p for n, p in placements.items() if p.stages is None or p.stages.mask >> stage & 1}
         room = wishes.room - saved * (mesh.pipeline - stage)
@@ -66,10 +72,18 @@ def _whole_layers(masks: Mapping[int, int], layers: Mapping[int, int]) -> dict[i
     return {**masks, **{name: votes[layer].most_common(1)[0][0] for name, layer in layers.items()}}
 
 
+def recomputes_first(mesh: Mesh, weights: int, forward_seconds: float, costs: Costs) -> bool:
+    """Whether a second forward pass is quicker than gathering so many bytes and scattering their gradients."""
+    return (
+        2 * weights * (1 - 1 / mesh.shard) / link_speed(mesh.channel("shard"), costs.hardware.links) > forward_seconds
+    )
+
+
 def saved_bytes(graph: Graph) -> int:
-    """What the first micro-batch's forward pass leaves for its backward pass."""
+    """What the first micro-batch's forward pass leaves for its backward pass. A weight's cast is soon made again."""
     forward = [op for op in graph.ops if op.phase is Phase.FORWARD]
-    made = {name for op in forward if op.stage == forward[0].stage for name in op.makes}
+    ops = (op for op in forward if not (op.target is CAST and graph.values[op.reads[0]].weight))
+    made = {name for op in ops if op.stage == forward[0].stage for name in op.makes}
     later = {name for op in graph.ops if op.phase is Phase.BACKWARD for name in op.reads}
     return sum(graph.sizes[name] for name in made & (later | graph.live))
 

@@ -13,7 +13,7 @@ from partitioner.passes.constants import RECOMPUTABLE
 from partitioner.passes.cost.model import Costs, link_speed, network_seconds
 from partitioner.passes.ir.graph import Graph, Phase
 from partitioner.passes.parallel.balance import choose_stages
-from partitioner.passes.parallel.decide import saved_bytes, state_bytes
+from partitioner.passes.parallel.decide import recomputes_first, saved_bytes, state_bytes
 from partitioner.passes.parallel.flags import own_flags
 from partitioner.passes.parallel.replicas import without_marks
 from partitioner.passes.parallel.tensor import TensorPass
@@ -148,8 +148,11 @@ class Survey:
             excess -= taken
             return taken / nbytes if nbytes else 0.0
 
+        recomputed = (
+            give_up(saved * RECOMPUTABLE) if recomputes_first(mesh, stage.weights, forward, self.costs) else 0.0
+        )
         scattered, gathered = give_up(stage.gradients * others), give_up(stage.weights * others)
-        recomputed, on_host = give_up(saved * RECOMPUTABLE), give_up(stage.state / count)
+        recomputed, on_host = recomputed or give_up(saved * RECOMPUTABLE), give_up(stage.state / count)
         shard, data = (link_speed(mesh.channel(axis), hardware.links) for axis in ("shard", "data"))
         sharding = others * (scattered * stage.gradients + gathered * stage.weights) / shard
         streaming = 2 * max(excess, 0) / in_flight / hardware.link_bytes_per_second

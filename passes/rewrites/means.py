@@ -32,8 +32,7 @@ def _is_reduced(op: Op) -> bool:
 
 def _write(builder: Builder, op: Op) -> None:
     def run(target: Any, layout: TensorLayout, *args: Any, **kwargs: Any) -> Ref:
-        builder.add(op, target, args, kwargs, [made := builder.temporary(layout, op.module)])
-        return made
+        return builder.make(op, target, layout, args, kwargs)
 
     terms = max(op.refs, key=lambda ref: ref.layout.numel)
     dtype, count = terms.layout.dtype, terms.layout.numel

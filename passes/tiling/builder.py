@@ -70,6 +70,13 @@ class Builder:
             Op(like.index, target, tuple(args), kwargs or {}, tuple(outputs), tuple(writes), *fields, **more)
         )
 
+    def make(
+        self, like: Op, target: Any, layout: TensorLayout, args: Iterable[Any], kwargs: Mapping[str, Any] | None = None
+    ) -> Ref:
+        """`add`, for an op whose one result is a new temporary."""
+        self.add(like, target, args, kwargs, [made := self.temporary(layout, like.module)])
+        return made
+
     def take(self, covers: tuple[int, ...]) -> list[Op]:
         """The ops added so far. The last one ends the recorded ops in `covers`."""
         (*ops, last), self.ops = self.ops, []

@@ -43,7 +43,9 @@ class Collector:
         """Start a sum from zeros, so that every trip of a loop adds to it alike."""
         layout = self.result.layout._replace(dtype=wide(self.dtype), offset=0)
         flat = TensorLayout.contiguous(layout.dtype, (layout.numel,))
-        zeros = self._run(aten.zeros.default, flat, [[layout.numel]], {"dtype": layout.dtype, "device": HERE})
+        zeros = self.builder.make(
+            self.op, aten.zeros.default, flat, [[layout.numel]], {"dtype": layout.dtype, "device": HERE}
+        )
         self.so_far = Ref(zeros.value, TensorLayout.contiguous(layout.dtype, layout.shape) if self.in_place else layout)
 
     def add(self, start: int, stop: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -107,19 +109,16 @@ class Collector:
         if layout.dtype is dtype:
             return piece
         if layout.dense:
-            return self._run(CAST, layout._replace(dtype=dtype), [piece], {"dtype": dtype})
+            return self.builder.make(self.op, CAST, layout._replace(dtype=dtype), [piece], {"dtype": dtype})
         kwargs = {"dtype": dtype, "memory_format": torch.contiguous_format}
-        return self._run(CAST, TensorLayout.contiguous(dtype, layout.shape), [piece], kwargs)
-
-    def _run(self, target: Any, layout: TensorLayout, args: Iterable[Any], kwargs: dict[str, Any] | None = None) -> Ref:
-        made = self.builder.temporary(layout, self.op.module)
-        self.builder.add(self.op, target, args, kwargs, [made])
-        return made
+        return self.builder.make(self.op, CAST, TensorLayout.contiguous(dtype, layout.shape), [piece], kwargs)
 
     def _put(self, whole: TensorLayout, part: TensorLayout, piece: Ref) -> None:
         if self.so_far is None:
             sizes = list(whole.shape), list(whole.stride)
-            self.so_far = self._run(aten.empty_strided.default, whole, sizes, {"dtype": self.dtype, "device": HERE})
+            self.so_far = self.builder.make(
+                self.op, aten.empty_strided.default, whole, sizes, {"dtype": self.dtype, "device": HERE}
+            )
         self._write(aten.copy_.default, part, piece)
 
     def _write(self, target: Any, layout: TensorLayout, *args: Any) -> None:

@@ -1,4 +1,4 @@
-"""Real processes on gloo: layouts.py sixteen | namespaces | zero cpu | zero virtual | peers | scripts."""
+"""Real processes on gloo: layouts.py sixteen | namespaces | zero cpu | zero virtual | peers | pipeline | scripts."""
 
 import contextlib
 import io
@@ -8,6 +8,7 @@ import runpy
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -168,13 +169,14 @@ def zero(device):
 def peers():
     """The jobs are all alive at once, and take their steps in turn."""
     kinds = {"DDP": "data", 0: "data", "FSDP2": "shard", 1: "shard", 3: "shard"}
-    print("| tokens | | s/step | peak, MiB | sent, MiB | of the peer's time |\n|---:|---|---:|---:|---:|---:|")
-    for rows, length, rounds in ((4, 64, 7), (4, 256, 3)):
+    print("| parameters | tokens | | s/step | peak, MiB | sent, MiB | of the peer's time |")
+    print("|---:|---:|---|---:|---:|---:|---:|")
+    for layers, width, rows, length, rounds in ((4, 384, 4, 64, 21), (8, 512, 4, 64, 7), (8, 512, 4, 256, 5)):
         barrier, running = jobs.CONTEXT.Barrier(2 * len(kinds), timeout=PATIENCE), {}
         with ThreadPoolExecutor(len(kinds)) as pool:
             for kind, axis in kinds.items():
                 turns = [(kind == other, barrier) for other in [*kinds] * rounds] + [(False, barrier)]
-                job = Layout(**{axis: 2}), training, kind, (8, 512, rows, length), turns
+                job = Layout(**{axis: 2}), training, kind, (layers, width, rows, length), turns
                 running[kind] = pool.submit(jobs.run, *job, patience=PATIENCE)
         peer = []
         for kind, axis in kinds.items():
@@ -187,7 +189,54 @@ def peers():
                 name = f"ours, `{axis}=2`" + f", ZeRO {kind}" * bool(kind)
                 ratio = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
             figures = f"{statistics.median(times):.2f}", f"{peak / MIB:,.0f}", f"{results[0]['sent'] / MIB:,.0f}"
-            show(rows * length, name, *figures, ratio)
+            show(f"{results[0]['parameters'] / 1e6:.0f}M", rows * length, name, *figures, ratio)
+
+
+def in_a_pipeline(layout, folder):
+    """Seconds for each update of eight micro-batches, by how the loop is written."""
+    from transformers import Trainer, TrainerCallback, TrainingArguments
+
+    model, tokens, times = jobs.llama(layers=8, width=512, vocabulary=2048), torch.randint(2048, (8, 512)), {}
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def step(read):
+        for part in tokens.chunk(8):
+            (loss := model(input_ids=part, labels=part).loss).backward()
+            read(loss)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    reads = {"no sync": lambda _: None, "`loss.item()` in each": torch.Tensor.item}
+    reads["a gradient is read in each"] = lambda _: model.model.embed_tokens.weight.grad.norm().item()
+    options = {"device": "cpu", "layout": layout, "budget": "8GiB"}
+    step = partitioner.compile(step, **options)
+    for name, read in [*reads.items()] * 5:
+        start = time.perf_counter()
+        step(read)
+        times.setdefault(name, []).append(time.perf_counter() - start)
+
+    class Clock(TrainerCallback):
+        def on_step_begin(self, *_, **__):
+            self.start = time.perf_counter()
+
+        def on_step_end(self, *_, **__):
+            times.setdefault("Hugging Face's `Trainer`", []).append(time.perf_counter() - self.start)
+
+    sizes = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8, "max_steps": 5}
+    quiet = {"use_cpu": True, "report_to": "none", "disable_tqdm": True, "save_strategy": "no"}
+    rows = [{"input_ids": row, "labels": row} for row in tokens]
+    trainer = Trainer(model, TrainingArguments(folder, **sizes, **quiet), train_dataset=rows, callbacks=[Clock()])
+    with contextlib.redirect_stdout(io.StringIO()):
+        partitioner.attach(trainer, **options).train()
+    return {name: statistics.median(own[2:]) for name, own in times.items()}
+
+
+def pipeline():
+    with tempfile.TemporaryDirectory() as folder:
+        times, _ = jobs.run(Layout(pipeline=2), in_a_pipeline, folder, patience=PATIENCE, OMP_NUM_THREADS=1)
+    print("| the micro-batches' loop | s/step | of the time with no sync |\n|---|---:|---:|")
+    for name, seconds in times.items():
+        show(name, f"{seconds:.2f}", f"{seconds / times['no sync']:.2f}")
 
 
 def run_script(launcher, script):
@@ -217,4 +266,6 @@ def scripts():
 
 
 if __name__ == "__main__":
-    {job.__name__: job for job in (sixteen, namespaces, in_a_node, zero, peers, scripts)}[sys.argv[1]](*sys.argv[2:])
+    {job.__name__: job for job in (sixteen, namespaces, in_a_node, zero, peers, pipeline, scripts)}[sys.argv[1]](
+        *sys.argv[2:]
+    )

@@ -78,6 +78,14 @@ def test_state_that_the_host_cannot_hold_while_gradients_accumulate_is_on_the_di
     assert tight.host_peak_bytes + tight.summary.disk_peak_bytes == ample.host_peak_bytes > tight.host_peak_bytes
 
 
+def test_a_stage_recomputes_before_it_gathers_weights_for_each_small_micro_batch():
+    """Its weights, gradients and shard of the state fit. What four micro-batches save beside them does not."""
+    with torch.device("meta"):
+        model, layout = jobs.llama(layers=8, width=1024), Layout(shard=2, pipeline=4)
+    ample, tight = (dry_run(model, layout, 0, 8, torch.float16, budget=budget) for budget in (1 << 30, 370 << 20))
+    assert tight.peak_bytes < ample.peak_bytes and tight.bytes_sent == ample.bytes_sent
+
+
 def test_the_plan_says_what_was_not_split_and_can_be_saved(tmp_path):
     plan = dry_run(jobs.llama(vocabulary=127, groups=1), Layout(tensor=2, shard=2), micro_batches=1)
     assert "embed_tokens.weight: not split over the tensor axis, because its 127 rows do not divide by 2" in str(plan)

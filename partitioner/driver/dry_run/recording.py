@@ -85,7 +85,7 @@ class DryRun:
         results.note_ends(recorder, account.ends, self._arguments, result)
         returned = [cell.version for cell in results.cells_to_return(recorder, result, escaped=True)]
         request = Request(returned, deliver=True, everything=True, close=True)
-        job = self._job and DryJob(self._job, mesh)
+        job = DryJob(self._job, mesh) if self._job else None
         with collector_paused():
             syncs = self._lay_out(job, returned) if job else self.values.syncs
             work = split(recorder.tape, request, account.planner, self._starts[-1])
