@@ -9,6 +9,7 @@ import warnings
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
@@ -20,6 +21,7 @@ from partitioner.driver.dry_run.recording import DryRun
 from partitioner.driver.owner import Owner
 from partitioner.driver.plans.account import Account
 from partitioner.driver.weights import placing
+from partitioner.layouts import Automatic
 from partitioner.options import Options
 from partitioner.plan import Plan, Stats
 from partitioner.runtime import private
@@ -294,6 +296,8 @@ def compile_model(model: torch.nn.Module, options: Options | Runner) -> None:
     """Place a model and compile its calls. Its class stays, and a copy or a pickle of it is a plain model."""
     foreign.refuse_wrappers(model.modules())
     runner = options if isinstance(options, Runner) else Runner(options)
+    if runner.options.layout == Automatic():  # equal inputs do not show that its labels are equal
+        runner.start_again(replace(runner.options, layout=Automatic(by_inputs=False)))
     for name in vars(model).pop("_partitioner_names", ()):
         vars(model).pop(name, None)
     if disabled():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +16,8 @@ from partitioner.layouts import Layout
 from partitioner.runtime import private
 from partitioner.steps import Runner
 from partitioner.trace.hooks.patches import wrap_method
+
+_FITTED: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def speakers(layout: Layout) -> list[int]:
@@ -34,6 +37,10 @@ def gathering_once(accelerator: Any, layout: Layout) -> Iterator[None]:
 
 
 def fit(accelerator: Any, layout: Layout, runner: Runner) -> None:
+    """Once, though the launcher meets a trainer's both with that trainer and by itself."""
+    if accelerator in _FITTED:
+        return
+    _FITTED.add(accelerator)
     mesh = layout._mesh()
 
     def prepare_model(original: Any, model: Any, device_placement: Any = None, evaluation_mode: bool = False) -> Any:

@@ -110,6 +110,11 @@ class Replicas:
                 f"{user_line()} steps an optimizer inside backward, before its gradients are averaged over processes. "
                 "Step it after backward: the plan updates each weight as early as it can."
             )
+        if any(kind.__name__ == "ZeroRedundancyOptimizer" for kind in type(optimizer).__mro__):
+            raise UnsupportedError(
+                f"{user_line()} steps a ZeroRedundancyOptimizer, which divides the update by itself. Use the optimizer "
+                "that it wraps: a layout's shard axis divides that one's state in the same way."
+            )
         for param in (param for group in optimizer.param_groups for param in group["params"]):
             if not isinstance(param, torch.nn.Parameter) and param.grad is not None:
                 raise UnsupportedError(

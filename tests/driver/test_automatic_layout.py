@@ -33,10 +33,13 @@ def automatic(fed, compiles_the_model):
     return mesh.data * mesh.shard, mesh.tensor * mesh.pipeline
 
 
-@pytest.mark.parametrize("compiles_the_model", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("fed", [Layout(data=2), Layout(tensor=2)], ids=["their own data", "the same data"])
-def test_processes_are_replicas_or_share_one_model_as_they_are_fed(fed, compiles_the_model):
-    assert jobs.run(fed, automatic, compiles_the_model) == [(fed.data, fed.tensor)] * 2
+def test_processes_are_replicas_or_share_one_model_as_they_are_fed(fed):
+    assert jobs.run(fed, automatic, False) == [(fed.data, fed.tensor)] * 2
+
+
+def test_a_compiled_model_is_replicated_even_if_its_inputs_are_the_same():
+    assert jobs.run(Layout(tensor=2), automatic, True) == [(2, 1)] * 2
 
 
 def test_in_one_process_it_is_no_layout():

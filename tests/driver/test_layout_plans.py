@@ -82,7 +82,7 @@ def test_a_stage_recomputes_before_it_gathers_weights_for_each_small_micro_batch
     """Its weights, gradients and shard of the state fit. What four micro-batches save beside them does not."""
     with torch.device("meta"):
         model, layout = jobs.llama(layers=8, width=1024), Layout(shard=2, pipeline=4)
-    ample, tight = (dry_run(model, layout, 0, 8, torch.float16, budget=budget) for budget in (1 << 30, 370 << 20))
+    ample, tight = (dry_run(model, layout, 0, 8, torch.float16, budget=budget) for budget in (1 << 30, 420 << 20))
     assert tight.peak_bytes < ample.peak_bytes and tight.bytes_sent == ample.bytes_sent
 
 

@@ -50,6 +50,27 @@ def test_a_model_that_syncs_in_each_layer_is_still_cut_into_whole_stretches():
     assert in_flight == 2
 
 
+def choosing_rows(layout):
+    def make_step(model, optimizer):
+        def step(x):
+            for layer in model:
+                x = layer(x)
+                rows = (x[:, 0] > 0).nonzero()[:, 0]
+                x = x.index_add(0, rows, x[rows])
+            (loss := x.square().mean()).backward()
+            optimizer.step()
+            return [loss.detach()]
+
+        return step
+
+    model = torch.nn.Sequential(*(torch.nn.Linear(16, 16) for _ in range(4)))
+    jobs.train_both(layout, model, make_step, torch.randn(2, 32, 16))
+
+
+def test_a_value_that_only_one_stage_has_used_is_not_taken_for_another_input():
+    jobs.run(Layout(pipeline=2), choosing_rows)
+
+
 def test_layers_are_dealt_by_their_work_and_a_tied_weight_is_on_both_its_stages():
     layers = [[("table", 0)], [("a", 4), ("b", 4)], [("c", 8)], [("d", 8)], [("table", 8)]]
     assert stages_by_size(layers, 2) == {"table": 0b11, "a": 1, "b": 1, "c": 1, "d": 2}

@@ -73,6 +73,19 @@ def test_it_trains_evaluates_saves_and_resumes_as_one_process_does(layout, tmp_p
     jobs.assert_same_weights(saved, alone.model)
 
 
+def train_unedited(layout, folder):
+    with partitioner.install(device="virtual", layout=layout):
+        (trainer := trainer_for(folder, layout.data_ranks)).train()
+        return outcome(trainer)
+
+
+@pytest.mark.slow
+def test_so_it_does_under_the_launcher(tmp_path):
+    (alone := trainer_for(tmp_path / "alone", 1)).train()
+    for own in jobs.run(Layout(pipeline=2), train_unedited, tmp_path / "job"):
+        torch.testing.assert_close(own, outcome(alone), rtol=1e-4, atol=1e-4)
+
+
 def with_noise(rows):
     batch = hf.default_data_collator(rows)
     return batch | {"input_ids": batch["input_ids"].roll(int(torch.randint(16, ())), 1)}

@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 import partitioner
@@ -89,6 +90,9 @@ def what_cannot_be_honoured(_):
             with pytest.raises(partitioner.UnsupportedError, match="does not average"):
                 optimizer.step()
             optimizer.zero_grad()
+        model(x).sum().backward()
+        with pytest.raises(partitioner.UnsupportedError, match="shard axis"):
+            ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.1).step()
         with pytest.raises(partitioner.UnsupportedError, match="hook"):
             model.register_comm_hook(None, print)
         with pytest.raises(partitioner.UnsupportedError, match="join"):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import zlib
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import TypeVar
 
 import torch
@@ -52,19 +52,20 @@ def start_alike(device: Device, network: Network, weights: Sequence[Version], de
     return first_decision
 
 
-def marks_of(device: Device, whole: Whole, template: Template) -> Marks:
+def marks_of(device: Device, whole: Whole, template: Template, compared: Container[Version]) -> Marks:
+    """An input that was `compared` at an earlier sync is left out, since only some stages may have used it."""
     updates = _updates(whole)
     update = digest_of(sorted({text for op in updates for text in _numbers(op)})) if updates else 0
-    return Marks(*_given(device, whole, updates), update) if template.model else Marks(update=update)
+    return Marks(*_given(device, whole, updates, compared), update) if template.model else Marks(update=update)
 
 
 def feed_of(device: Device, whole: Whole) -> int:
     """It is the same in processes that could share one model: they have the same ops, inputs and random numbers."""
     ops = ((facts(op.signature.target).name, op.signature.layouts, op.origin) for op in whole.ops)
-    return digest_of([*ops, *_given(device, whole, _updates(whole))])
+    return digest_of([*ops, *_given(device, whole, _updates(whole), ())])
 
 
-def _given(device: Device, whole: Whole, updates: set[Staged]) -> tuple[int, int]:
+def _given(device: Device, whole: Whole, updates: set[Staged], compared: Container[Version]) -> tuple[int, int]:
     """Checksums of the inputs, and of the generator."""
     draw = next((op.draw for op in whole.ops if op.draw is not None), None)
     generator = zlib.crc32(draw.start().numpy().data) if draw else 0
@@ -73,8 +74,9 @@ def _given(device: Device, whole: Whole, updates: set[Staged]) -> tuple[int, int
         cell = version.cell()
         if version.value.lent and version.device is not None:
             sums.append(_checksum(device, version, version.device.nbytes))
-        elif version.present and version.unit < 0 and not (version.value.weight or (cell and cell.lasting)):
-            sums.append(_checksum(device, version, version.nbytes))
+        elif version.present and version.unit < 0 and version not in compared:
+            if not (version.value.weight or (cell and cell.lasting)):
+                sums.append(_checksum(device, version, version.nbytes))
     return digest_of(sums), generator
 
 
@@ -95,9 +97,8 @@ def _numbers(op: Staged) -> list[str]:
     return [repr(item) for item in given if isinstance(item, (*_NUMBERS, list))]
 
 
-def shake_hands(network: Network, template: Template, marks: Marks, refusal: BudgetError | None) -> None:
+def shake_hands(network: Network, template: Template, marks: Marks, refusal: BudgetError | None, what: str) -> None:
     """Raises in all the processes if it does in one."""
-    what = "the start of a step"
     error: Exception | None = refusal
     for company, lines, digest in zip(
         ("model", "replicas"), (template.model, template.replicas), template.digests, strict=True
@@ -137,7 +138,8 @@ def _explain(
     if len({mark.inputs for mark in marks}) > 1:
         return PeerError(
             f"processes {list(ranks)} share one model, and were given different inputs. "
-            "Feed each process part layout.data_rank of layout.data_ranks."
+            'Feed each process part layout.data_rank of layout.data_ranks. If layout="auto" has taken them for one '
+            "because their first inputs were the same, give a layout such as Layout(data=2) instead."
         )
     return PeerError(
         f"processes {list(ranks)} share one model, and would draw different random numbers. "

@@ -20,6 +20,7 @@ from partitioner.trace.tensors.storage import Cell
 from partitioner.trace.tensors.tensor import Managed
 
 _LOG = logging.getLogger(__name__)
+_AS_FAST = 1.05  # a judgement: whole replicas ask the least of a script, and an estimate is no finer than this
 _INSIDE_A_LAYER = re.compile(r"((?:^|\.)\d+)\..*")  # what follows the first index in a module's name
 
 
@@ -36,7 +37,10 @@ def best_mesh(surveys: Surveys, world: int, micro_batches: int, replicas: int | 
     ranked = sorted(surveys.best_of_each(world, micro_batches, replicas), key=lambda each: each.seconds)
     for each in ranked:
         _LOG.info("estimated %.3g s a step under (%s)", each.seconds, each.mesh)
-    return ranked[0].mesh if ranked else Mesh(data=world)
+    plain = Mesh(data=world)
+    if not ranked or (replicas != 1 and surveys.estimate(plain, micro_batches).seconds <= ranked[0].seconds * _AS_FAST):
+        return plain
+    return ranked[0].mesh
 
 
 def stages_in_advance(origins: Origins, reached: Collection[Cell], count: int) -> dict[Cell, int]:

@@ -81,7 +81,9 @@ class JobExecutor(Executor):
             except BudgetError as error:
                 refusal = error
             job.network.confirm()
-            agreement.shake_hands(job.network, retaped.template, retaped.marks, refusal)
+            reading = f"a read of a tensor that ({job.mesh}) divides, as by state_dict(),"
+            what = reading if self.recorder.call.thread is None else "the start of a step"
+            agreement.shake_hands(job.network, retaped.template, retaped.marks, refusal, what)
             job.prove(retaped.template)
         except BaseException:
             if retaped is not None:
@@ -90,6 +92,7 @@ class JobExecutor(Executor):
             recovery.cancel_from(self.recorder, min([self.tape.last_sync, *(op.time for op in self.tape.staged())]))
             raise
         retaped.commit()
+        job.compared.update(filter(None, (reference() for reference in retaped.new_inputs)))
         job.midway = any(self.tape.staged())
         return retaped, work
 

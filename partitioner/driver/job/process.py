@@ -50,6 +50,7 @@ class Job:
         self.placements: weakref.WeakKeyDictionary[Cell, WeightPlacement] = weakref.WeakKeyDictionary()
         self.broken = False  # an error has left this process out of step
         self.midway = False  # the last sync has left some of a backward pass staged
+        self.compared: weakref.WeakSet[Version] = weakref.WeakSet()  # inputs that the processes have found alike
         self._by_size: weakref.WeakKeyDictionary[Cell, int] = weakref.WeakKeyDictionary()  # stages, given in advance
         self._modules: dict[str, int] = {}  # the stages of the weights in each
         self._bucket_bytes = BUCKET_BYTES
@@ -137,7 +138,7 @@ class Job:
             self._proved.append(template.digests[0])
 
     def _marks(self, whole: Whole, template: Template) -> Marks:
-        return agreement.marks_of(self.device, whole, template)
+        return agreement.marks_of(self.device, whole, template, self.compared)
 
     def _refuse_batch_statistics(self, graph: Graph) -> None:
         for op in graph.ops if self.mesh.data * self.mesh.shard > 1 else ():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import itertools
+import weakref
 from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
@@ -170,6 +171,7 @@ class Retaped:
     ) -> None:
         self.template, self.marks, self._recorder = template, marks, recorder
         self._staged, self._left = [(unit, unit.staged) for unit in whole.units], whole.left
+        self.new_inputs = [weakref.ref(version) for version in whole.inputs.values() if version.unit < 0]
         self._before: list[tuple[Version, Spread | None, Version | None]] = []
         self._to_code = [(whole.versions[name], coding) for name, coding in template.to_code.items()]
         versions = self._bind(whole, template, stand_ins)
