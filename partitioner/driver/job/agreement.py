@@ -71,12 +71,11 @@ def _given(device: Device, whole: Whole, updates: set[Staged], compared: Contain
     generator = zlib.crc32(draw.start().numpy().data) if draw else 0
     sums: list[object] = [text for op in whole.ops if op not in updates for text in _numbers(op)]
     for version in whole.inputs.values():
-        cell = version.cell()
+        kept = version.value.weight or ((cell := version.cell()) and cell.lasting)
         if version.value.lent and version.device is not None:
             sums.append(_checksum(device, version, version.device.nbytes))
-        elif version.present and version.unit < 0 and version not in compared:
-            if not (version.value.weight or (cell and cell.lasting)):
-                sums.append(_checksum(device, version, version.nbytes))
+        elif version.present and version.unit < 0 and version not in compared and not kept:
+            sums.append(_checksum(device, version, version.nbytes))
     return digest_of(sums), generator
 
 
