@@ -29,7 +29,7 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if {"target", "tiered"} & set(item.fixturenames)]
         # Its plain tensors are a subclass, which replay leaves alone, and its kernels lead to other plans.
         left_out = "test_replay", "test_replay_across_calls", "test_direct", "test_new_sizes"
-        left_out += ("test_windows",)  # it has no fused attention, and is slow at many small ops
+        left_out += "test_windows", "test_attention_tiles"  # it has no fused attention, and is slow at many small ops
         items[:] = [item for item in items if item.path.stem not in left_out]
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
