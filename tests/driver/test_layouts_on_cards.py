@@ -80,21 +80,40 @@ def test_each_axis_and_each_pair_equals_one_process_across_a_resume(layout, tmp_
     on_cards(layout, train_and_resume, tmp_path, {"device": "cuda"})
 
 
+class TiedSparse(Sparse):
+    """Its first layer is also its last, and has dropout after it."""
+
+    def forward(self, x):
+        x, loss = torch.nn.functional.dropout(self.inlet(x), 0.2), 0
+        for layer in self.layers:
+            y, routing = layer(x)
+            x, loss = x + y, loss + routing.loss
+        return loss + (self.inlet(x).sin() - 0.5).square().mean()
+
+
 def with_experts(layout, folder):
-    model, batches, card = Sparse(capacity_factor=None), torch.randn(3, 4, 24, 32), torch.device("cuda", jobs.rank())
-    reference = copy.deepcopy(model).to(card)
-    eager = step_of(reference, jobs.adamw(reference.parameters()))
-    for some in batches.to(card).split(2):
+    model, card = TiedSparse(capacity_factor=None), torch.device("cuda", jobs.rank())
+    batches, reference, norms = torch.randn(3, 4, 24, 32).to(card), copy.deepcopy(model).to(card), []
+    for seed, some in ((layout.data_rank, batches[:2]), (99, batches[2:])):
         optimizer = jobs.adamw(partitioner.place(model, "cuda").parameters())
         step = partitioner.compile(step_of(model, optimizer), layout=layout)
+        torch.manual_seed(seed)
         partitioner.checkpoint.load(folder, model=model, optimizer=optimizer)
-        for batch in some:
-            torch.testing.assert_close(step(jobs.own_part(layout, batch))[1], eager(batch)[1], rtol=1e-4, atol=1e-5)
+        norms += [step(jobs.own_part(layout, batch))[1] for batch in some]
         partitioner.checkpoint.save(folder, model=model, optimizer=optimizer)
-        weights, model = (
-            {name: weight.cpu() for name, weight in model.state_dict().items()},
-            Sparse(capacity_factor=None),
-        )
+        weights = {name: weight.cpu() for name, weight in model.state_dict().items()}
+        model = TiedSparse(capacity_factor=None)
+    optimizer, generator = jobs.adamw(reference.parameters()), torch.cuda.default_generators[card.index]
+    states = [generator.manual_seed(part).get_state() for part in range(layout.data_ranks)]
+    for batch, norm in zip(batches, norms, strict=True):
+        for part, rows in enumerate(batch.chunk(layout.data_ranks)):
+            generator.set_state(states[part])
+            reference(rows).div(layout.data_ranks).backward()
+            states[part] = generator.get_state()
+        expected = torch.nn.utils.clip_grad_norm_(reference.parameters(), 0.1)
+        torch.testing.assert_close(norm, expected, rtol=1e-4, atol=1e-5)
+        optimizer.step()
+        optimizer.zero_grad()
     torch.testing.assert_close(weights, reference.cpu().state_dict(), rtol=1e-4, atol=1e-4)
     communicators()
 
