@@ -109,7 +109,7 @@ def map_refs(function: Callable[[Ref], Any], item: Any) -> Any:
 class Op:
     """One call of a kernel, with the values that it reads, makes and overwrites.
 
-    It is never changed. It is not `frozen` only because that takes five times as long to make.
+    It is never changed. It is not `frozen` only because a frozen one is slower to make.
     """
 
     index: int  # its place on the tape of its micro-batch; -1 for an op that a pass added
