@@ -151,9 +151,8 @@ class Runner:
     ) -> AbstractContextManager[tuple[DryRun, Any]]:  # fmt: skip
         """A shorter function may come `first`, to make the optimizer's state."""
         owner, account = self.open_dry((args, kwargs), absent)
-        step, shorter = (each and functools.partial(each, *args, **kwargs) for each in (function, first))
-        assert step is not None
-        return owner.recorded(account, step, (args, kwargs), shorter)
+        shorter = functools.partial(first, *args, **kwargs) if first else None
+        return owner.recorded(account, functools.partial(function, *args, **kwargs), (args, kwargs), shorter)
 
     def dry_run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
         with self.recorded(function, args, kwargs) as (dry, result):

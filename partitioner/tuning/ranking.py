@@ -70,9 +70,8 @@ class Ranking:
         return self._recordings[count]
 
     def _best_first(self, gpus: int, micro_batches: int, given: Sequence[Layout], stages: int) -> list[Ranked]:
-        graph, hardware, room = self._recording(micro_batches // (given[0].data_ranks if given else gpus) or 1)[
-            0
-        ].outline()
+        dry, _ = self._recording(micro_batches // (given[0].data_ranks if given else gpus) or 1)
+        graph, hardware, room = dry.outline()
         self.report("Estimating layouts")
         surveys = Surveys(graph, Costs(hardware), room)
         own = [surveys.estimate(layout._mesh(rank=0), micro_batches) for layout in given]
@@ -100,7 +99,7 @@ class Ranking:
         dry, result = self._recording(ranked.accumulation)
         try:
             rehearsal = dry.rehearsal(result, ranked.layout._mesh(rank=ranked.rank))
-            rehearsal.extra_micro_batches = ranked.accumulation - self.trials.to_record(ranked.accumulation)
+            rehearsal.extra_micro_batches = self.trials.unrecorded(ranked.accumulation)
             rehearsal.account.planner.solver.hurried = True
             return ranked._replace(plan=rehearsal.plan())
         except (BudgetError, UnsupportedError) as error:

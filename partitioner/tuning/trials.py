@@ -63,6 +63,9 @@ class Trials:
     def to_record(self, accumulation: int, most: int = RECORDED) -> int:
         return min(accumulation, most) if self.backwards else 1
 
+    def unrecorded(self, accumulation: int, most: int = RECORDED) -> int:
+        return accumulation - self.to_record(accumulation, most) if self.backwards else 0
+
     def recorded(
         self, micro_batch: int, count: int, options: Mapping[str, Any]
     ) -> AbstractContextManager[tuple[DryRun, Any]]:
@@ -77,13 +80,9 @@ class Trials:
         self, micro_batch: int, accumulation: int, options: Mapping[str, Any], most: int = RECORDED
     ) -> Iterator[Rehearsal]:
         """A plan needs `RECORDED` micro-batches, and an estimate two."""
-        count = self.to_record(accumulation, most)
-        with self.recorded(micro_batch, count, options) as (dry, result):
+        with self.recorded(micro_batch, self.to_record(accumulation, most), options) as (dry, result):
             rehearsal = dry.rehearsal(result)
-            self.on_meta, rehearsal.extra_micro_batches = (
-                rehearsal.on_meta,
-                accumulation - count if self.backwards else 0,
-            )
+            self.on_meta, rehearsal.extra_micro_batches = rehearsal.on_meta, self.unrecorded(accumulation, most)
             yield rehearsal
 
     def plan(self, micro_batch: int, accumulation: int, options: Mapping[str, Any]) -> Plan:

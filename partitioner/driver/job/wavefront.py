@@ -21,8 +21,9 @@ def left_for_later(tape: Tape, needed: Sequence[Version], modules: Mapping[str, 
 
     @functools.cache
     def last_stage(module: str) -> int:
-        known = module in modules or not module
-        return (modules.get(module) or 1 << stages - 1).bit_length() - 1 if known else last_stage(_parent(module))
+        while module and module not in modules:
+            module = module.rpartition(".")[0]
+        return modules[module].bit_length() - 1 if modules.get(module) else stages - 1
 
     left: set[Staged] = set()
     unmade: set[Version] = set()
@@ -38,7 +39,3 @@ def left_for_later(tape: Tape, needed: Sequence[Version], modules: Mapping[str, 
                 unmade.update(op.makes)
                 unread.update(op.reads)
     return left if unmade.isdisjoint(needed) else set()
-
-
-def _parent(module: str) -> str:
-    return module.rpartition(".")[0]
