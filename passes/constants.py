@@ -27,6 +27,9 @@ SORT_PASSES = 4
 # What one thread's update reads and writes. `cpu_adam.py` measures this.
 THREAD_BYTES_PER_SECOND = 16e9
 
+# What one thread's matmul reaches, and the threads of a host that does not say.
+THREAD_FLOPS, USUAL_THREADS = 60e9, 8
+
 # Where the device is the CPU, its cores also drive the disk: kernels lose this share of a transfer's time.
 DISK_INTERFERENCE = 0.3
 
@@ -167,6 +170,12 @@ MIN_TILE_BYTES = 128 << 10
 
 # An operand that is less than this fraction of the largest stays whole.
 WHOLE_OPERAND_SHARE = 8
+
+# With fewer rows than this for each expert, a router is taken to leave some experts without any.
+FEW_ROWS = 32
+
+# Of one grouped product, so many experts' matrices are on their way at once, if there is room.
+EXPERT_DEPTH = 4
 
 # An op is worth a stretch if its activations take this fraction of the room.
 LARGE_OP_SHARE = 8

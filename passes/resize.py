@@ -27,7 +27,7 @@ from partitioner.passes.schedule.verify import usage
 from partitioner.passes.solver.variants import PLAIN, Forms
 from partitioner.passes.tiling.apply import Splitter
 from partitioner.passes.tiling.frames import Window, open_windows
-from partitioner.runtime.spec.arguments import ShapeOf
+from partitioner.runtime.spec.arguments import Framed, ShapeOf
 from partitioner.runtime.spec.ops import dequantize, quantize
 
 
@@ -207,6 +207,8 @@ class _Names:
             return False
         if kind is Ref:
             return self._name(old.value, new.value)
+        if kind is Framed:
+            return old.layout == new.layout and self._name(old.value, new.value)
         if kind is Window:
             return self._all(old[:2], new[:2])
         if kind is list or (kind is tuple and any(type(item) in (Ref, Window) for item in (*old, *new))):

@@ -78,11 +78,30 @@ PATIENCE_SHARE = 32
 MAX_SLAB_BYTES = 256 << 20
 
 # ----------------------------------------------------------------------------------------------------------------------
+# Mixtures of experts. `experts.py stream` shows what is fetched.
+# ----------------------------------------------------------------------------------------------------------------------
+
+# An expert's busyness is the share of ops that have wanted it, in which each op counts this much of the next.
+BUSY_DECAY = 0.9
+
+# It takes the place of another on the device if it is busier by this much.
+BUSY_MARGIN = 0.1
+
+# ----------------------------------------------------------------------------------------------------------------------
 # The disk. `larger_than_ram.py` and `tiered.py` show its speed.
 # ----------------------------------------------------------------------------------------------------------------------
 
 # Each disk queue's buffer takes at most this fraction of the budget.
 BOUNCE_SHARE = 16
+
+# It has the first of these sizes, and grows to the second as far as that is only this fraction of the budget.
+USUAL_BOUNCE_BYTES, MAX_BOUNCE_BYTES, LARGE_BOUNCE_SHARE = 4 << 20, 16 << 20, 512
+
+# Each queue has up to so many requests in flight. `disk.py` sets their speed beside that of fio.
+DISK_DEPTH = 8
+
+# A transfer is cut into requests of sizes between these, since each takes some 30 us of Python.
+MIN_REQUEST_BYTES, MAX_REQUEST_BYTES = 1 << 20, 8 << 20
 
 # A large value passes through RAM this much at a time.
 PART_BYTES = 8 << 20

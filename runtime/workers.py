@@ -71,6 +71,10 @@ class Workers:
         self.last = self._queue.submit(self._run, [job], note)
         return self.last
 
+    def hold(self, job: Job) -> None:
+        """Keep later jobs from starting until this one has returned."""
+        self.submit(job)
+
     def submit_tiles(self, jobs: Sequence[Job], note: str = "") -> list[Future[None]]:
         """Queue jobs that may run side by side. Each has its own future, and `last` covers them all."""
         futures: list[Future[None]] = [Future() for _ in jobs]

@@ -67,7 +67,7 @@ def own_boxes(tensor: torch.Tensor, first: bool) -> list[Box]:
     boxed = is_whole(tensor) and layout.is_contiguous and layout.shape and (cut or spread.tensor is None)
     if not boxed or (spread.pipeline and spread.pipeline.terms):
         return _whole(read(tensor)) * first  # every process joins in
-    data, shard = ("expert data", "expert shard") if spread.expert else ("data", "shard")
+    data, shard = ("expert data", "expert shard") if spread.expert or spread.stack else ("data", "shard")
     bounds = spread.expert_shard or spread.shard
     if spread.data or spread.expert_data or (bounds and type(bounds) is not Bounds):
         raise UnsupportedError("a gradient that is still being accumulated cannot be saved. Save after the update.")
@@ -76,7 +76,10 @@ def own_boxes(tensor: torch.Tensor, first: bool) -> list[Box]:
     if any(repeats) or mesh.position("pipeline") != stage or version.piece is None:
         return []
     own = local_layout(layout, cut, mesh.tensor) if cut else layout
-    low, high = bounds.edges[mesh.position(shard) :][:2] if type(bounds) is Bounds else (0, own.numel)
+    low, high = 0, own.numel
+    for axis, stretches in (("expert", spread.stack), (shard, bounds)):  # the second divides what the first has left
+        if type(stretches) is Bounds:
+            low, high = [low + edge for edge in stretches.edges[mesh.position(axis) :][:2]]
     boxes: list[Box] = []
     for corner, extent in boxes_of_stretch(own.shape, low, high):
         for start, offsets, sizes in _turns(corner, extent, cut, mesh):

@@ -82,7 +82,10 @@ Autocast = Annotated[
 Optimizer = Annotated[str | None, typer.Option(help=f"{', '.join(OPTIMIZERS)}.", show_default="adamw")]
 LoraRank = Annotated[
     int | None,
-    typer.Option("--lora-rank", "--lora", min=0, max=MAX_SIZE, help="Train only LoRA adapters, on every linear layer."),
+    typer.Option("--lora-rank", "--lora", min=0, max=MAX_SIZE, help="Train only LoRA adapters, of this rank."),
+]
+LoraTargets = Annotated[
+    str | None, typer.Option(help="The layers that get them, such as q_proj,v_proj.", show_default="every linear layer")
 ]
 Allow = Annotated[list[str] | None, typer.Option(help=f"Lossy options, with commas or repeated: {', '.join(LOSSY)}.")]
 Fuse = Annotated[bool, typer.Option("--fuse", help="As with fuse=True.")]

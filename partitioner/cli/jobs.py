@@ -84,6 +84,7 @@ def parse_layout(text: str) -> Layout:
     pairs = _AXIS.findall(words)
     if not pairs or _AXIS.sub("", words).strip(", ") or len(dict(pairs)) < len(pairs):
         raise ValueError(f'--layout {text[:60]!r} is not a layout, such as "data=2,tensor=4".')
-    for axis in (axis for axis, _ in pairs if axis not in AXES):
-        raise ValueError(f"--layout has no axis {axis[:60]!r}. {files.choices(axis, AXES)}")
+    known = *AXES, "expert"
+    for axis in (axis for axis, _ in pairs if axis not in known):
+        raise ValueError(f"--layout has no axis {axis[:60]!r}. {files.choices(axis, known)}")
     return Layout(**{axis: int(size) for axis, size in pairs})

@@ -46,6 +46,7 @@ def plan(
     tf32: common.Tf32 = False,
     optimizer: common.Optimizer = None,
     lora_rank: common.LoraRank = None,
+    lora_targets: common.LoraTargets = None,
     allow: common.Allow = None,
     fuse: common.Fuse = False,
     tokens: renting.Tokens = None,
@@ -74,7 +75,7 @@ def plan(
         hourly = renting.parse_prices(
             prices or (), [[c.name, n or ""] for c, n in zip(cards, names, strict=True)], length
         )
-        recipe = training.Recipe(dtype, autocast, optimizer, clip, lora_rank, tf32 or None, images)
+        recipe = training.Recipe(dtype, autocast, optimizer, clip, lora_rank, tf32 or None, images, lora_targets)
         options = common.compile_options(budget, host_budget, allow, fuse)
         whole_page = any(writer_for(path) in WRITE_ALL_STAGES for path in out or ())
         question = _Question(model, batch, seq, accumulate, recipe, options, disk, length, report, whole_page)

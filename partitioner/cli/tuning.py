@@ -35,6 +35,7 @@ def tune(
     tf32: common.Tf32 = False,
     optimizer: common.Optimizer = None,
     lora_rank: common.LoraRank = None,
+    lora_targets: common.LoraTargets = None,
     allow: common.Allow = None,
     fuse: common.Fuse = False,
     time: Annotated[bool, typer.Option(help="Time the leading settings, if they are for this machine.")] = True,
@@ -60,7 +61,7 @@ def tune(
         card, device = (hardware or profile, None) if job.gpus > 1 else (hardware, device)
         card, device = (profile, None) if host else (card, device)
         options |= {name: value for name, value in (("hardware", card), ("device", device)) if value}
-        recipe = training.Recipe(dtype, autocast, optimizer, clip, lora_rank, tf32 or None, images)
+        recipe = training.Recipe(dtype, autocast, optimizer, clip, lora_rank, tf32 or None, images, lora_targets)
         workload = training.build(model, 1, seq, recipe, profile)
 
         def make_args(size: int) -> Any:

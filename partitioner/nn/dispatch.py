@@ -24,6 +24,10 @@ class Queues:
         positions = (self._starts[..., None] + places).clamp(max=len(self._requests) - 1)
         return self._requests[positions].flatten(), (places < self.lengths[..., None]).flatten()
 
+    def all(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Every request, with those of no expert last, and where each expert's end."""
+        return self._requests, self.lengths.sum(1).cumsum(0, dtype=torch.int32)
+
     def packed(self, capacity: int | None) -> tuple[torch.Tensor, list[int]]:
         """The requests that are served, and how many each expert has. It waits for the device."""
         if capacity:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -12,9 +12,11 @@ from torch import nn
 
 from partitioner import files
 from partitioner.driver.devices import calling_owner
+from partitioner.nn import grouped
 from partitioner.nn.checks import number, whole_number
 from partitioner.nn.dispatch import Queues
 from partitioner.nn.routers import ROUTERS, Choices
+from partitioner.runtime import private
 
 MAX_EXPERTS = 1 << 14
 
@@ -40,6 +42,21 @@ class Expert(nn.Sequential):
         return any(isinstance(layer, nn.Dropout) and layer.training and layer.p for layer in self)
 
 
+def _is_untouched(module: nn.Module, kind: type) -> bool:
+    return type(module) is kind and "forward" not in vars(module) and not private.has_module_hooks(module)
+
+
+def _outline(expert: Any) -> Hashable:
+    """The same for usual experts that can run as one. None for any that has to be called."""
+    kinds = nn.Linear, nn.ReLU, nn.Dropout, nn.Linear
+    if not (_is_untouched(expert, Expert) and len(expert) == len(kinds) and all(map(_is_untouched, expert, kinds))):
+        return None
+    up, _, dropout, down = expert
+    if any(layer.bias is not None or private.is_flattenable(layer.weight) for layer in (up, down)):
+        return None
+    return dropout.p * dropout.training, *((layer.weight.shape, layer.weight.dtype) for layer in (up, down))
+
+
 class Experts(nn.ModuleList):
     """A mixture's experts. Each is called on the rows that were routed to it."""
 
@@ -49,6 +66,18 @@ class Experts(nn.ModuleList):
         if owner is not None and owner.recorder.exchange is not None:
             return owner.recorder.exchange.serve(self, rows, sizes)
         return torch.cat([expert(part) for expert, part in zip(self, rows.split(sizes), strict=True)])
+
+    @property
+    def run_as_one(self) -> bool:
+        """Whether `together` gives what calling them would, since nobody has changed, wrapped or hooked any."""
+        outlines = set(map(_outline, self))
+        return len(outlines) == 1 and None not in outlines and _is_untouched(self, Experts)
+
+    def together(self, rows: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+        """Each takes the rows up to its end, which stays on the device. Any after the last get zeros."""
+        experts: list[Any] = list(self)
+        hidden = grouped.linear(rows, ends, [expert[0].weight for expert in experts]).relu()
+        return grouped.linear(experts[0][2](hidden), ends, [expert[3].weight for expert in experts])
 
 
 class MoE(nn.Module):
@@ -164,8 +193,12 @@ class MoE(nn.Module):
             return Choices(choices.experts.where(real, len(self.experts)), *choices[1:])
 
     def _serve(self, rows: torch.Tensor, queues: Queues, gates: torch.Tensor, capacity: int | None) -> torch.Tensor:
-        total, sizes = len(rows), None
-        if capacity is None or self._may_pack(rows, gates):
+        total, sizes, ends = len(rows), None, None
+        if capacity is None and self.experts.run_as_one:
+            requests, ends = queues.all()
+            sources = requests % max(total, 1)
+            targets = sources.where(torch.arange(len(requests), device=rows.device) < ends[-1], total)
+        elif capacity is None or self._may_pack(rows, gates):
             requests, sizes = queues.packed(capacity)
             sources = targets = requests % max(total, 1)
         else:  # an empty place works on some token, and its result goes to a row that is thrown away
@@ -174,7 +207,7 @@ class MoE(nn.Module):
             targets = sources.where(filled, total)
         inputs = rows.index_select(0, sources)
         sizes = sizes or [len(inputs) // len(self.experts)] * len(self.experts)
-        outputs: torch.Tensor = self.experts(inputs, sizes)
+        outputs: torch.Tensor = self.experts(inputs, sizes) if ends is None else self.experts.together(inputs, ends)
         weights = gates.permute(2, 0, 1).flatten().index_select(0, requests).to(outputs.dtype)
         return outputs.new_zeros(total + 1, outputs.shape[1]).index_add_(0, targets, outputs * weights[:, None])[:total]
 

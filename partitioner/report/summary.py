@@ -7,10 +7,11 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from partitioner.passes.cost.model import sent_bytes
+from partitioner.passes.cost.model import Costs, sent_bytes
 from partitioner.passes.ir.graph import Graph, Phase
 from partitioner.passes.ir.op_info import CAST
 from partitioner.passes.rewrites.optimizer_step import rewrite
+from partitioner.passes.ir.program import ByExpert
 from partitioner.passes.schedule.instructions import ROUTES, Action, Move
 from partitioner.passes.schedule.residency import NEVER
 from partitioner.passes.solver.lossy import ACTIVATIONS8
@@ -38,7 +39,11 @@ def tally(parts: Sequence[Part]) -> Counter[str]:
 def _count(part: Part) -> Counter[str]:
     program, policy = part.compiled.schedule.program, part.compiled.policy
     counts = Counter(solved=int(policy.solved or (policy.windows and policy.placed)), stretches=len(program.stretches))
-    counts["tiled"] = sum(any(op.target is open_windows for op in one.pieces) for one in program.expansions)
+    traffic = part.compiled.schedule.traffic(Costs(part.compiled.hardware))
+    cut = (one for one in program.expansions if type(one.choices[0]) is not ByExpert)
+    counts.update(tiled=sum(any(op.target is open_windows for op in one.pieces) for one in cut), routed=len(traffic))
+    for move, nbytes in (pair for each in traffic.values() for pair in each.moves.items()):
+        counts.update({move.action.value: nbytes, "of experts": nbytes})
     for stretch in program.stretches:  # but for the last, which one of the steps completes
         counts.update("recomputed" if step.again else "device ops" for step in stretch[:-1])
     weights = {name for name, value in program.values.items() if value.weight}
@@ -91,7 +96,7 @@ class Totals(NamedTuple):
 
 def totals(parts: Sequence[Part], setting: Setting) -> Totals:
     return Totals(
-        max((p.compiled.footprint.peak_bytes + p.other_bytes for p in parts), default=0),
+        max((p.compiled.footprint.peak_bytes + p.compiled.schedule.busy_bytes + p.other_bytes for p in parts), default=0),
         max((p.compiled.footprint.host_peak_bytes + p.other_host_bytes for p in parts), default=0),
         max((p.compiled.footprint.disk_peak_bytes + p.other_disk_bytes for p in parts), default=0),
         sum(p.seconds * p.repeats for p in parts) + setting.bubble_seconds,
@@ -141,6 +146,12 @@ def summarize(parts: Sequence[Part], setting: Setting, alternatives: Mapping[str
     if on_disk:
         read, written = (format_bytes(counts[a] + counts[b]) for a, b in (("read", "load"), ("write", "spill")))
         rows["disk"] = f"{read} read, {written} written, {format_bytes(on_disk)} held at most"
+    if counts["routed"]:
+        busy = max(part.compiled.schedule.busy_bytes for part in parts)
+        rows["by expert"] = (
+            f"{counts['routed']} products move only the experts that have tokens: {format_bytes(counts['of experts'])} "
+            f"if routing is even. The busiest stay, in up to {format_bytes(busy)}"
+        )
     rows |= dict(setting.layout)
     if setting.bubble_seconds:
         rows["bubble"] = f"{format_seconds(setting.bubble_seconds)} of that time waiting for other stages"

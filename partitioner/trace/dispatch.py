@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import weakref
 from typing import Any
 
@@ -104,7 +105,7 @@ def _record(recorder: Recorder, op: Any, known: Facts, args: tuple[Any, ...], kw
         return _record(recorder, op, known, args, kwargs)
     if signature is None:
         return immediate.on_device(recorder, op, known, args, kwargs)
-    if known.checks_values or kwargs.get("check_errors"):
+    if (known.checks_values and not _is_given_a_range(known, args)) or kwargs.get("check_errors"):
         nbytes = sum(result.value.size for result in signature.results if result)
         result = recorder.conduct.at_once(immediate.on_device, recorder, op, known, args, kwargs, nbytes)
         if result is not NotImplemented:
@@ -114,6 +115,11 @@ def _record(recorder: Recorder, op: Any, known: Facts, args: tuple[Any, ...], kw
         if all(not isinstance(t, Managed) for t in tensors) and (tensors or recorder.device.reported.type == "cpu"):
             return op(*args, **kwargs)  # a scalar from scalars, as in an optimizer's bookkeeping
     return recorder.record(signature, known, call, args, kwargs)
+
+
+def _is_given_a_range(known: Facts, args: tuple[Any, ...]) -> bool:
+    ends = [args[position] if position < len(args) else 0 for position in known.bounds]
+    return bool(ends) and -math.inf < ends[0] < ends[1] < math.inf
 
 
 def _sizing_its_state(recorder: Recorder, op: Any, known: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -120,13 +120,14 @@ class Ranking:
 
 def as_table(ranking: Sequence[Ranked], amount: int, unit: str) -> str:
     """A step is `amount` of `unit`."""
-    rows = [("data", "shard", "tensor", "pipeline", "micro-batches", "peak", "step", f"{unit}/s", "")]
+    axes = ["data", "shard", "tensor", "pipeline"] + ["expert"] * any(each.layout.expert > 1 for each in ranking)
+    rows = [(*axes, "micro-batches", "peak", "step", f"{unit}/s", "")]
     for each in [*ranking[:SHOWN], *(each for each in ranking[SHOWN:] if each.refusal)]:
-        sizes = map(str, (*_sizes(each.layout).values(), each.accumulation))
+        sizes = map(str, (*map(_sizes(each.layout).get, axes), each.accumulation))
         peak = format_bytes(each.plan.peak_bytes) if each.plan else ""
         speed = ("", "") if each.refusal else (format_seconds(each.seconds), f"{amount / each.seconds:,.0f}")
         how = str(each.refusal).partition(". ")[0] if each.refusal else "simulated" if each.plan else "estimated"
-        rows.append((*sizes, peak, *speed, how))  # type: ignore[arg-type]
+        rows.append((*sizes, peak, *speed, how))
     return f"Layouts, best first. Every figure is modelled.\n{table(rows)}"
 
 
@@ -141,4 +142,4 @@ def as_json(ranking: Sequence[Ranked], tokens: int) -> list[dict[str, Any]]:
 
 
 def _sizes(layout: Layout) -> dict[str, Any]:
-    return {axis: getattr(layout, axis) for axis in ("data", "shard", "tensor", "pipeline")}
+    return {axis: getattr(layout, axis) for axis in ("data", "shard", "tensor", "pipeline", "expert")}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from typing import NamedTuple
 
 _OPTIMIZERS = {
@@ -24,6 +25,7 @@ class StepCode(NamedTuple):
     optimizer: str
     clip: float
     lora_rank: int | None
+    lora_targets: str | list[str]
     tf32: bool
     own_loss: bool
 
@@ -35,9 +37,8 @@ class StepCode(NamedTuple):
         if self.own_loss:
             lines.append("model.config.get_text_config().use_cache = False")
         if self.lora_rank:
-            lines.append(
-                f'model = peft.get_peft_model(model, peft.LoraConfig(r={self.lora_rank}, target_modules="all-linear"))'
-            )
+            config = f"peft.LoraConfig(r={self.lora_rank}, target_modules={json.dumps(self.lora_targets)})"
+            lines.append(f"model = peft.get_peft_model(model, {config})")
         lines.append(f'partitioner.place(model, "{self.device}")')
         lines.append("params = [param for param in model.parameters() if param.requires_grad]")
         lines.append(f"optimizer = {_OPTIMIZERS[self.optimizer].format('params')}")

@@ -38,6 +38,11 @@ def decoder_config(
     }
 
 
+def _qwen3_experts(ffn: int) -> dict[str, Any]:
+    routing = {"num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True}
+    return {"head_dim": 128, "moe_intermediate_size": ffn, **routing}
+
+
 SHAPES = {
     "llama-3.2-3b": decoder_config("llama", 28, 3072, 24, 8, 8192, 128_256, True),
     "llama-3.1-8b": decoder_config("llama", 32, 4096, 32, 8, 14336, 128_256, False),
@@ -47,6 +52,8 @@ SHAPES = {
     "qwen2.5-3b": decoder_config("qwen2", 36, 2048, 16, 2, 11008, 151_936, True),
     "qwen2.5-7b": decoder_config("qwen2", 28, 3584, 28, 4, 18944, 152_064, False),
     "qwen2.5-14b": decoder_config("qwen2", 48, 5120, 40, 8, 13824, 152_064, False),
+    "qwen3-30b-a3b": decoder_config("qwen3_moe", 48, 2048, 32, 4, 6144, 151_936, False) | _qwen3_experts(768),
+    "qwen3-235b-a22b": decoder_config("qwen3_moe", 94, 4096, 64, 4, 12288, 151_936, False) | _qwen3_experts(1536),
 }
 
 

@@ -39,6 +39,7 @@ class Recipe:
     lora_rank: int | None = None
     tf32: bool | None = None
     images: int | None = None
+    lora_targets: str | None = None
 
 
 @dataclass(frozen=True)
@@ -96,8 +97,9 @@ def build(name: str, batch: int, seq: int | None, recipe: Recipe, hardware: Hard
     model = subject.target
     if dtype and any(p.is_floating_point() and p.dtype != DTYPES[dtype] for p in model.parameters()):
         model.to(DTYPES[dtype])
+    targets = _lora_targets(model, recipe)
     if recipe.lora_rank:
-        model = _with_lora(model, recipe.lora_rank)
+        model = _with_lora(model, recipe.lora_rank, targets)
     trained = [param for param in model.parameters() if param.requires_grad]
     if not trained:
         raise ValueError(f"{name} has no parameter to train.")
@@ -123,6 +125,7 @@ def build(name: str, batch: int, seq: int | None, recipe: Recipe, hardware: Hard
         optimizer,
         clip,
         recipe.lora_rank,
+        targets,
         bool(recipe.tf32),
         hasattr(model, "main_input_name"),
     )
@@ -140,11 +143,26 @@ def _calling(step: Callable[..., Any]) -> Callable[..., Any]:
     return lambda args, kwargs: step(*args, **kwargs)
 
 
-def _with_lora(model: torch.nn.Module, rank: int) -> torch.nn.Module:
+def _lora_targets(model: torch.nn.Module, recipe: Recipe) -> str | list[str]:
+    """As PEFT takes them."""
+    if recipe.lora_targets is None:
+        return "all-linear"
+    if not recipe.lora_rank:
+        raise ValueError("--lora-targets names where adapters go, so it needs --lora-rank too.")
+    layers = [path for path, module in model.named_modules() if getattr(module, "weight", None) is not None]
+    targets = recipe.lora_targets.replace(",", " ").split()
+    for name in targets or [""]:
+        if not any(f".{path}".endswith(f".{name}") for path in layers):
+            known = sorted({path.rpartition(".")[2] for path in layers})
+            raise ValueError(f"--lora-targets: the model has no layer {name[:60]!r}. {files.choices(name, known)}")
+    return targets
+
+
+def _with_lora(model: torch.nn.Module, rank: int, targets: str | list[str]) -> torch.nn.Module:
     import peft
 
     transposed = any(type(module).__name__ == "Conv1D" for module in model.modules())
-    config = peft.LoraConfig(r=rank, target_modules="all-linear", fan_in_fan_out=transposed)
+    config = peft.LoraConfig(r=rank, target_modules=targets, fan_in_fan_out=transposed)
     with torch.device("meta"):
         peft.inject_adapter_in_model(config, model)
     for param in (param for param in model.parameters() if param.requires_grad):

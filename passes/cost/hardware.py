@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from partitioner.passes.constants import THREAD_BYTES_PER_SECOND
+from partitioner.passes.constants import THREAD_BYTES_PER_SECOND, THREAD_FLOPS
 
 Curve = tuple[tuple[float, float], ...]  # (roofline seconds, measured seconds), by rising roofline
 
@@ -57,7 +57,7 @@ class Hardware:
 
 def for_cpu(threads: int) -> Hardware:
     """A machine without a GPU, whose link is its disk."""
-    flops, disk = threads * 60e9, 1e9
+    flops, disk = threads * THREAD_FLOPS, 1e9
     return Hardware(
         "cpu",
         flops,

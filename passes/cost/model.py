@@ -8,6 +8,7 @@ from __future__ import annotations
 import bisect
 import itertools
 import math
+import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -21,17 +22,21 @@ from partitioner.passes.constants import (
     JOB_ISSUES,
     SORT_PASSES,
     TF32_SHARE,
+    THREAD_FLOPS,
     TRANSFER_ISSUES,
+    USUAL_THREADS,
 )
 from partitioner.passes.cost.hardware import Curve, Hardware, Links
 from partitioner.passes.ir.graph import Graph, Op, Value
-from partitioner.passes.ir.op_table import Flops, Traffic
+from partitioner.passes.ir.grouped import Grouped, grouped
+from partitioner.passes.ir.op_table import Flops, Groups, Traffic
 from partitioner.passes.tiling.chunks import CHUNK_COUNTS
 from partitioner.runtime.spec import ops
 from partitioner.runtime.spec.boxes import count_runs, is_gathered
 from partitioner.runtime.spec.flags import Flags
 from partitioner.runtime.spec.mesh import Channel
 from partitioner.runtime.spec.ops import adam, fused, sgd
+from partitioner.runtime.spec.tensor_layout import TensorLayout
 
 _Size = TypeVar("_Size", int, float)
 
@@ -72,8 +77,19 @@ def _by_pytorch(op: Op) -> float:
 
 def _grouped(op: Op) -> float:
     """Each row meets one group's matrix. Where the groups part the shared dimension, each has a result of its own."""
+    if (group := grouped(op)) is not None:
+        return 2.0 * group.rows * math.prod(group.stacks[0].view.shape[1:])
     left, right = (ref.layout for ref in op.refs[:2])
-    return 2.0 * right.numel * left.shape[-2] if len(right.shape) == 2 else 2.0 * left.numel * right.shape[-1]
+    one = 2.0 * right.numel * left.shape[-2] if len(right.shape) == 2 else 2.0 * left.numel * right.shape[-1]
+    return one * (2 if op.facts.groups is Groups.BOTH_GRADIENTS else 1)
+
+
+def _grouped_bytes(op: Op, group: Grouped) -> int:
+    """Only the experts that have rows are read. A coded one is also written and read again, decoded."""
+    others = (*group.factors, *(() if group.gradients else op.outputs))
+    each = ((one.experts, one.matrix.nbytes + 2 * one.matrix.view.end_bytes * bool(one.coded)) for one in group.stacks)
+    stacks = sum(itertools.starmap(operator.mul, each)) * (1 if group.gradients else group.share_with_over(0))
+    return round(sum(ref.layout.touched_bytes for ref in others if ref) * group.filled + stacks)
 
 
 _FLOPS = {
@@ -94,6 +110,8 @@ def moved_bytes(op: Op) -> int:
     rule = op.facts.traffic
     if rule is Traffic.NONE:
         return 0
+    if rule is Traffic.GROUPED and (group := grouped(op)) is not None:
+        return _grouped_bytes(op, group)
     written, operands = {old for old, _ in op.writes}, op.operands
     read = sum(ref.layout.touched_bytes * (2 if ref.value in written else 1) for ref in operands)
     made = sum(ref.layout.touched_bytes for ref in (*op.outputs, *op.refs[len(operands) :]) if ref is not None)
@@ -159,6 +177,9 @@ def kernel_seconds(op: Op, hardware: Hardware, at_best_rate: bool = False) -> fl
     arithmetic, traffic = roofline(op, hardware)
     curves = (hardware.ops.get(kind) for kind in kinds_of(op, arithmetic > 0)) if hardware.ops else ()
     curve, work = next(filter(None, curves), None), hardware.kernel_seconds + arithmetic + traffic
+    if op.facts.groups not in (None, Groups.STACKED) and (group := grouped(op)) is not None:  # a loop in Python
+        launches = group.experts * group.share_with_over(0) * (2 + any(stack.coded for stack in group.stacks))
+        work = max(work, launches * hardware.issue_seconds)
     if curve and at_best_rate:
         return work * min(measured / modelled for modelled, measured in curve)
     return _along(curve, work) if curve else work
@@ -189,6 +210,9 @@ def sent_bytes(op: Op) -> int:
     """By this process, for an op that starts a collective."""
     if op.target is ops.all_to_all:
         return int(sum(op.args[1]) - op.args[1][op.args[0].position]) * op.refs[0].layout.dtype.itemsize
+    if op.target in (ops.to_owners, ops.from_owners):  # if routing is even
+        own = op.args[2] if op.target is ops.to_owners else op.outputs[0]
+        return int(own.layout.touched_bytes * (1 - 1 / op.args[0].size)) if own else 0
     results = [ref.layout.touched_bytes for ref in op.outputs if ref is not None]
     return _ring_bytes(op.target, op.args[0], sum(ref.layout.touched_bytes for ref in op.refs), results)
 
@@ -238,6 +262,18 @@ class Costs:
         if op not in self._cpu:
             self._cpu[op] = cpu_seconds(op, self.hardware)
         return self._cpu[op]
+
+    def on_cpu(self, matrix: TensorLayout, rows: float) -> float:
+        """For an expert's product on the CPU, with the way of its rows there and back."""
+        hardware = self.hardware
+        arithmetic = 2 * rows * matrix.numel / (THREAD_FLOPS * (hardware.threads or USUAL_THREADS))
+        crossing = rows * sum(matrix.shape) * matrix.dtype.itemsize / hardware.link_bytes_per_second
+        return self.issue_job + matrix.end_bytes / hardware.cpu_bytes_per_second + arithmetic + crossing
+
+    def rows_for_cpu(self, matrix: TensorLayout) -> int:
+        """The most rows with which that is quicker than fetching the matrix."""
+        idle = self.on_cpu(matrix, 0)
+        return max(0, math.floor((self.transfer(matrix.end_bytes) - idle) / (self.on_cpu(matrix, 1) - idle)))
 
     def recording(self, graph: Graph) -> float:
         """About what Python takes to record a graph, where that can go on beside the device's work."""

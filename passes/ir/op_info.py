@@ -71,7 +71,7 @@ def _of_op(target: Any) -> Facts:
     arguments = tuple(argument.name for argument in schema.arguments)
     written = {a.name: a.alias_info.before_set for a in schema.arguments if a.alias_info and a.alias_info.is_write}
     aliasing = [result.alias_info for result in schema.returns]
-    foreign = target.namespace not in ("aten", "prim", "prims", "profiler")
+    foreign = target.namespace not in ("aten", "prim", "prims", "profiler", "partitioner")
     known = replace(
         known,
         arguments=arguments,

@@ -40,15 +40,18 @@ Formula = Callable[..., float]  # a user's: it takes the op's arguments, with it
 # cost/model.py: an op's arithmetic. PYTORCH is the formula of `torch.utils.flop_counter`, if that has one.
 Flops = enum.Enum("Flops", "PYTORCH MATMUL GROUPED CONVOLUTION ATTENTION")
 # cost/model.py: the bytes that it passes over.
-Traffic = enum.Enum("Traffic", "ALL NONE RESULTS LOOKUP LABELS ADDED_ROWS SORTED")
+Traffic = enum.Enum("Traffic", "ALL NONE RESULTS LOOKUP LABELS ADDED_ROWS SORTED GROUPED")
 # scratch.py: what its CUDA kernel allocates while it runs. UNKNOWN is a guess, until the first run has been measured.
 Scratch = enum.Enum(
-    "Scratch", "UNKNOWN NONE COPIES MATMUL REDUCTION MASK PRODUCT SPLIT_KEYS ATTENTION KEY_SUMS SORTED_ROWS UPDATE"
+    "Scratch",
+    "UNKNOWN NONE COPIES MATMUL REDUCTION MASK PRODUCT SPLIT_KEYS ATTENTION KEY_SUMS SORTED_ROWS UPDATE STATED",
 )
 # tiling/rules.py, samples.py and attention.py: how it is cut into pieces that run one after another.
 Tiles = enum.Enum(
     "Tiles", "WHOLE BLOCKS MATMUL ROWS REDUCTION TOTAL LOSS TABLE ADDED_ROWS SAMPLES PICKS ZEROS PADDING ATTENTION"
 )
+# grouped.py: where its arguments have the rows, the ends of their groups and the experts' matrices.
+Groups = enum.Enum("Groups", "STACKED BOTH_GRADIENTS LISTED_PRODUCTS LISTED_GRADIENTS OWN_PRODUCTS OWN_GRADIENTS")
 # parallel/sharding_rules.py: how it divides among processes when an operand is split.
 Shards = enum.Enum(
     "Shards", "WHOLE BROADCAST MATMUL HEADS ALONG REDUCTION LAYER_NORM NEW_DIMENSION SLICE LOOKUP CLASSES SAMPLES"
@@ -67,6 +70,7 @@ class Traits:
     traffic: Traffic = Traffic.ALL
     scratch: Scratch | Formula = Scratch.UNKNOWN
     tiles: Tiles = Tiles.WHOLE  # an elementwise op needs no rule here, or for `shards`
+    groups: Groups | None = None
     shards: Shards = Shards.WHOLE
     shared: tuple[str, ...] = ("weight", "bias")  # for SAMPLES: the operands that every sample uses whole
     fragile: Fragile = Fragile.NONE
@@ -86,6 +90,7 @@ class Traits:
     batch_norm: bool = False  # in training it writes its running statistics, though its schema says not
     writes_statistics: bool = False  # the same, in any mode
     checks_values: bool = False  # it can raise for its operands' values, and on CUDA it waits for the device to do so
+    bounds: tuple[int, ...] = ()  # its arguments for a range. If they give one, it looks at no value to find it.
     sizes_result: int | None = None  # a result that C++ reads through its pointer later, so it must be plain
     normalizes: bool = False
     norm: bool = False
@@ -166,7 +171,8 @@ _row(aten.addmm, aten.baddbmm, free_numbers=True, **_MATMUL)
 _row(aten.mm.default, aten.addmm.default, tiles=Tiles.MATMUL, shards=Shards.MATMUL, sums=True)
 _row(aten.addmm_.default, tiles=Tiles.MATMUL, free_numbers=True)
 _row(aten.bmm.default, tiles=Tiles.SAMPLES, shards=Shards.MATMUL)
-_row(aten._grouped_mm, flops=Flops.GROUPED, fake=fake_kernels.grouped_mm, **_COPIES)
+_GROUPED: dict[str, Any] = {"flops": Flops.GROUPED, "traffic": Traffic.GROUPED, "true_strides": True}
+_row(aten._grouped_mm, groups=Groups.STACKED, fake=fake_kernels.grouped_mm, **_GROUPED | _BARE)
 _row(aten.linear.out, flops=lambda source, weight, *_, **__: 2.0 * source.numel() * len(weight))
 _row(aten.baddbmm.default, shards=Shards.MATMUL)
 _row(*_backward_too(aten.convolution), flops=Flops.CONVOLUTION, tiles=Tiles.SAMPLES, order=Order.ANY)
@@ -294,9 +300,10 @@ _row(aten.linalg_ldl_solve, aten.cholesky_inverse, aten.triangular_solve, flops=
 _row(aten._linalg_eigh, flops=_cubic(9), checks_values=True)
 _row(aten._linalg_svd, aten.linalg_eig, aten._linalg_eigvals, aten.linalg_pinv, flops=_cubic(24), checks_values=True)
 _row(
-    aten._linalg_check_errors, aten.histc, aten.normal.Tensor_Tensor, aten.normal.float_Tensor, aten.segment_reduce,
+    aten._linalg_check_errors, aten.normal.Tensor_Tensor, aten.normal.float_Tensor, aten.segment_reduce,
     aten.fake_quantize_per_channel_affine_cachemask, checks_values=True,
 )  # fmt: skip
+_row(aten.histc, checks_values=True, bounds=(2, 3))
 if hasattr(aten, "cholesky"):  # until PyTorch 2.14
     _row(aten.cholesky, checks_values=True)
 
@@ -333,6 +340,15 @@ _row(decode, arguments=("rows", "book", "like"), scalars=frozenset({"book"}), re
 _row(ops.first_block, ops.next_block, scratch=_to_merge)
 _MARK: dict[str, Any] = {"arguments": ("grad", "weight", "due"), "written": frozenset({"grad"})}
 _row(ops.mark, ops.mark_expert, elementwise=True, **_MARK)
+_BY_EXPERT: dict[str, Any] = {"scratch": Scratch.STATED, "replayable": True, **_GROUPED}
+_row(
+    ops.expert_products, arguments=("rows", "ends", "stacks", "codes", "like", "filled", "depth", "scratch"),
+    groups=Groups.OWN_PRODUCTS, **_BY_EXPERT,
+)  # fmt: skip
+_row(
+    ops.expert_gradients, arguments=("left", "right", "ends", "stacks", "filled", "depth", "scratch"),
+    groups=Groups.OWN_GRADIENTS, **_BY_EXPERT,
+)  # fmt: skip
 _row(to_experts, arguments=("rows", "table"))
 _row(from_experts, arguments=("parts", "table", "position"))
 _row(*ops.STARTS, ops.arrive, collective=True, traffic=Traffic.NONE)
@@ -367,6 +383,14 @@ def _decoded_weight(left: torch.Tensor, _: Any, shape: list[int], *__: Any, **__
     return float(shape[0] * shape[1] * left.itemsize)
 
 
+def _cast_operand(rows: torch.Tensor, _: Any, matrices: list[torch.Tensor], *__: Any) -> float:
+    return matrices[0].numel() * rows.itemsize * (matrices[0].dtype != rows.dtype)
+
+
+def _cast_result(left: torch.Tensor, right: torch.Tensor, _: Any, dtype: torch.dtype) -> float:
+    return left.shape[1] * right.shape[1] * left.itemsize * (dtype != left.dtype)
+
+
 def _named(library: str, names: str, **traits: Any) -> None:
     _row(*(f"{library}::{name}" for name in names.split()), replayable=True, **traits)
 
@@ -382,4 +406,8 @@ _named(
     "bitsandbytes", "optimizer_update_32bit optimizer_update_8bit_blockwise", true_strides=True, free_numbers=True,
     scalars=frozenset({"step"}),
 )  # fmt: skip
+_named("transformers", "grouped_mm_fallback", groups=Groups.STACKED, **_GROUPED | _BARE)
+_named("transformers", "grouped_mm_fallback_backward", groups=Groups.BOTH_GRADIENTS, **_GROUPED | _BARE)
+_named("partitioner", "expert_products", groups=Groups.LISTED_PRODUCTS, scratch=_cast_operand, **_GROUPED)
+_named("partitioner", "expert_gradients", groups=Groups.LISTED_GRADIENTS, scratch=_cast_result, **_GROUPED)
 _named("flash_attn", "_flash_attn_forward _flash_attn_varlen_forward", draws=True, true_strides=True)

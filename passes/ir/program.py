@@ -28,7 +28,15 @@ class Step(NamedTuple):
         return 0 if self.host else self.op.scratch
 
 
-Choice = int | tuple[int, int] | None  # a number of chunks, an axis with a number of tiles, or to leave an op whole
+class ByExpert(NamedTuple):
+    """For a grouped op: the stacks that stay off the device, and how many of their matrices it has at once."""
+
+    places: tuple[int, ...]
+    depth: int
+
+
+# A number of chunks, an axis with a number of tiles, an expert at a time, or to leave an op whole.
+Choice = int | tuple[int, int] | ByExpert | None
 IN_LOOPS: Choice = 0  # that other sizes cannot repeat
 
 
@@ -56,6 +64,8 @@ class Program:
     expansions: tuple[Expansion, ...] = ()
     lingering: frozenset[int] = frozenset()  # inputs that leave the device at once
     written_back: frozenset[int] = frozenset()  # values that are copied to the host as soon as they are made
+    visiting: frozenset[int] = frozenset()  # inputs that will not stay on the device, whether or not they are `away`
+    resident: frozenset[int] = frozenset()  # weights that will, and so need no copy on the host
 
     @property
     def in_windows(self) -> list[Op]:

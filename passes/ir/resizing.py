@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from partitioner.passes.ir.graph import Graph, Op, Ref, Value
+from partitioner.runtime.spec.arguments import Framed
 from partitioner.runtime.spec.tensor_layout import TensorLayout
 
 
@@ -60,4 +61,4 @@ def with_names(named: Any, sized: Any) -> Any:
     """An argument with the values of one, and the layouts and numbers of the other."""
     if type(named) is list:
         return list(map(with_names, named, sized))
-    return Ref(named.value, sized.layout) if type(named) is Ref else sized
+    return named._replace(layout=sized.layout) if type(named) in (Ref, Framed) else sized

@@ -37,6 +37,8 @@ class ScratchModel:
 
     def __call__(self, op: Op) -> int:
         rule = op.facts.scratch
+        if rule is Scratch.STATED:
+            return int(op.argument("scratch"))
         if self.measured and (points := self.measured.get(kind_of(op))):
             size = _size(op)
             known, nbytes = min(points, key=lambda point: abs(math.log(point[0] / size)))

@@ -11,6 +11,7 @@ from partitioner.passes.cost.model import Costs, link_speed
 from partitioner.passes.ir.graph import Graph, Phase, Value
 from partitioner.passes.ir.op_info import CAST
 from partitioner.passes.parallel.balance import choose_stages
+from partitioner.passes.parallel.stacks import find_stacks
 from partitioner.passes.parallel.states import SHARDS_GRADIENT, SHARDS_STATE, SHARDS_WEIGHT, Stages, WeightPlacement
 from partitioner.passes.parallel.tensor import TensorPass
 from partitioner.passes.parallel.weight_splits import choose_splits
@@ -51,7 +52,9 @@ def decide(
         masks = _whole_layers({**masks, **wishes.stages}, wishes.layers)
         everywhere = (1 << mesh.pipeline) - 1
         placements |= {n: p._replace(stages=Stages(masks[n])) for n, p in placements.items() if masks[n] != everywhere}
-    placements = {name: p._replace(owner=wishes.owners.get(name)) for name, p in placements.items()}
+    unsplit = {name for name, placement in placements.items() if not placement.chunk and name not in wishes.owners}
+    stacks = find_stacks(graph, unsplit, mesh.expert) if mesh.expert > 1 else {}
+    placements = {n: p._replace(owner=wishes.owners.get(n), stack=stacks.get(n)) for n, p in placements.items()}
     saved = saved_bytes(graph) // mesh.pipeline
     first = min(op.stage for op in graph.ops if op.phase is Phase.FORWARD)
     forward = sum(costs.device(op) for op in graph.ops if op.phase is Phase.FORWARD and op.stage == first)
@@ -107,7 +110,7 @@ def with_levels(
         placement, weight, trained = placements[name], values[name].nbytes, name in wishes.trained
         parts = state_bytes(values[name], placement.state8) * trained, weight * trained, weight
         own = sum(nbytes // (count[name] if placement.level > level else 1) for level, nbytes in enumerate(parts))
-        return own if placement.owner is None else own // mesh.expert
+        return own // mesh.expert if placement.of_experts else own
 
     for name in shardable:
         placements[name] = placements[name]._replace(level=max(placements[name].level, SHARDS_STATE))

@@ -12,10 +12,12 @@ from typing import NamedTuple
 from partitioner.passes.constants import RECOMPUTABLE
 from partitioner.passes.cost.model import Costs, link_speed, network_seconds
 from partitioner.passes.ir.graph import Graph, Phase
+from partitioner.passes.ir.grouped import grouped
 from partitioner.passes.parallel.balance import choose_stages
 from partitioner.passes.parallel.decide import recomputes_first, saved_bytes, state_bytes
 from partitioner.passes.parallel.flags import own_flags
 from partitioner.passes.parallel.replicas import without_marks
+from partitioner.passes.parallel.stacks import exchanged_bytes, find_stacks
 from partitioner.passes.parallel.tensor import TensorPass
 from partitioner.passes.parallel.weight_splits import choose_splits
 from partitioner.runtime.spec.mesh import Mesh
@@ -41,6 +43,25 @@ class _Stage(NamedTuple):
     weights: int  # bytes
     gradients: int
     state: int
+    stacked: tuple[float, float]  # the share of the weights, and of the other two, that grouped products take
+
+
+class _Shares(NamedTuple):
+    """Of some bytes of a stage, for one process."""
+
+    whole: float  # what it has without sharding
+    shard: float  # and with it
+    averaged: float  # its shard, by the share of its replicas that are others
+
+    @classmethod
+    def of(cls, mesh: Mesh, stacked: float) -> _Shares:
+        kinds = (1 - stacked, "shard", "data"), (stacked / mesh.expert, "expert shard", "expert data")
+        shards = [(share / mesh.size(shard), 1 - 1 / mesh.size(data)) for share, shard, data in kinds]
+        return cls(kinds[0][0] + kinds[1][0], shards[0][0] + shards[1][0], sum(own * others for own, others in shards))
+
+    @property
+    def others(self) -> float:
+        return self.whole - self.shard
 
 
 def _divisors(number: int) -> list[int]:
@@ -68,7 +89,9 @@ class Surveys:
         return self._survey(mesh.tensor).estimate(mesh, count, self._room)
 
     def best_of_each(self, world: int, micro_batches: int, replicas: int | None = None) -> Iterator[Estimate]:
-        """A tensor group stays inside a machine. Of the ways to divide the replicas, only the best is kept."""
+        """A tensor group stays inside a machine. Of the ways to divide the replicas, only the best is kept
+        for each size of the expert axis.
+        """
         for tensor in _divisors(math.gcd(world // (replicas or 1), self._costs.hardware.links.per_node)):
             survey = self._survey(tensor)
             for pipeline in _divisors(world // tensor) if survey.splits else ():
@@ -76,8 +99,9 @@ class Surveys:
                 if count != (replicas or count) or pipeline > MAX_STAGES or micro_batches % count:
                     continue
                 if len(survey.stages(pipeline)) == pipeline:
-                    meshes = (Mesh(pipeline, data, count // data, tensor) for data in _divisors(count))
-                    yield min((self.estimate(mesh, micro_batches) for mesh in meshes), key=lambda each: each.seconds)
+                    for expert in (expert for expert in _divisors(count) if expert <= survey.experts):
+                        meshes = (Mesh(pipeline, data, count // data, tensor, 0, expert) for data in _divisors(count))
+                        yield min((self.estimate(mesh, micro_batches) for mesh in meshes), key=lambda e: e.seconds)
 
 
 class Survey:
@@ -96,6 +120,10 @@ class Survey:
             channel = Mesh(tensor=tensor).channel("tensor")
             self.splits, graph = bool(chunks), TensorPass(graph, channel, chunks).run().graph
         self._graph, self._saved = graph, saved_bytes(graph)
+        self._stacks = find_stacks(graph, self._weights, 2).keys()
+        groups = [group for op in graph.ops if self._stacks and (group := grouped(op))]
+        self.experts = min((group.experts for group in groups), default=1)
+        self._routed_bytes = sum(map(exchanged_bytes, groups)) / count
         self._seconds = dict.fromkeys(Phase, 0.0)
         for op in (op for op in graph.ops if op.reads):  # the others make an optimizer's first state
             talking = op.target in STARTS and op.phase is not Phase.UPDATE
@@ -116,7 +144,9 @@ class Survey:
                 own = {name for name, mask in cut.masks.items() if mask >> stage & 1}
                 trained = [values[name] for name in own & self._trained]
                 weights, gradients = sum(values[name].nbytes for name in own), sum(value.nbytes for value in trained)
-                stages.append(_Stage(share, weights, gradients, sum(map(state_bytes, trained))))
+                stacks = [sum(values[name].nbytes for name in some & self._stacks) for some in (own, own & self._trained)]
+                stacked = stacks[0] / (weights or 1), stacks[1] / (gradients or 1)
+                stages.append(_Stage(share, weights, gradients, sum(map(state_bytes, trained)), stacked))
             self._stages[count] = stages, cut.widest_bytes
         return self._stages[count]
 
@@ -136,10 +166,12 @@ class Survey:
 
     def _stage(self, mesh: Mesh, stage: _Stage, in_flight: int, room: int) -> tuple[float, float]:
         """Seconds for each micro-batch, and for the rest of the step."""
-        hardware, count = self.costs.hardware, mesh.shard
+        hardware = self.costs.hardware
         forward, backward = (self._seconds[phase] * stage.share for phase in (Phase.FORWARD, Phase.BACKWARD))
-        saved, others = self._saved * stage.share * in_flight, 1 - 1 / count
-        excess = stage.weights + stage.gradients + stage.state / count + saved - room
+        weights, trained = (_Shares.of(mesh, stacked) for stacked in stage.stacked)
+        saved = self._saved * stage.share * in_flight
+        excess = stage.weights * weights.whole + stage.gradients * trained.whole + stage.state * trained.shard
+        excess += saved - room
 
         def give_up(nbytes: float) -> float:
             """The fraction of these that has to go."""
@@ -151,17 +183,18 @@ class Survey:
         recomputed = (
             give_up(saved * RECOMPUTABLE) if recomputes_first(mesh, stage.weights, forward, self.costs) else 0.0
         )
-        scattered, gathered = give_up(stage.gradients * others), give_up(stage.weights * others)
-        recomputed, on_host = recomputed or give_up(saved * RECOMPUTABLE), give_up(stage.state / count)
-        shard, data = (link_speed(mesh.channel(axis), hardware.links) for axis in ("shard", "data"))
-        sharding = others * (scattered * stage.gradients + gathered * stage.weights) / shard
+        scattered, gathered = give_up(stage.gradients * trained.others), give_up(stage.weights * weights.others)
+        recomputed, on_host = recomputed or give_up(saved * RECOMPUTABLE), give_up(stage.state * trained.shard)
+        shard, data, expert = (link_speed(mesh.channel(axis), hardware.links) for axis in ("shard", "data", "expert"))
+        sharding = (scattered * stage.gradients * trained.others + gathered * stage.weights * weights.others) / shard
         streaming = 2 * max(excess, 0) / in_flight / hardware.link_bytes_per_second
-        each = max(forward * (1 + recomputed) + backward, sharding, streaming)
-        averaging = others * (2 - scattered - gathered) * stage.gradients / shard
-        averaging += 2 * (1 - 1 / mesh.data) * stage.gradients / count / data
+        routing = self._routed_bytes * stage.share * (1 - 1 / mesh.expert) / expert  # nothing hides it
+        each = max(forward * (1 + recomputed) + backward + routing, sharding, streaming)
+        averaging = trained.others * (2 - scattered - gathered) * stage.gradients / shard
+        averaging += 2 * trained.averaged * stage.gradients / data
         total = sum(other.gradients for other in self._cut(1)[0]) or 1
         update = self._seconds[Phase.UPDATE] * stage.gradients / total * (1 - on_host)
         on_the_cpu = CPU_PASSES * stage.state / hardware.cpu_bytes_per_second
         on_the_cpu += 2 * stage.gradients / hardware.link_bytes_per_second
         update += on_host * min(on_the_cpu, 2 * stage.state / hardware.link_bytes_per_second)  # or it visits the device
-        return each, update / count + max(averaging / 2, averaging - backward)
+        return each, update * trained.shard + max(averaging / 2, averaging - backward)

@@ -9,7 +9,7 @@ import torch
 
 from partitioner.passes.ir.graph import Graph, Op, Phase, Ref, Value
 from partitioner.passes.ir.op_info import ACCUMULATE, aten
-from partitioner.passes.parallel.rewriting import Home, Rewriter, checks_one_gradient, zeros_beside
+from partitioner.passes.parallel.rewriting import Home, Rewriter, checks_one_gradient
 from partitioner.passes.parallel.states import Owned, State, row
 from partitioner.runtime.spec.errors import UnsupportedError
 from partitioner.runtime.spec.mesh import MAX, SUM, Channel, owner_of_expert
@@ -35,7 +35,7 @@ class ExpertPass(Rewriter):
         if self._is_here(self.state(name)):
             self.add_op(at, aten.clone.default, [Ref(self.local(name), data.layout)], [data])
         else:
-            self._zeros(data)
+            self.zeros(data)
         return self.collective(at, all_reduce, [SUM, [data]], [], [data.value])[0]
 
     def divide(self, op: Op) -> bool:
@@ -66,9 +66,6 @@ class ExpertPass(Rewriter):
         else:
             self._unmade.pop(name, None)
             self.homes[name] = Home(None, state)
-
-    def _zeros(self, ref: Ref) -> None:
-        self.emit(zeros_beside(self.graph.ops[self.now], ref))
 
     def _may_stay(self, op: Op, owned: Mapping[int, Owned], routed: bool) -> bool:
         """Whether the owner's own copies of the other operands will do. Each replica's activations are its own."""
@@ -103,7 +100,7 @@ class ExpertPass(Rewriter):
         self.homes.update(dict.fromkeys(op.makes, Home(None, state)))
         for ref, result in zip(op.outputs, states, strict=True):
             if ref is not None and result is SUM:
-                self._zeros(ref)
+                self.zeros(ref)
                 self.homes[ref.value] = Home(ref.value, SUM)
 
     def _check(self, op: Op, state: Owned) -> bool:
@@ -174,7 +171,7 @@ class ExpertPass(Rewriter):
         if pieces:
             self.add_op(self.now, aten.cat.default, [list(itertools.chain(*zip(*pieces, strict=True)))], [middle])
         else:
-            self._zeros(middle)
+            self.zeros(middle)
         back = self.flat(self.add(self.values[op.fresh[0]]))
         self.homes[op.fresh[0]] = Home(self.collective(self.now, all_to_all, [served, asked, middle], [back])[0], None)
 

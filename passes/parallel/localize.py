@@ -13,6 +13,7 @@ from partitioner.passes.parallel.flags import own_flags
 from partitioner.passes.parallel.prefetch import overlap
 from partitioner.passes.parallel.replicas import ReplicaPass, without_marks
 from partitioner.passes.parallel.rewriting import LocalGraph, ValueTable, beside
+from partitioner.passes.parallel.stacks import StackPass
 from partitioner.passes.parallel.stages import StagePass
 from partitioner.passes.parallel.states import SHARDS_WEIGHT, Bounds, Owned, Spread, State, WeightPlacement
 from partitioner.passes.parallel.tensor import TensorPass, own_elements
@@ -39,8 +40,9 @@ def localize(
     placements: Mapping[int, WeightPlacement],
     modules: Mapping[str, int],
     bucket_bytes: int,
+    routed_rows: Mapping[int, int] = {},
 ) -> Local:
-    """Inputs keep their names."""
+    """Inputs keep their names. `routed_rows` has the rows that each grouped op has in all of its expert group."""
     homes: dict[int, tuple[int | None, Spread]] = {name: (name, Spread()) for name in graph.live}
     coding = {
         op.index
@@ -68,6 +70,8 @@ def localize(
         staging = StagePass(graph, mesh, states("pipeline"), modules)
         graph = follow("pipeline", staging.run())
         talks |= staging.talks
+    if states("stack"):
+        graph = follow("stack", StackPass(graph, mesh.channel("expert"), states("stack"), routed_rows).run())
     if mesh.expert > 1:
         graph = follow("expert", ExpertPass(graph, mesh.channel("expert"), states("expert")).run())
     for shard, data in [("expert shard", "expert data")] * (mesh.expert > 1) + [("shard", "data")]:
@@ -98,7 +102,7 @@ def localize(
 
 def piece_of(value: Value, placement: WeightPlacement, mesh: Mesh) -> tuple[Spread, TensorLayout | None, range]:
     """How a weight is spread between steps, this process's view of it, and the stretch of that view that it keeps."""
-    spread, view = Spread(placement.chunk, placement.stages), TensorLayout.flat(value.dtype, value.nbytes)
+    spread, view = Spread(placement.chunk, placement.stages, placement.stack), TensorLayout.flat(value.dtype, value.nbytes)
     if placement.owner is not None:
         spread = spread._replace(expert=Owned(placement.owner))
     elsewhere = placement.stages and not placement.stages.mask >> mesh.position("pipeline") & 1
@@ -106,8 +110,10 @@ def piece_of(value: Value, placement: WeightPlacement, mesh: Mesh) -> tuple[Spre
         return spread, None, range(0)
     if placement.chunk:
         view = own_elements(value, placement.chunk, mesh.tensor, mesh.position("tensor"))
+    if placement.stack:
+        view = view.narrow(0, *placement.stack.edges[mesh.position("expert") :][:2])
     if placement.level < SHARDS_WEIGHT:
         return spread, view, range(view.numel)
     bounds, position = Bounds.even(view.numel, mesh.size(placement.shard_axis)), mesh.position(placement.shard_axis)
-    spread = spread._replace(shard=bounds) if placement.owner is None else spread._replace(expert_shard=bounds)
+    spread = spread._replace(expert_shard=bounds) if placement.of_experts else spread._replace(shard=bounds)
     return spread, view, range(*bounds.edges[position : position + 2])

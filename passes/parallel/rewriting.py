@@ -194,6 +194,9 @@ class Rewriter(ValueTable):
     def add_op(self, at: int, target: Any, args: Sequence[Any], outputs: Sequence[Ref] = (), **fields: Any) -> Op:
         return self.emit(beside(self.graph.ops[at], target, args, outputs, **fields), at)
 
+    def zeros(self, ref: Ref) -> None:
+        self.emit(zeros_beside(self.graph.ops[self.now], ref))
+
     def emit_divided(
         self, op: Op, refs: Sequence[Ref], outputs: Sequence[tuple[TensorLayout, State] | None], **fields: Any
     ) -> None:

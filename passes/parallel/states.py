@@ -51,6 +51,7 @@ class Spread(NamedTuple):
 
     tensor: int | Partial | None = None  # runs of this many elements go to the processes in turn
     pipeline: Stages | None = None
+    stack: Bounds | Partial | None = None  # the expert axis, for what has a part for each expert
     expert: Owned | Partial | None = None
     expert_shard: Bounds | Unreduced | Partial | None = None
     expert_data: Unreduced | None = None
@@ -68,10 +69,15 @@ class WeightPlacement(NamedTuple):
     state8: bool = False
     reason: str = ""  # why the tensor axis leaves it whole
     owner: int | None = None  # of an expert's weight
+    stack: Bounds | None = None  # of a weight that grouped products take
+
+    @property
+    def of_experts(self) -> bool:
+        return self.owner is not None or self.stack is not None
 
     @property
     def shard_axis(self) -> str:
-        return "shard" if self.owner is None else "expert shard"
+        return "expert shard" if self.of_experts else "shard"
 
 
 def deliver(values: list[torch.Tensor]) -> None:

@@ -19,6 +19,7 @@ from partitioner.passes.schedule.join import gather_norms, join
 from partitioner.passes.schedule.linearize import sequence
 from partitioner.passes.schedule.prefetch import overlap
 from partitioner.passes.schedule.residency import NEVER, Residency, plan_residency
+from partitioner.passes.schedule.routing import Traffic, expected_traffic, lasting_bytes
 from partitioner.passes.schedule.tiers import assign_tiers
 from partitioner.passes.tiling.apply import split
 from partitioner.runtime.spec.sizes import pooled_bytes
@@ -32,6 +33,10 @@ class Schedule:
     places: Places  # at the start
     instructions: tuple[Instruction, ...]
     copy_bytes: int = 0  # of the host's 16-bit copies of weights
+    busy_bytes: int = 0  # that the busiest experts may take on the device, beside its own values
+
+    def traffic(self, costs: Costs) -> dict[int, Traffic]:
+        return expected_traffic(self.program, self.places, self.instructions, self.busy_bytes, costs)
 
 
 def schedule(graph: Graph, places: Places, policy: Policy, room: int, costs: Costs, host_room: int = NEVER) -> Schedule:
@@ -39,19 +44,19 @@ def schedule(graph: Graph, places: Places, policy: Policy, room: int, costs: Cos
     updated = {graph.storage[op.reads[0]] for op in graph.ops if op.index in policy.copies and op.movable and op.reads}
     copy_bytes = sum(pooled_bytes(graph.values[name].nbytes // 2) for name in copied | updated)
     if copy_bytes and copy_bytes <= host_room // 2:
-        program, work = _work(graph, places, policy, room, costs, host_room - copy_bytes)
+        program, work, busy_bytes = _work(graph, places, policy, room, costs, host_room - copy_bytes)
         if not any(type(item) is Move and item.action in (Action.EVICT, Action.WRITE) for item in work):
-            return Schedule(program, places, tuple(insert_waits(work, places)), copy_bytes)
+            return Schedule(program, places, tuple(insert_waits(work, places)), copy_bytes, busy_bytes)
     if copy_bytes:  # a short host has better uses for its room
         places, policy = {name: place._replace(copy=None) for name, place in places.items()}, replace(policy, copies={})
-    program, work = _work(graph, places, policy, room, costs, host_room)
+    program, work, busy_bytes = _work(graph, places, policy, room, costs, host_room)
     drops = [Move(Action.DROP_COPY, name) for name in sorted(copied)]
-    return Schedule(program, places, tuple(insert_waits([*drops, *work], places)))
+    return Schedule(program, places, tuple(insert_waits([*drops, *work], places)), 0, busy_bytes)
 
 
 def _work(
     graph: Graph, places: Places, policy: Policy, room: int, costs: Costs, host_room: int
-) -> tuple[Program, list[Work]]:
+) -> tuple[Program, list[Work], int]:
     program = split(sequence(graph, places, policy, room), room, round(room * policy.piece_share), policy.windows)
     if policy is not LINEAR:  # which is for graphs that may never come again
         if costs.hardware.fuses:
@@ -69,7 +74,9 @@ def _work(
     spills = sum(program.values[name].moved_bytes for name in moved) > host_room
     overlap(program, residency, room, costs.through_disk() if spills else costs)
     program = join(program, residency, room) if launches else program
-    return program, assign_tiers(list(_instructions(program, residency)), program, places, host_room)
+    stacks = lasting_bytes(program)
+    busy_bytes = stacks and min(stacks, max(0, room - int(residency.memory(program).max())))
+    return program, assign_tiers(list(_instructions(program, residency)), program, places, host_room), busy_bytes
 
 
 def _instructions(program: Program, residency: Residency) -> Iterator[Work]:

@@ -18,7 +18,7 @@ from partitioner.passes.schedule.build import Schedule
 from partitioner.passes.schedule.instructions import ROUTES, Finish, Instruction, Move, RecordEvent
 from partitioner.passes.tiling.frames import close_windows, open_windows, terms_of
 from partitioner.runtime.spec import schemas
-from partitioner.runtime.spec.arguments import HERE, ShapeOf
+from partitioner.runtime.spec.arguments import HERE, Framed, ShapeOf
 from partitioner.runtime.spec.errors import format_bytes
 from partitioner.runtime.spec.flags import Flags
 from partitioner.runtime.spec.ops import arrive
@@ -187,6 +187,8 @@ class Writer:
         kind = type(arg)
         if kind is Ref:
             return f"{self.slot(arg.value)}[{self.layout(arg.layout)}]"
+        if kind is Framed:
+            return f"rt.framed({self.slot(arg.value)}[{self.layout(arg.layout)}], {arg.lasting})"
         if kind is Input:
             return f"k[{op.index if arg.op is None else arg.op}][{arg.position}]"
         if kind is np.ndarray:

@@ -96,12 +96,32 @@ class _Sequencer:
         live = set(graph.live & self.have)
         recipe = self._recipe(graph.live - self.have, live, lasting)
         assert recipe is not None, "a live value has no recipe"
-        recipes = tuple(op.index for op in recipe if op.index >= 0)
+        recipes = tuple(index for op in recipe if op.index >= 0 for index in op.completes or (op.index,))
         steps = (*self.early, *self.steps)
         begins = bool(self.steps) and self.steps[0].op.phase is Phase.FORWARD
         program = Program(self.values, steps, frozenset(live), graph.deliver, recipes, self.policy.away)
         lingering = self.policy.lingering if begins else frozenset()
+        program = replace(program, visiting=self._visiting(), resident=self._resident(live))
         return replace(program, lingering=lingering, written_back=self.policy.written_back & live)
+
+    def _crowded(self) -> bool:
+        return sum([self.graph.sizes.get(name, 0) for name in self.places]) > self.room
+
+    def _visiting(self) -> frozenset[int]:
+        """Without a plan for them, inputs that are off the device are taken to stay so, if not all of them fit."""
+        policy = self.policy
+        if policy.solved or policy.placed or not self._crowded():
+            return policy.evicted
+        return frozenset(name for name, place in self.places.items() if not place.device)
+
+    def _resident(self, live: set[int]) -> frozenset[int]:
+        policy = self.policy
+        hosted = {name for name, place in self.places.items() if place.host and not place.disk and name in live}
+        if not hosted or not (policy.solved or policy.placed):
+            return frozenset()
+        leaving = {name for leaves in policy.leaves.values() for name, _ in leaves}
+        hosted -= leaving | policy.away | policy.evicted | policy.lingering
+        return frozenset(name for name in hosted if name >= 0 and self.values[name].weight)
 
     def _emit(self, op: Op, again: bool) -> None:
         assert not op.folded, "a value that runs in chunks is needed whole"

@@ -133,7 +133,18 @@ class _Planner:
         for stay in self.resident.values():
             stay.last = end
         self.result.host_frees += [(end, name) for name in self.on_host if program.values[name].lent]
+        self._drop_twins()
         return self.result
+
+    def _drop_twins(self) -> None:
+        """A weight that lives on the device gives up its copy on the host, once it has come."""
+        program = self.program
+        staying = {name for name in program.resident if name in self.resident and not self.resident[name].previous}
+        staying -= {name for step in program.steps if staying and step.host for name in step.op.reads}
+        looped = {t for t, step in enumerate(program.steps) if staying and step.op.trips > 1}
+        for name in sorted(staying):
+            first = self.resident[name].first
+            self.result.host_frees.append((len(program.steps) if first in looped else first, name))
 
     def _arrive(self, name: int, t: int) -> Stay:
         stay = self.resident[name] = Stay(name, t, t, previous=self.latest.get(name))

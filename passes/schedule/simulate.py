@@ -47,6 +47,7 @@ class _Clock:
     def __init__(self, schedule: Schedule, costs: Costs, recording: float = 0.0) -> None:
         self.schedule, self.costs, self.recording = schedule, costs, recording
         self.starts_late = recording > 0 and any(step.host and step.op.facts.update for step in schedule.program.steps)
+        self.routed = schedule.traffic(costs)
         self.python = 0.0
         self.busy = [0.0] * len(Queue)
         self.links: dict[tuple[bool, bool], float] = {}  # when each is free: within a machine or not, out or in
@@ -106,6 +107,15 @@ class _Clock:
                         log.work(position, None, start, end)
                 queue, seconds = (Queue.CPU, costs.cpu(op)) if instruction.host else (Queue.COMPUTE, costs.kernel(op))
                 issue = costs.issue_job if instruction.host else costs.issue_op * op.trips
+                if (traffic := self.routed.get(position)) is not None:
+                    # Python waits for the counts, and is then at most a few experts ahead of the device.
+                    counted = max(python, busy[Queue.COMPUTE], busy[traffic.queue])
+                    if log is not None:
+                        log.block(python, counted)
+                        log.hold(counted, traffic.queue, latest[traffic.queue])
+                    seconds += costs.interference(sum(traffic.moves.values()))
+                    seconds = max(seconds + traffic.first_seconds, traffic.link_seconds, traffic.python_seconds)
+                    python, busy[traffic.queue] = counted, counted + traffic.link_seconds
             elif type(instruction) is Move and instruction.action in ROUTES:
                 queue, value = ROUTES[instruction.action][0], values[instruction.value]
                 seconds, issue = costs.moving(value, queue in _DISK), costs.issuing(value, queue in _DISK)
@@ -140,6 +150,8 @@ class _Clock:
             python += issue - bookkeeping
             start, latest[queue] = max(busy[queue], python), position
             end = busy[queue] = start + seconds
+            if position in self.routed:
+                python += seconds if self.routed[position].queue in _DISK else self.routed[position].python_seconds
             if queue is Queue.CPU:
                 self.updated.update({storage[new]: (start, end, position) for _, new in op.writes})
             if log is not None:

@@ -160,7 +160,7 @@ class _Tiers:
 
     def _open(self, step: Step) -> None:
         op, (_, windows, written, _) = step.op, step.op.args
-        self.framed = {window.whole for window in windows}
+        self.framed = {window.whole for window in windows} or {*op.reads, *op.fresh}  # the op inside has its own
         for name in self.framed.intersection(op.fresh):
             self._store(name, Action.RESERVE_HOST, Action.RESERVE_DISK)
         for name in self.host.keys() & written:

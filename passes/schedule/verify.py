@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from partitioner.passes.ir.graph import Op, value_name
+from partitioner.passes.ir.grouped import grouped
 from partitioner.passes.ir.program import Step
 from partitioner.passes.schedule.build import Schedule
 from partitioner.passes.schedule.instructions import ROUTES, Action, Finish, Instruction, Move, RecordEvent, Tier, Wait
@@ -134,6 +135,8 @@ class _Checker:
             return
         for name in op.reads:
             self._touch(queue, tier, name, writing=False)
+        for stack in group.framed if (group := grouped(op)) else ():
+            self._touch(Queue.COMPUTE, self._home(stack.ref.value), stack.ref.value, writing=group.gradients)
         for name in [name for name, weight in self.reused.items() if weight == op.reads[0]] if step.copy else ():
             del self.reused[name]  # the weight gets a new copy, while this one is still in use
             self._count(tier, name, 1)

@@ -13,6 +13,7 @@ import networkx as nx
 
 from partitioner.passes.constants import NEAR_STEPS, NEGLIGIBLE_BYTES
 from partitioner.passes.ir.graph import Graph, Op, Phase
+from partitioner.passes.ir.grouped import grouped
 from partitioner.passes.ir.op_info import LOOKUP
 from partitioner.passes.ir.program import copy_dtype
 from partitioner.passes.schedule.linearize import decodings
@@ -36,6 +37,14 @@ class Task(NamedTuple):
     looks_up: bool  # in a whole table, on the way to forward's first layer
 
 
+class Routed(NamedTuple):
+    """How a grouped op uses a stack of experts."""
+
+    few_rows: bool
+    share: float  # of the experts that are expected to have rows
+    working_set: int
+
+
 class Lifetime(NamedTuple):
     """A value from its making to its last use. A storage's last version lives on as the next call's first."""
 
@@ -49,6 +58,7 @@ class Lifetime(NamedTuple):
     circular: bool = False  # an input that no call changes
     source: int | None = None  # of a weight's cast: the life of that weight
     decoded: int | None = None  # of a quantized weight: the span in which backward decodes it again
+    routed: Routed | None = None  # of frozen experts
 
 
 class Pattern(NamedTuple):
@@ -84,7 +94,7 @@ class Families:
         storage = graph.storage
         self._next_call = {n: storage[n] for n in graph.live if n != storage[n] and storage[n] not in graph.producer}
         self._release, self._due = self._releases(), self._dues()
-        self._decoded_in = self._decodings()
+        self._decoded_in, self._routed = self._decodings(), self._stacks()
         continued = set(self._next_call.values())
         lives = [
             (name, self._next_call[name]) if name in self._next_call else (name,)
@@ -145,6 +155,15 @@ class Families:
                         found[source] = again[0]
         return found
 
+    def _stacks(self) -> dict[int, Routed]:
+        graph, found = self.graph, {}
+        for op in graph.ops:
+            if (group := grouped(op)) is not None and not group.gradients:
+                routed = Routed(group.has_few_rows, group.share_with_over(0), graph.working_set(op))
+                names = (stack.ref.value for stack in group.stacks if graph.values[stack.ref.value].weight)
+                found.update(dict.fromkeys(names, routed))
+        return found
+
     def _pattern(self, family: Members) -> Pattern:
         number = {op: i for i, op in enumerate(family.ops)}
         place = {names[-1]: i for i, names in enumerate(family.names)}
@@ -183,8 +202,11 @@ class Families:
             if not following.movable
             for moment in range(span + 1, later + 1)
         )
+        if (routed := self._routed.get(name)) is not None and routed.few_rows:
+            sizes = sizes[0], 0  # it may be that none of its experts has to move
         if maker is None:
-            return Lifetime(*sizes, GIVEN, 0, last, reads, brief, lasts, decoded=self._decoded_in.get(name))
+            given = Lifetime(*sizes, GIVEN, 0, last, reads, brief, lasts, decoded=self._decoded_in.get(name))
+            return given._replace(routed=routed if lasts else None)
         cast = is_weights_cast(maker) and not lasts
         source = place.get(maker.reads[0]) if cast and name not in graph.overwriter else None
         return Lifetime(*sizes, number.get(maker, FIXED), born, last, reads, brief, source=source)

@@ -104,7 +104,13 @@ class Placement:
         def at(moment: int) -> Hashable:
             return self._node(_AT, number, moment % spans.count if life.circular else moment)
 
+        # The device keeps the busiest of such experts, in whatever memory is left, which is worth more than whole stacks.
+        routed = life.routed if self.room is not None else None
+        by_expert = routed is not None and (routed.few_rows or routed.working_set > (self.room or 0))
+        fetched = round(nbytes * routed.share) if routed and by_expert else nbytes
         for moment in moments:
+            if by_expert:
+                network.tie(at(moment), SINK)
             unless = self._node(_AGAIN, number) if moment in gap else SINK
             network.add(at(moment), unless, spans.held(Need.MEMORY, nbytes, [moment]))
         for span in range(life.born, last + (not life.circular)):
@@ -119,7 +125,7 @@ class Placement:
                     network.tie(at(span + 1), had)
             early = self.relaxed and had is maker and life.source is not None
             network.add_cheapest(
-                needed, had, [self._fetch(nbytes, k, span) for k in range(span * (not early), span + 1)]
+                needed, had, [self._fetch(fetched, k, span) for k in range(span * (not early), span + 1)]
             )
         if given:
             for moment in moments:

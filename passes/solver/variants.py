@@ -12,6 +12,7 @@ from partitioner.passes.rewrites.chunked_loss import chunk_losses
 from partitioner.passes.rewrites.gradients import accumulate_in_place, update_early
 from partitioner.passes.rewrites.means import as_sums
 from partitioner.passes.rewrites.products import factors_apart, out_of_place
+from partitioner.passes.rewrites.stacks import by_expert
 from partitioner.passes.rewrites.triangles import compare_positions
 from partitioner.passes.schedule.linearize import sequence
 from partitioner.passes.schedule.residency import NEVER, plan_residency
@@ -97,4 +98,6 @@ class Forms:
 
 
 def _lean(graph: Graph) -> Graph:
-    return update_early(accumulate_in_place(out_of_place(factors_apart(compare_positions(as_sums(graph))))))
+    for rewrite in (by_expert, as_sums, compare_positions, factors_apart, out_of_place, accumulate_in_place):
+        graph = rewrite(graph)
+    return update_early(graph)

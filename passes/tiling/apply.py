@@ -9,11 +9,13 @@ from typing import NamedTuple
 
 from partitioner.passes.constants import MIN_TILE_BYTES, TILE_SHARE
 from partitioner.passes.ir.graph import Graph, Op, Phase, Value, map_refs
+from partitioner.passes.ir.grouped import grouped
 from partitioner.passes.ir.op_table import Tiles
-from partitioner.passes.ir.program import IN_LOOPS, Choice, Expansion, Program, Step
+from partitioner.passes.ir.program import IN_LOOPS, ByExpert, Choice, Expansion, Program, Step
 from partitioner.passes.tiling.attention import Attention, Tile, has_tiles, why_whole
 from partitioner.passes.tiling.builder import COUNTS, Builder
 from partitioner.passes.tiling.chunks import CHUNK_COUNTS
+from partitioner.passes.tiling.experts import Routing
 from partitioner.passes.tiling.frames import FRAMES, open_windows, terms_of
 from partitioner.passes.tiling.gathering import Gathered, gather
 from partitioner.passes.tiling.head_major import Twins, with_twins
@@ -43,7 +45,7 @@ def floor(graph: Graph, enough: int = 0) -> tuple[int, str]:
 
 def _as_cause(op: Op) -> str:
     why = why_whole(op) if op.facts.tiles is Tiles.ATTENTION else None
-    if op.facts.tiles is Tiles.WHOLE and not (op.inner or lines(op) or _axes(op)):
+    if op.facts.tiles is Tiles.WHOLE and not (op.inner or lines(op) or _axes(op) or grouped(op)):
         why = "it draws random numbers" if op.random else "there is no rule for cutting it"
     if why is None:
         return (op.inner[0] if op.inner else op).describe()
@@ -83,6 +85,7 @@ def cuts(graph: Graph, room: int, wish: int) -> Cuts:
 def split(program: Program, room: int, wish: int, windows: bool = False) -> Program:
     """Pieces are sized for `wish` where they can be, and always fit `room`. With `windows`, stretches come first."""
     splitter = Splitter(program.values, room, windows)
+    splitter.away = program.away | program.visiting
     program = _masked(program, splitter, wish)
     program = _by_head(program, splitter, wish) if windows else program
     steps: list[Step] = []
@@ -97,7 +100,9 @@ def split(program: Program, room: int, wish: int, windows: bool = False) -> Prog
             steps.append(item)
         else:
             expansions.append(Expansion(item.op, tuple(choices), tuple(ops)))
-            steps += _as_steps(ops, [item])
+            # No op reads a stack on the device, so any copy that it has there leaves.
+            stacks = ops[0].reads if type(choices[0]) is ByExpert else ()
+            steps += _as_steps(ops, [item._replace(swaps=(*item.swaps, *stacks))])
     program = replace(program, expansions=tuple(expansions), stretches=tuple(stretches))
     return replace(program, values=splitter.builder.values, steps=tuple(steps))
 
@@ -149,11 +154,14 @@ class Splitter:
         """A loop serves only one size, so it is for an op that cannot fit `most` otherwise, or a plan in `windows`."""
         self.builder, self.most, self.windows = Builder(dict(values)), most, windows
         self.masks: dict[Op, Mask | None] = {}  # the attention ops that must run in tiles, each with any formula
+        self.away: frozenset[int] = frozenset()  # the inputs that are off the device between their uses
         self._needs: dict[Hashable, int] = {}
         self._tiles: dict[Hashable, Tile | None] = {}
 
     def least(self, op: Op, builder: Builder, enough: int) -> int:
         """The least room that it needs, or else some room that it fits and that is no more than `enough`."""
+        if group := grouped(op):
+            return min(builder.working_set(op), Routing(op, group, builder.values).least)
         if op.inner:
             needs = []
             for count in CHUNK_COUNTS[::3]:
@@ -193,6 +201,10 @@ class Splitter:
 
     def expand(self, op: Op, room: int, choices: list[Choice]) -> list[Op]:
         """The pieces. What was chosen on the way is added to `choices`."""
+        if group := grouped(op):
+            routing = Routing(op, group, self.builder.values)
+            choices.append(choice := routing.choose(room, self.away))
+            return routing.write(self.builder, choice) if choice else [op]
         looped = op in self.masks or self._is_too_large(op, room if self.windows else max(room, self.most))
         if looped and (pieces := self._in_loops(op, room) or self._in_loops(op, self.most)):
             choices.append(IN_LOOPS)
@@ -215,6 +227,9 @@ class Splitter:
             return None if None in parts else [tile for part in parts for tile in part or ()]
         if choice is None:
             return [op]
+        if isinstance(choice, ByExpert):
+            group = grouped(op)
+            return group and Routing(op, group, self.builder.values).write(self.builder, choice)
         number, count = choice
         tiling = next((Tiling(axis, self.builder.values, number) for axis in _axes(op)[number:]), None)
         return tiling.write(self.builder, count) if tiling and tiling.most else None

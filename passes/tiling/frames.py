@@ -101,6 +101,7 @@ class Frames:
         self._closed_by: dict[int, int] = {}  # where the frame that made that version ends
         self._given: list[Window] = []
         self._made: list[Window] = []
+        self._filled: set[int] = set()
 
     def draft(self, result: int) -> int:
         if result not in self._drafts:
@@ -131,6 +132,11 @@ class Frames:
             self.builder.values[piece] = replace(self.builder.values[piece], box=box)
         self._made.append(Window(piece, whole if whole in self.wholes else self.draft(whole), self._starts(start)))
 
+    def fill(self, result: int) -> int:
+        """The name of a result that an op of this frame writes by itself, where it is."""
+        self._filled.add(self.draft(result))
+        return self.draft(result)
+
     @contextlib.contextmanager
     def frame(
         self, trips: int = 1, overwrites: Iterable[tuple[int, int]] = (), tearing: bool = False, measure: bool = False
@@ -141,7 +147,7 @@ class Frames:
         yield
         builder.trips = 1
         given, made, self._given, self._made = self._given, self._made, [], []
-        stored = {window.whole for window in made}
+        stored, self._filled = {window.whole for window in made} | self._filled, set()
         changed = list(overwrites)
         tearing = tearing or bool(changed)
         drafts = list(self._drafts.values())

@@ -15,7 +15,7 @@ from partitioner.passes.ir.graph import Op, Ref
 from partitioner.passes.ir.op_info import CAST, LOOKUP, LOOKUP_BACKWARD, NLL, aten
 from partitioner.passes.ir.op_table import Tiles
 from partitioner.runtime.spec.arguments import ShapeOf
-from partitioner.runtime.spec.coding import BLOCKS, block_of
+from partitioner.runtime.spec.coding import block_for
 from partitioner.runtime.spec.ops import gradient_of_rows, lookup_rows
 from partitioner.runtime.spec.tensor_layout import TensorLayout
 
@@ -184,7 +184,7 @@ def _by_blocks(op: Op, result: Ref | None) -> Iterator[Axis]:
     rows = next(ref.layout for ref in op.refs if ref.layout.dtype == torch.uint8)
     plain = [ref.layout for ref in op.refs if ref.layout.dtype != torch.uint8 and ref.layout.numel > 1]
     numel = result.layout.numel if result else plain[0].numel
-    block = next(block for block in BLOCKS if block * rows.shape[0] >= numel and block >= block_of(rows))
+    block = block_for(rows, numel)
 
     def cut(leaf: Any) -> Any:
         if type(leaf) not in (Ref, ShapeOf) or leaf.layout.numel == 1:

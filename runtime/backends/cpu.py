@@ -32,7 +32,7 @@ from partitioner.runtime.kernels.updates import together
 from partitioner.runtime.memory.arena import Arena
 from partitioner.runtime.memory.buffers import Buffer, DeviceBuffer
 from partitioner.runtime.spec import schemas
-from partitioner.runtime.spec.ops import adam, fused, sgd
+from partitioner.runtime.spec.ops import adam, expert_products, fused, sgd
 from partitioner.runtime.spec.tensor_layout import TensorLayout
 
 MAX_REGION_BYTES, REGION_SHARE = 1 << 30, 2  # of the budget, that the arena maps at a time
@@ -57,6 +57,7 @@ _BY_HAND: dict[Any, Into] = {
     aten.mul.Scalar: lambda out, source, number: torch.mul(source, number, out=out),
     aten.div.Scalar: lambda out, source, number: torch.div(source, number, out=out),
     aten.slice_backward.default: _pad_slice,
+    expert_products: lambda out, *args: expert_products(*args, out=out),
     aten.clone.default: lambda out, source, **_: out.copy_(source),
     aten._to_copy.default: lambda out, source, **_: out.copy_(source),
 }

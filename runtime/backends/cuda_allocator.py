@@ -16,12 +16,12 @@ from partitioner.runtime.constants import (
     BETWEEN_BYTES,
     CREEP_BYTES,
     LARGE_WORKSPACE_BYTES,
+    MAX_BOUNCE_BYTES,
     MAX_MARGIN_BYTES,
     ROOMY_SHARE,
     SMALL_POOL_BYTES,
     WORKSPACE_BYTES,
 )
-from partitioner.runtime.disk.lanes import MAX_BOUNCE_BYTES
 from partitioner.runtime.memory.buffers import DeviceBuffer, Slot
 from partitioner.runtime.spec.sizes import SMALL_BYTES
 
@@ -73,7 +73,8 @@ class CudaAllocator(Allocator):
         return CREEP_BYTES + min(floor, MAX_MARGIN_BYTES)
 
     def _own_buffers(self, slots: Iterable[Slot] = ()) -> list[DeviceBuffer]:
-        buffers, own = (slot.device for slot in (*slots, *self._device.held)), self._device.own
+        device, own = self._device, self._device.own
+        buffers = (slot.device for slot in (*slots, *device.held, *device.experts.slots()))
         return [buffer for buffer in buffers if buffer is not None and buffer.tally is own and buffer.requested]
 
     def taken(self, buffer: DeviceBuffer) -> None:

@@ -19,6 +19,7 @@ from partitioner.runtime.constants import CACHE_SHARE, MIN_CACHE_BYTES
 from partitioner.runtime.disk.lanes import Disk
 from partitioner.runtime.distributed.network import Network
 from partitioner.runtime.memory.buffers import DeviceBuffer, HostBuffer, Memory, Slot, Tally
+from partitioner.runtime.memory.experts import BusyExperts
 from partitioner.runtime.memory.pool import HostPool
 from partitioner.runtime.spec.mesh import Mesh
 from partitioner.runtime.spec.ops import OwnOp
@@ -55,6 +56,7 @@ class Device(abc.ABC):
         self.host_room = self.pool.limit  # what the pool may hold
         self.disk = Disk(streams)
         self.held: weakref.WeakKeyDictionary[Slot, None] = weakref.WeakKeyDictionary()  # least recently used first
+        self.experts = BusyExperts()  # its memory counts as `own`
         self.own = Tally()  # memory that a schedule may move or free
         self.lent = Tally()  # the user's plain tensors, while a call uses them
         self.copies: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()  # of whole values, made for the user
@@ -147,6 +149,7 @@ class Device(abc.ABC):
 
     def trim(self) -> None:
         """Give back to the system what no value uses."""
+        self.experts.limit_to(0)
         self.pool.trim()
         self.disk.trim()
 

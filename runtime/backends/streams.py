@@ -14,6 +14,8 @@ from typing import Any
 
 import torch
 
+from partitioner.runtime.constants import DISK_DEPTH
+from partitioner.runtime.disk.requests import Requests
 from partitioner.runtime.distributed.locality import own_cores
 from partitioner.runtime.memory.buffers import Buffer
 from partitioner.runtime.spec.queues import Event, Queue
@@ -40,7 +42,8 @@ class Streams:
                 torch.cuda.set_device(card)
 
         cores.bind()
-        self.threads = {Queue.CPU: Workers(cores.threads, begin)} | {queue: Workers(1, begin) for queue in DISK_QUEUES}
+        self.disk_queues = {queue: Requests(DISK_DEPTH, begin) for queue in DISK_QUEUES}
+        self.threads = {Queue.CPU: Workers(cores.threads, begin), **self.disk_queues}
 
     @property
     def workers(self) -> Workers:
@@ -111,7 +114,7 @@ class Streams:
             return
         if queue in self.threads and event.queue not in DISK_QUEUES:
             if event.future is not None or not self._query(event):
-                self.threads[queue].submit(functools.partial(self.synchronize, event))
+                self.threads[queue].hold(functools.partial(self.synchronize, event))
         elif event.future is not None:
             event.future.result()
         self._order(queue, event)

@@ -6,6 +6,8 @@ from partitioner.runtime.kernels import (
     experts,
     flex,
     fusion,
+    grouped,
+    owners,
     packing,
     pieces,
     raw,
@@ -14,4 +16,4 @@ from partitioner.runtime.kernels import (
 )
 
 # Importing these gives each op of `spec/ops.py` its kernel.
-__all__ = ["attention", "collectives", "experts", "flex", "fusion", "packing", "pieces", "raw", "updates", "vocabulary"]
+__all__ = ["attention", "collectives", "experts", "flex", "fusion", "grouped", "owners", "packing", "pieces", "raw", "updates", "vocabulary"]

@@ -15,6 +15,7 @@ from partitioner.runtime.backends.device import Device
 from partitioner.runtime.distributed.network import Wait
 from partitioner.runtime.kernels import updates_cpu
 from partitioner.runtime.machine import joining
+from partitioner.runtime.machine.courier import Courier, Remote
 from partitioner.runtime.machine.transfers import CPU, Transfers, Writes, on_device, on_host
 from partitioner.runtime.memory.buffers import Buffer, DeviceBuffer, HostBuffer, Operand, Slot
 from partitioner.runtime.spec.arguments import HERE, ShapeOf
@@ -45,6 +46,10 @@ class Machine(Transfers):
 
     def flags(self, flags: Flags) -> None:
         private.set_flags(flags)
+
+    def framed(self, operand: Operand, lasting: bool) -> Remote:
+        """A stack of experts, for an op that moves those that it needs."""
+        return Remote(Courier(self), *operand, lasting)
 
     def reuse(self, op: int, source: Slot, target: Slot) -> None:
         """Stand in for a cast on the CPU: the last update, or an earlier cast, has written its result already."""

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from partitioner.runtime.backends.device import Device
+from partitioner.runtime.disk.borrowed import Borrowed
 from partitioner.runtime.disk.spill import Extent
 from partitioner.runtime.distributed.network import Wait, abandon
 from partitioner.runtime.memory.buffers import Buffer, DeviceBuffer, HostBuffer, QueuedWork, Slot
@@ -239,10 +240,12 @@ class Transfers:
         A window that is not one run has its box as a fourth item. It `tears` if the pieces overwrite a value that was
         there before.
         """
-        self._tearing, self._windows = tears, [piece for piece, *_ in pieces]
         for slot in written:
             if slot.host is not None:
                 self._writable(slot)
+            elif isinstance(slot.disk, Borrowed):
+                slot.disk = slot.disk.copied()
+        self._tearing, self._windows = tears, [piece for piece, *_ in pieces]
         for piece, whole, start, *box in pieces:
             if whole.host is not None:
                 piece.host = whole.host.window(int(start), piece.nbytes, *box)

@@ -13,6 +13,14 @@ class ShapeOf(NamedTuple):
     layout: TensorLayout
 
 
+class Framed(NamedTuple):
+    """An operand or a result that stays off the device, inside a frame. The op itself moves the parts that it needs."""
+
+    value: int
+    layout: TensorLayout
+    lasting: bool = False  # it is a weight
+
+
 class _Here:
     """The `device` argument of an op: whichever side runs it."""
 

@@ -83,6 +83,11 @@ def block_of(rows: torch.Tensor | TensorLayout, bits: int = 8) -> int:
     return (rows.shape[1] - SCALE_BYTES) * 8 // bits
 
 
+def block_for(rows: TensorLayout, numel: int) -> int:
+    """The same without the book, from the number of values."""
+    return next(block for block in BLOCKS if block * rows.shape[0] >= numel and block >= block_of(rows))
+
+
 def packed_bytes(numel: int, dtype: torch.dtype) -> int:
     """Of a mask in bits, or of an activation in 8 bits."""
     return -(-numel // 8) if dtype is torch.bool else SCALE_BYTES * -(-numel // ACTIVATION_BLOCK) + numel

@@ -89,5 +89,10 @@ class Partial(NamedTuple):
 SUM, MEAN, MAX = Partial("sum"), Partial("mean"), Partial("max")
 
 
+def first_experts(count: int, processes: int) -> list[int]:
+    """Each process's first expert by `owner_of_expert`, and then their number."""
+    return [-(-position * count // processes) for position in range(processes + 1)]
+
+
 def owner_of_expert(expert: int, count: int, processes: int) -> int:
     return expert * processes // count

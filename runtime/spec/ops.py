@@ -57,7 +57,13 @@ flex_forward, flex_backward = map(OwnOp, ["flex_forward", "flex_backward"])
 all_reduce, all_gather, reduce_scatter = map(OwnOp, ["all_reduce", "all_gather", "reduce_scatter"])
 all_to_all, send, receive = map(OwnOp, ["all_to_all", "send", "receive"])
 arrive, mark, mark_expert = map(OwnOp, ["arrive", "mark", "mark_expert"])
-STARTS = (all_reduce, all_gather, reduce_scatter, all_to_all, send, receive)
+
+# The exchanges around a grouped product, in `owners.py`
+to_owners, from_owners, own_ends = map(OwnOp, ["to_owners", "from_owners", "own_ends"])
+STARTS = (all_reduce, all_gather, reduce_scatter, all_to_all, send, receive, to_owners, from_owners)
+
+# Grouped products that run an expert at a time, in `grouped.py`
+expert_products, expert_gradients = map(OwnOp, ["expert_products", "expert_gradients"])
 
 # The two ends of an exchange between experts, in `experts.py`
 to_experts, from_experts = map(OwnOp, ["to_experts", "from_experts"])

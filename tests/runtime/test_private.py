@@ -129,6 +129,14 @@ def test_saved_tensors_hooks():
         assert private.saved_tensors_hooks() == (abs, repr)
 
 
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
+def test_a_modules_hooks(kind):
+    module = torch.nn.ReLU()
+    with getattr(module, f"register_{kind}_hook")(print):
+        assert private.has_module_hooks(module)
+    assert not private.has_module_hooks(module)
+
+
 def test_modules():
     module = torch.nn.Sequential(torch.nn.BatchNorm1d(2))
     assert set(map(id, private.script_tensors(torch.jit.script(module)._c))) == set(

@@ -44,12 +44,16 @@ def evict_lingering(device: Device, account: Account, spared: Collection[Slot]) 
     """What the last update left on the device only to be done sooner leaves, whether or not a schedule uses it."""
     due = {slot for ref in account.lingering if (slot := ref()) and slot.device is not None and slot not in spared}
     account.lingering = []
-    return evict(device, account, NEVER, set(device.held) - due) if due else 0
+    return _evict_values(device, account, NEVER, set(device.held) - due) if due else 0
 
 
 def evict(device: Device, account: Account, nbytes: int, spared: Collection[Slot]) -> int:
     """Free `nbytes` of the device. Returns what was freed."""
+    copies = device.experts.shed(nbytes)
+    return copies + _evict_values(device, account, nbytes - copies, spared)
 
+
+def _evict_values(device: Device, account: Account, nbytes: int, spared: Collection[Slot]) -> int:
     def size(slot: Slot) -> int:
         return slot.device.charged if slot.device is not None and slot.device.tally is device.own else 0
 

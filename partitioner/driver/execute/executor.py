@@ -19,6 +19,7 @@ from partitioner.driver.plans.entries import PlanEntry
 from partitioner.driver.plans.kernel_trials import runs_once
 from partitioner.driver.plans.runnable import Runnable
 from partitioner.driver.plans.segments import Segment
+from partitioner.passes.cost.model import Costs
 from partitioner.passes.ir.graph import Phase
 from partitioner.passes.ir.op_info import facts
 from partitioner.passes.ir.program import Program
@@ -170,7 +171,8 @@ class Executor:
         used = {segment.slot(name, 0) for name in places}
         if account.lingering and places:
             evict_lingering(device, account, used)
-        idle = device.own.nbytes - sum([values[name].size for name, place in places.items() if place.device])
+        idle = device.own.nbytes - device.experts.nbytes
+        idle -= sum([values[name].size for name, place in places.items() if place.device])
 
         share = functools.partial(entry.share, room)
         policy = planner.policy(segment, entry, share, idle)
@@ -181,13 +183,16 @@ class Executor:
             return self._make_ready(account, segment, entry, spare)
         account.highest_floor = max(account.highest_floor, entry.rough_floor)
         footprint = runnable.footprint
+        device.experts.limit_to(room - footprint.peak_bytes - idle)
+        device.experts.cpu_rows = Costs(planner.hardware).rows_for_cpu
         if (excess := idle - max(0, room - footprint.peak_bytes)) > 0:
             idle -= evict(device, account, excess, used)
         if (excess := other_host_bytes(device, used) + footprint.host_peak_bytes - device.host_room) > 0:
             evict_from_host(device, account, excess, used)
-        if footprint.disk_growth_bytes:
-            device.disk.file.reserve(footprint.disk_growth_bytes)
-        others = idle + outside - device.allocator.holes_bytes(), other_host_bytes(device, used)
+        if growth := footprint.disk_growth_bytes + (segment.borrowed_bytes() if runnable.spills else 0):
+            device.disk.file.reserve(growth)
+        busy = max(0, device.experts.nbytes - runnable.compiled.schedule.busy_bytes)
+        others = idle + busy + outside - device.allocator.holes_bytes(), other_host_bytes(device, used)
         bindings = Bindings.of(unit.inputs, segment.versions, [*places, *segment.recording.live])
         part = Part(
             runnable.compiled, *others, unit.number, len(segment.records), resized=runnable.resized, bindings=bindings
@@ -204,9 +209,8 @@ class Executor:
             account.parts.append(timed or part)
         check = Reference(segment, device) if options.verify and not runnable.verified else None
         flags = Flags(*private.current_flags())
-        compacts = device.allocator.compacts(
-            part.other_bytes + device.allocator.holes_bytes() + runnable.footprint.peak_bytes
-        )
+        others = part.other_bytes + runnable.compiled.schedule.busy_bytes + device.allocator.holes_bytes()
+        compacts = device.allocator.compacts(others + runnable.footprint.peak_bytes)
         segment.started = self.recorder.call.running = True
         try:
             machine.watches, machine.may_retry = account.trials.watches(program), may_retry
@@ -283,7 +287,8 @@ class Executor:
             for other in self.tape.units if unit.in_flight > 1 else ():  # the planner allows for what they have saved
                 own.update(v for ref in other.versions if (v := ref()) and not ((cell := v.cell()) and cell.lasting))
             buffers = (version.device for version in own if not version.value.lent)
-            expectation.idle_bytes = self.device.own.nbytes - sum(buffer.charged for buffer in buffers if buffer)
+            used = sum(buffer.charged for buffer in buffers if buffer) + self.device.experts.nbytes
+            expectation.idle_bytes = self.device.own.nbytes - used
         if expectation is not None and account.precision.choices.allowed:
             room = entry.share(self._room(account, entry, self.device.outside_bytes()), expectation.idle_bytes)
             account.precision.finished(expectation, unit, room)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from partitioner.passes.ir.graph import Value
 from partitioner.passes.parallel.states import SHARDS_GRADIENT, SHARDS_STATE, SHARDS_WEIGHT, WeightPlacement
 from partitioner.runtime.spec.errors import format_bytes
 from partitioner.runtime.spec.mesh import Mesh
@@ -43,9 +44,9 @@ def describe(mesh: Mesh, placements: Mapping[Cell, WeightPlacement], parameters:
         stretch = f"{own[0] or 'a weight'} to {own[-1] or 'a weight'}" if own else "no weights"
         rows["pipeline"] = f"stage {stage} has {stretch}"
     if mesh.expert > 1:
-        sizes = [(p.owner == mesh.position("expert"), v.nbytes) for v, p in placed if p.owner is not None]
-        ours, every = (format_bytes(sum(n for own, n in sizes if own or rest)) for rest in (False, True))
-        rows["experts"] = f"this process has {ours} of {every}" if sizes else "none: there is no partitioner.nn.MoE"
+        sizes = [(_own_bytes(mesh, value, p), value.nbytes) for value, p in placed if p.of_experts]
+        said = "this process has {} of {}".format(*map(format_bytes, map(sum, zip((0, 0), *sizes, strict=True))))
+        rows["experts"] = said if sizes else f"none: no mixture has {mesh.expert} or more that can be shared out"
     if mesh.shard > 1:
         levels = Counter(placement.level for _, placement in placed)
         shown = [f"{what} for {levels[level]} weights" for level, what in _SHARDED.items() if levels[level]]
@@ -64,6 +65,13 @@ def describe(mesh: Mesh, placements: Mapping[Cell, WeightPlacement], parameters:
     return Description(tuple(rows.items()), notes, [value.label for value, p in placed if p.state8], divisions)
 
 
+def _own_bytes(mesh: Mesh, value: Value, placement: WeightPlacement) -> int:
+    if placement.stack is None:
+        return value.nbytes * (placement.owner == mesh.position("expert"))
+    low, high = placement.stack.edges[mesh.position("expert") :][:2]
+    return (high - low) * value.dtype.itemsize
+
+
 def _division(mesh: Mesh, cell: Cell, shape: torch.Size | None, placement: WeightPlacement) -> str:
     value = cell.version.value
     whole = f"{str(value.dtype).removeprefix('torch.')}{list(shape)}, " if shape is not None else ""
@@ -73,12 +81,14 @@ def _division(mesh: Mesh, cell: Cell, shape: torch.Size | None, placement: Weigh
         said.append(f"It is on stage{'s' * (len(stages) > 1)} {', '.join(stages)}.")
     if placement.owner is not None:
         said.append(f"It belongs to process {placement.owner} of each expert group.")
+    if placement.stack is not None:
+        said.append(f"The expert axis shares out its experts: {format_bytes(_own_bytes(mesh, value, placement))} is here.")
     if placement.chunk:
         said.append(f"The tensor axis deals it to {mesh.tensor} processes, {placement.chunk:,} elements at a time.")
     elif mesh.tensor > 1:
         said.append(f"The tensor axis leaves it whole{f', because {placement.reason}' * bool(placement.reason)}.")
     if placement.level:
         said.append(f"{_SHARDS[placement.level]} cut into {mesh.size(placement.shard_axis)} shards.")
-    elif mesh.data * mesh.shard > 1 and placement.owner is None:
+    elif mesh.data * mesh.shard > 1 and not placement.of_experts:
         said.append("Each replica has all of that.")
     return " ".join(said)

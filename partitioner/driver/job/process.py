@@ -6,6 +6,7 @@ import gc
 import weakref
 from collections import OrderedDict, deque
 from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
+from typing import Any
 
 from partitioner.driver.constants import BUCKET_BYTES, BUCKET_SHARE, MAX_TEMPLATES
 from partitioner.driver.job import agreement
@@ -30,7 +31,7 @@ from partitioner.report.parts import Setting
 from partitioner.runtime.distributed.network import Network
 from partitioner.runtime.machine import staging
 from partitioner.runtime.spec.coding import FULL_STATE
-from partitioner.runtime.spec.errors import UnsupportedError
+from partitioner.runtime.spec.errors import PeerError, UnsupportedError
 from partitioner.runtime.spec.mesh import Mesh
 from partitioner.runtime.spec.tensor_layout import TensorLayout
 from partitioner.trace.exchange import Exchange
@@ -68,16 +69,25 @@ class Job:
         """Or may come to. Then the same tensors must be alive in each process, so none collects garbage by itself."""
         return self.mesh.tensor * self.mesh.pipeline > 1 or not self.placements
 
-    def exchange(self) -> Exchange | None:
+    def _among_experts(self, item: object) -> list[Any]:
         """In a dry run, the other processes are taken to have this one's numbers of tokens."""
 
         def ask(item: object) -> list[object]:
             return self.network.everyone("experts", item, "an MoE layer")
 
-        def everyone(item: object) -> list[object]:
-            return self.recorder.conduct.ask_others(ask, item, self.mesh.expert)
+        return self.recorder.conduct.ask_others(ask, item, self.mesh.expert)
 
-        return Exchange(self.recorder.keeper, self.mesh.channel("expert"), everyone) if self.mesh.expert > 1 else None
+    def exchange(self) -> Exchange | None:
+        channel = self.mesh.channel("expert")
+        return Exchange(self.recorder.keeper, channel, self._among_experts) if channel.size > 1 else None
+
+    def _routed_rows(self, whole: Whole) -> dict[int, int]:
+        """Of each grouped op, in all of the expert group."""
+        own = whole.grouped_rows() if self.mesh.expert > 1 else {}
+        told = self._among_experts(list(own.values())) if own else []
+        if len(counts := sorted(set(map(len, told)))) > 1:
+            raise PeerError(f"the processes have reached different numbers of experts' products: {counts}.")
+        return dict(zip(own, map(sum, zip(*told, strict=True)), strict=True))
 
     def forget(self, cells: Iterable[Cell]) -> None:
         for cell in cells:
@@ -118,13 +128,14 @@ class Job:
                 given[name], stand_ins[name] = cut[0], cut[1] or Version(weights[name], version.value)
         if stand_ins:
             self._after_cutting()
-        key = whole.key(), tuple(given.items()), tuple(placements.items()), self._bucket_bytes
+        rows = self._routed_rows(whole)
+        key = whole.key(), tuple(given.items()), tuple(placements.items()), self._bucket_bytes, tuple(rows.values())
         template = self._templates.pop(key, None)
         if template is None:
             graph = whole.graph()
             if account.planner.options.replicated is None:
                 self._refuse_batch_statistics(graph)
-            local = localize(graph, self.mesh, given, placements, self._modules, self._bucket_bytes)
+            local = localize(graph, self.mesh, given, placements, self._modules, self._bucket_bytes, rows)
             template = Template(whole, graph, local, self.mesh)
         self._templates[key] = template
         if len(self._templates) > MAX_TEMPLATES:

@@ -12,13 +12,15 @@ import torch
 
 from partitioner.passes.cost.model import sent_bytes
 from partitioner.passes.ir.graph import Graph, Op, Phase, Ref, Value, map_refs
+from partitioner.passes.ir.grouped import parts_of
+from partitioner.passes.ir.op_info import facts
 from partitioner.passes.parallel.deadlock import talks_of
 from partitioner.passes.parallel.localize import Local
 from partitioner.passes.parallel.rewriting import with_refs
 from partitioner.passes.parallel.states import Spread, deliver
 from partitioner.runtime.backends.device import Device
 from partitioner.runtime.spec.mesh import Mesh
-from partitioner.runtime.spec.ops import STARTS, all_reduce, all_to_all, send
+from partitioner.runtime.spec.ops import STARTS, all_reduce, all_to_all, from_owners, send, to_owners
 from partitioner.runtime.spec.tensor_layout import TensorLayout, rounded
 from partitioner.trace.origins import Origin
 from partitioner.trace.recorder import Recorder
@@ -65,6 +67,11 @@ class Whole:
         needed = [Ref(name, TensorLayout.flat(values[name].dtype, values[name].nbytes)) for name in self.needed]
         last = Op(-1, deliver, (needed,), {}, (), phase=self.units[-1].phase, stage=2 * len(self.units) - 2)
         return Graph(values, (*ops, last), self.live, frozenset())
+
+    def grouped_rows(self) -> dict[int, int]:
+        """By the index of each grouped op."""
+        ops = (self._op(i, op) for i, op in enumerate(self.ops) if facts(op.signature.target).groups)
+        return {op.index: group.rows for op in ops if (group := parts_of(op))}
 
     def _op(self, index: int, op: Staged) -> Op:
         signature, names = op.signature, self.names[index]
@@ -136,7 +143,7 @@ class Template:
 
 def _collective(op: Op, values: Mapping[int, Value]) -> str:
     sizes = [ref.layout.numel for ref in op.refs] if op.target is all_reduce else op.args[1]
-    sizes = () if op.target is all_to_all else sizes  # these were agreed on as they were recorded
+    sizes = () if op.target in (all_to_all, to_owners, from_owners) else sizes  # these are agreed on by other means
     return f"{op.facts.name} over {op.args[0].name} of {values[op.reads[0]].dtype} {list(sizes)}"
 
 

@@ -11,6 +11,7 @@ from dataclasses import replace
 import torch
 
 from partitioner.passes.ir.graph import Op
+from partitioner.passes.ir.op_table import Scratch
 from partitioner.passes.ir.program import Program
 from partitioner.passes.ir.scratch import OF_A_CARD, ScratchModel, trial_of
 from partitioner.runtime.backends.device import Device
@@ -46,7 +47,7 @@ class KernelTrials:
         unlimited: dict[int, Watch] = {t: device.allocator.unlimited for t, s in steps.items() if runs_once(s.op)}
         self._unlimited[program] = unlimited
         alone = {t: step.op for t, step in steps.items() if not (step.joined or (t and program.steps[t - 1].joined))}
-        first = {trial_of(op): t for t, op in reversed(alone.items())}
+        first = {trial_of(op): t for t, op in reversed(alone.items()) if op.facts.scratch is not Scratch.STATED}
         new = (t for trial, t in first.items() if trial not in self._tried)
         return unlimited | {t: functools.partial(self._trial, device, alone[t]) for t in new}
 

@@ -118,6 +118,11 @@ class Runnable:
         leaves = (type(one) is Move and one.action in (Action.OFFLOAD, Action.WRITE) for one in schedule.instructions)
         return any(leaves) or any(step.again for step in schedule.program.steps)
 
+    @cached_property
+    def spills(self) -> bool:
+        actions = Action.WRITE, Action.SPILL
+        return any(type(one) is Move and one.action in actions for one in self.compiled.schedule.instructions)
+
     def suits(self, room: int, host_room: int) -> bool:
         peak, host_peak, disk_peak, _ = self.footprint
         on_host = host_peak <= host_room and (host_room <= self.host_room * 1.05 or not disk_peak)

@@ -10,6 +10,7 @@ import torch
 from partitioner.passes.ir.graph import TEMPORARY, Value, packed
 from partitioner.passes.ir.op_info import RUNNING_STATISTICS, facts
 from partitioner.passes.ir.policy import Place
+from partitioner.runtime.disk.borrowed import Borrowed
 from partitioner.runtime.memory.buffers import Slot
 from partitioner.trace.fx import Recording
 from partitioner.trace.tape import Record, Unit
@@ -131,6 +132,11 @@ class Segment:
             elif slot.device is not None:
                 places[name] = _ON_DEVICE
         return places
+
+    def borrowed_bytes(self) -> int:
+        """Of the values that end here and are in a checkpoint's files, which leaves no room in a spill file."""
+        ending = (version for name, version in self.versions.items() if name not in self.recording.live)
+        return sum([version.nbytes for version in ending if isinstance(version.disk, Borrowed)])
 
     def whole_unit(self, later: Collection[Version]) -> Recording:
         """The finished unit as one recording, in the order in which its ops ran."""

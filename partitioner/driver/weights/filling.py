@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 
 import torch
 
 from partitioner.driver.owner import Owner
+from partitioner.driver.weights.in_place import Stored
 from partitioner.passes.ir.graph import Value
 from partitioner.runtime import private, system
 from partitioner.runtime.constants import PART_BYTES
@@ -33,6 +35,11 @@ class Filler:
         self._mapped_before = system.file_mappings()
         self._unswept = 0
         self._originals: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._stored: Stored | None = None
+
+    def read_from(self, files: Callable[[], Iterable[Path]]) -> None:
+        """Values that these files have, byte for byte, will be left there."""
+        self._stored = Stored(files, self.owner.device.disk.file.directory, self._passed)
 
     def _cell(self, like: torch.Tensor, dtype: torch.dtype) -> tuple[Cell, TensorLayout]:
         layout = TensorLayout.of(like)._replace(dtype=dtype, offset=0, conj=False, neg=False)
@@ -51,18 +58,25 @@ class Filler:
         with private.unrecorded():
             order = sorted(range(values.dim()), key=lambda dim: -layout.stride[dim])
             flat = values.detach().permute(order).reshape(-1)
-            stage_parts(self.owner.device, cell.version, self._parts(flat, layout.dtype), to_disk=True)
+            as_it_is = flat.is_cpu and flat.dtype == layout.dtype and flat.stride() == (1,)
+            if self._stored and as_it_is and (sources := self._stored.find(flat.view(torch.uint8))):
+                cell.version.disk = self.owner.device.disk.borrow(sources)
+            else:
+                stage_parts(self.owner.device, cell.version, self._parts(flat, layout.dtype), to_disk=True)
         return wrap(cell, layout)
 
     def _parts(self, flat: torch.Tensor, dtype: torch.dtype) -> Iterator[torch.Tensor]:
         for part in flat.split(PART_BYTES // dtype.itemsize) if len(flat) else ():
             yield part.to(dtype).as_strided(part.shape, (1,)).view(torch.uint8)
-            self._unswept += part.nbytes
-            if self._unswept >= SWEEP_BYTES:  # what has been read of a checkpoint counts as the process's memory
-                self._unswept = 0
-                system.trim_heap()
-                for start, nbytes in system.file_mappings() - self._mapped_before:
-                    system.advise(start, nbytes, system.MADV_PAGEOUT)
+            self._passed(part.nbytes)
+
+    def _passed(self, nbytes: int) -> None:
+        self._unswept += nbytes
+        if self._unswept >= SWEEP_BYTES:  # what has been read of a checkpoint counts as the process's memory
+            self._unswept = 0
+            system.trim_heap()
+            for start, length in system.file_mappings() - self._mapped_before:
+                system.advise(start, length, system.MADV_PAGEOUT)
 
     def put(self, tensor: torch.Tensor, filled: Managed, name: str) -> None:
         """Make one of the model's tensors stand for `filled`."""
@@ -81,3 +95,4 @@ class Filler:
             raise
         finally:
             self._originals.clear()
+            self._stored = None

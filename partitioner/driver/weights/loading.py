@@ -31,6 +31,7 @@ _FILE_SUFFIXES = (".safetensors", ".json", ".bin", ".pt", ".pth", ".ckpt")
 
 def load(model: torch.nn.Module, filler: Filler, weights: Weights, dtype: torch.dtype | None) -> None:
     source = _resolve(weights)
+    filler.read_from(lambda: _candidates(source))
     if hugging_face.is_one(model):
         with _as_folder(source) as folder:
             _load_hugging_face(model, filler, folder, dtype)
@@ -40,6 +41,14 @@ def load(model: torch.nn.Module, filler: Filler, weights: Weights, dtype: torch.
     if isinstance(source, str):
         source = Path(_module("huggingface_hub").snapshot_download(source, allow_patterns=["*.safetensors*"]))
     _load_files(model, filler, _files_in(source) if isinstance(source, Path) else source)
+
+
+def _candidates(source: str | Path | list[Path]) -> list[Path]:
+    """The files that a load may have read. By now those of a name on the Hub are in its cache."""
+    if isinstance(source, str):
+        config = _module("huggingface_hub").try_to_load_from_cache(source, "config.json")
+        return _candidates(Path(config).parent) if isinstance(config, str) else []
+    return source if isinstance(source, list) else [path for path in source.glob("[!.]*.safetensors") if path.is_file()]
 
 
 def _module(name: str) -> Any:

@@ -150,7 +150,7 @@ def _fill(model: torch.nn.Module, owner: Owner, dtype: torch.dtype | None, weigh
         if (other := storages.setdefault(private.storage(tensor), name)) != name:
             raise UnsupportedError(f"{name} and {other} are views of one tensor on meta. Tie them, or make them apart.")
     sizes = (t.numel() * (dtype if dtype and t.is_floating_point() else t.dtype).itemsize for t in empty.values())
-    owner.device.disk.file.reserve(sum(sizes))
+    owner.device.disk.file.reserve(sum(sizes) if weights is None else 0)  # a checkpoint's values may stay in its files
     filler = Filler(owner)
     with filler.all_or_nothing():
         if weights is None:
