@@ -80,7 +80,7 @@ def compile(target: Any = None, /, **options: Any) -> Any:
         spill_dir: The folder for what exceeds the budgets. The default is a cache folder on a local disk.
         hardware: The profile that prices the plan. It is a name such as "rtx4090", or a TOML file.
         allow: The lossy options that the solver may use where they pay, or a dict from each to patterns for names. They
-            are "state8", "activations8", "weights8", "weights4" and "delayed_update".
+            are "state8", "master8", "activations8", "weights8", "weights4" and "delayed_update".
         keep: The same, for options to use whatever they gain, such as an earlier run's `plan.lossy`.
         delay_after: The number of exact updates before "delayed_update" starts. The default is 40.
         fuse: Compile the ops between matmuls and transfers with Inductor, and update each weight in one pass.

@@ -22,11 +22,11 @@ from partitioner import profiles
 from partitioner.files import choices
 from partitioner.layouts import Automatic, Layout
 from partitioner.passes.cost.hardware import USUAL_LINKS, Hardware, Links
-from partitioner.passes.solver.lossy import ACTIVATIONS8, DELAYED, STATE8, WEIGHTS4, WEIGHTS8
+from partitioner.passes.solver.lossy import ACTIVATIONS8, DELAYED, MASTER8, STATE8, WEIGHTS4, WEIGHTS8
 from partitioner.replicated import Replicated
 from partitioner.runtime.spec.errors import UnsupportedError
 
-LOSSY = (STATE8, ACTIVATIONS8, WEIGHTS8, WEIGHTS4, DELAYED)
+LOSSY = (STATE8, MASTER8, ACTIVATIONS8, WEIGHTS8, WEIGHTS4, DELAYED)
 DELAY_AFTER = 40  # updates, as in ZeRO-Offload
 MIN_HOST_BYTES = 64 << 10
 _DEVICES = 'Use "cuda", "cuda:1", "cpu" or "virtual".'

@@ -142,7 +142,9 @@ def shares_version(tensor: torch.Tensor, others: Sequence[torch.Tensor]) -> bool
 
 
 def has_module_hooks(module: torch.nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks)
+    return bool(
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    )
 
 
 def has_hooks(tensor: torch.Tensor) -> bool:

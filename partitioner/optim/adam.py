@@ -23,8 +23,9 @@ class Adam(Optimizer):
         weight_decay: The weight of the L2 penalty.
         amsgrad: It must be False.
         decoupled_weight_decay: Decay the weights directly, as AdamW does.
-        options: `master_weights=True` updates 16-bit weights through a float32 copy. `foreach` and `fused` are
-            accepted, and change nothing.
+        options: `master_weights=True` updates 16-bit weights through a float32 copy, and `master_weights="8bit"`
+            gives bfloat16 weights a correction of 8 bits instead. `foreach` and `fused` are accepted, and change
+            nothing.
 
     Example:
         >>> optimizer = partitioner.optim.Adam(torch.nn.Linear(128, 128).parameters(), lr=1e-4)

@@ -13,7 +13,7 @@ from torch.optim.optimizer import ParamsT
 
 from partitioner.files import choices
 from partitioner.optim import checkpoints, running
-from partitioner.optim.state import CODED, MASTER, conform, form_of
+from partitioner.optim.state import CODED, CORRECTION, MASTER, conform, form_of
 from partitioner.runtime import private
 from partitioner.runtime.spec.coding import BLOCKS, MAX_BLOCK, STATE_BLOCK
 from partitioner.runtime.spec.errors import UnsupportedError
@@ -74,6 +74,8 @@ class Optimizer(torch.optim.Optimizer):
                 )
         for name in ("lr", "weight_decay"):
             require(group[name] >= 0, group, name, "0 or more")
+        asked = group["master_weights"]
+        require(not isinstance(asked, str) or asked == "8bit", group, "master_weights", 'True, False or "8bit"')
         if self._CODED:
             fits = type(group["block_size"]) is int and group["block_size"] in BLOCKS
             require(fits, group, "block_size", f"a power of two up to {MAX_BLOCK}")
@@ -121,17 +123,20 @@ class Optimizer(torch.optim.Optimizer):
         return loss
 
     def _prepare(self, group: dict[str, Any], param: torch.Tensor, scale: torch.Tensor | None) -> Update:
-        state, form, names = self.state[param], form_of(param, group, self._CODED), self._moments_of(group)
+        form = form_of(param, group, self._CODED, running.has_master8(param))
+        state, names = self.state[param], self._moments_of(group)
         new = not any(name in state or name + CODED in state for name in names)
         conform(state, param, form, names)
         first, second, *_ = [*(state[name + CODED if form.block else name] for name in names), None, None]
         grad, h = param.grad, self._advance(group, state, new)
         assert grad is not None
         weight, grad = (param.contiguous(), grad.contiguous()) if form.block else (param, grad)
-        return Update(state.get(MASTER, weight), grad, first, second, scale, h, weight if form.master else None)
+        updated = state[CORRECTION] if form.split else state.get(MASTER, weight)
+        return Update(updated, grad, first, second, scale, h, weight if form.master else None)
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {checkpoints.FORMAT_KEY: checkpoints.FORMAT}
+        saved = super().state_dict()
+        return saved | {checkpoints.FORMAT_KEY: checkpoints.format_of(saved)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load this class's state, or that of its 8-bit or 32-bit twin here, in torch.optim or in bitsandbytes."""
@@ -173,5 +178,5 @@ class Optimizer(torch.optim.Optimizer):
         if entry:
             with torch.no_grad():
                 present = [name for name in self._MOMENTS if name in entry or name + CODED in entry]
-                conform(entry, param, form_of(param, group, self._CODED), present)
+                conform(entry, param, form_of(param, group, self._CODED), present, loading=True)
         return entry

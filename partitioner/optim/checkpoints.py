@@ -7,20 +7,25 @@ from typing import Any
 
 import torch
 
-from partitioner.optim.state import CODED, MASTER
+from partitioner.optim.state import CODED, CORRECTION, MASTER
 from partitioner.runtime.kernels.coded import decode_twin, join
 from partitioner.runtime.spec.coding import BLOCKS, SCALE_BYTES, Book, block_of
 from partitioner.runtime.spec.updates import BOOKS
 
-FORMAT_KEY, FORMAT = "partitioner_format", 1
+FORMAT_KEY, FORMAT = "partitioner_format", 2
 _NESTED = "__bnb_optimizer_quant_state__"
 _BNB_BLOCKS = (256, 2048)  # today's, and that of releases before 0.44
+
+
+def format_of(saved: Mapping[str, Any]) -> int:
+    """The oldest that can hold a state, so that an earlier release still reads it."""
+    return 2 if any(CORRECTION in entry for entry in saved["state"].values()) else 1
 
 
 def check_format(saved: Any) -> None:
     if not isinstance(saved, Mapping) or not {"state", "param_groups"} <= saved.keys():
         raise ValueError("this is not an optimizer's state dict: it needs the keys 'state' and 'param_groups'.")
-    if saved.get(FORMAT_KEY, FORMAT) != FORMAT:
+    if saved.get(FORMAT_KEY, FORMAT) not in range(1, FORMAT + 1):
         raise ValueError(f"this optimizer state has format {saved[FORMAT_KEY]!r}. Upgrade partitioner to load it.")
 
 
@@ -53,15 +58,17 @@ def read_entry(saved: Mapping[str, Any], param: torch.Tensor, moments: Sequence[
             f"the saved state has {sorted(found)}, so it is another optimizer's. This one keeps {moments}."
         )
     for key, item in entry.items():
-        if key != "step" and not _fits(item, param, key.endswith(CODED)):
+        if key != "step" and not _fits(item, param, key):
             raise ValueError(f"the saved {key} does not fit its parameter, of shape {tuple(param.shape)}.")
     return entry
 
 
-def _fits(item: Any, param: torch.Tensor, coded: bool) -> bool:
+def _fits(item: Any, param: torch.Tensor, key: str) -> bool:
     if not isinstance(item, torch.Tensor):
         return False
-    if not coded:
+    if key == CORRECTION:
+        return item.dtype == torch.int8 and item.shape == param.shape
+    if not key.endswith(CODED):
         return item.is_floating_point() and item.shape == param.shape
     known = item.dtype == torch.uint8 and item.dim() == 2 and item.shape[1] - SCALE_BYTES in BLOCKS
     return known and len(item) == -(-param.numel() // block_of(item))

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 import torch
 
-from partitioner.passes.solver.lossy import CODED_DTYPES
+from partitioner.driver.owner import Owner
+from partitioner.passes.solver.lossy import CODED_DTYPES, MASTER8
 from partitioner.runtime import private
 from partitioner.runtime.kernels import updates_cpu
 from partitioner.runtime.kernels.updates import together, twin
@@ -15,6 +16,12 @@ from partitioner.runtime.spec.updates import Update
 from partitioner.runtime.workers import Job
 from partitioner.trace.hooks.optimizers import record_updates
 from partitioner.trace.tensors.tensor import Managed
+
+
+def has_master8(param: torch.Tensor) -> bool:
+    """Whether the compiled step that is using a parameter has taken that option for it."""
+    keeper = param._cell.keeper if isinstance(param, Managed) else None
+    return isinstance(keeper, Owner) and keeper.recorder.lossy.choices.has(param, MASTER8)
 
 
 def run(updates: Sequence[Update]) -> None:
@@ -26,7 +33,7 @@ def run(updates: Sequence[Update]) -> None:
         param = update.param
         if recording and kinds == {Managed}:
             recorded.append(update)
-        elif recording or not kinds <= {torch.Tensor, torch.nn.Parameter} or param.dtype not in CODED_DTYPES:
+        elif recording or not kinds <= {torch.Tensor, torch.nn.Parameter} or update.weight.dtype not in CODED_DTYPES:
             twin(*update)
         elif param.is_cpu:
             jobs += [job for _, job in updates_cpu.tiles(*update.detached(), threads=threads)]

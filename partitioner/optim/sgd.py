@@ -21,8 +21,9 @@ class SGD(Optimizer):
         dampening: The share of the gradient that is left out of the momentum.
         weight_decay: The weight of the L2 penalty.
         nesterov: Use Nesterov's momentum.
-        options: `master_weights=True` updates 16-bit weights through a float32 copy. `foreach` and `fused` are
-            accepted, and change nothing.
+        options: `master_weights=True` updates 16-bit weights through a float32 copy, and `master_weights="8bit"`
+            gives bfloat16 weights a correction of 8 bits instead. `foreach` and `fused` are accepted, and change
+            nothing.
 
     Example:
         >>> optimizer = partitioner.optim.SGD(torch.nn.Linear(128, 128).parameters(), lr=1e-4, momentum=0.9)

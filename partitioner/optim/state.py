@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from partitioner.passes.solver.lossy import CODED_DTYPES
+from partitioner.runtime.kernels import split
 from partitioner.runtime.kernels.coded import decode_twin, encode_twin
 from partitioner.runtime.spec.coding import FULL_STATE, MIN_CODED_NUMEL, Book, Coding, block_of
 from partitioner.runtime.spec.updates import BOOKS
@@ -15,6 +16,7 @@ from partitioner.runtime.spec.updates import BOOKS
 MASTER = "master"
 # A coded moment has a key of its own, so that an optimizer which does not know the format cannot take it for numbers.
 CODED = "_8bit"
+CORRECTION = MASTER + CODED
 
 
 class Form(NamedTuple):
@@ -23,26 +25,46 @@ class Form(NamedTuple):
     block: int  # 0 for moments that are not coded
     dtype: torch.dtype  # of those, and of the master copy
     master: bool
+    split: bool  # it is a correction of 8 bits, and not a whole copy
 
 
-def form_of(param: torch.Tensor, group: dict[str, Any], coded: bool) -> Form:
+def form_of(param: torch.Tensor, group: dict[str, Any], coded: bool, may_split: bool = False) -> Form:
+    """With `may_split`, a step's lossy option asks for a correction in the place of a master copy."""
     master = bool(group["master_weights"]) and param.dtype.itemsize == 2
     suits = param.numel() >= MIN_CODED_NUMEL and param.dtype in CODED_DTYPES and not getattr(param, FULL_STATE, False)
     dtype = torch.promote_types(param.dtype, torch.float32) if master or coded else param.dtype
-    return Form(group["block_size"] if coded and suits else 0, dtype, master)
+    split = master and param.dtype == torch.bfloat16 and (may_split or group["master_weights"] == "8bit")
+    return Form(group["block_size"] if coded and suits else 0, dtype, master, split)
 
 
-def conform(state: dict[str, Any], param: torch.Tensor, form: Form, moments: Sequence[str]) -> None:
-    """Convert what is there and make what is missing. Coded blocks follow the order of indices, not of memory."""
+def conform(
+    state: dict[str, Any], param: torch.Tensor, form: Form, moments: Sequence[str], loading: bool = False
+) -> None:
+    """Convert what is there and make what is missing. Coded blocks follow the order of indices, not of memory.
+
+    While `loading`, a correction stays one, since the weights that it corrects may not have been loaded yet.
+    """
     for name, book in zip(moments, BOOKS, strict=False):
         key = name + CODED if form.block else name
         other = name if form.block else name + CODED
         state[key] = _moment(state.get(key, state.get(other)), param, form, book)
         state.pop(other, None)
-    if form.master:
-        state[MASTER] = _like(state.get(MASTER, param.detach()), param, form)
-    else:
-        state.pop(MASTER, None)
+    whole, low = state.get(MASTER), state.get(CORRECTION)
+    narrow, kept = form._replace(dtype=torch.int8), ""
+    if form.split or (form.master and low is not None and loading):
+        low = low if whole is None else split.split(whole)[1]
+        kept = CORRECTION
+        state[kept] = _like(torch.zeros_like(param, dtype=torch.int8) if low is None else low, param, narrow)
+    elif form.master:
+        whole = (
+            whole
+            if low is None or param.dtype != torch.bfloat16
+            else split.joined(param.detach(), _like(low, param, narrow))
+        )
+        kept = MASTER
+        state[kept] = _like(param.detach() if whole is None else whole, param, form)
+    for key in {MASTER, CORRECTION} - {kept}:
+        state.pop(key, None)
 
 
 def _moment(saved: torch.Tensor | None, param: torch.Tensor, form: Form, book: Book) -> torch.Tensor:

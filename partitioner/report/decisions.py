@@ -15,7 +15,7 @@ from partitioner.passes.cost.model import Costs
 from partitioner.passes.ir.graph import Phase, value_name
 from partitioner.passes.ir.op_info import CAST
 from partitioner.passes.schedule.instructions import Action, Tier
-from partitioner.passes.solver.lossy import ACTIVATIONS8, DELAYED, STATE8, WEIGHT_FORMATS
+from partitioner.passes.solver.lossy import ACTIVATIONS8, DELAYED, MASTER8, STATE8, WEIGHT_FORMATS
 from partitioner.report.data import Decision, LossyChoice, MemoryChange, MemoryKind, Span, Tensor
 from partitioner.report.lives import MOVING_IDLE, Life
 from partitioner.report.parts import Setting
@@ -71,7 +71,9 @@ class Describer:
         if life.packed_bytes and value.dtype.is_floating_point:
             option, whole, held = ACTIVATIONS8, value.nbytes, life.packed_bytes
         elif value.coding is not None:
-            options = [o for o in WEIGHT_FORMATS if owner in self._lossy.get(o, ())] if value.weight else [STATE8]
+            options = (
+                [o for o in (*WEIGHT_FORMATS, MASTER8) if owner in self._lossy.get(o, ())] if value.weight else [STATE8]
+            )
             if not options or owner not in self._lossy.get(options[0], ()):  # the user's own optimizer coded it
                 return None
             option, whole, held = options[0], value.exact.nbytes, value.nbytes

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from partitioner.passes.cost.model import Costs, sent_bytes
 from partitioner.passes.ir.graph import Graph, Phase
 from partitioner.passes.ir.op_info import CAST
-from partitioner.passes.rewrites.optimizer_step import rewrite
 from partitioner.passes.ir.program import ByExpert
+from partitioner.passes.rewrites.optimizer_step import rewrite
 from partitioner.passes.schedule.instructions import ROUTES, Action, Move
 from partitioner.passes.schedule.residency import NEVER
 from partitioner.passes.solver.lossy import ACTIVATIONS8
@@ -22,6 +22,7 @@ from partitioner.report.parts import Part, Setting
 from partitioner.runtime.spec.errors import format_bytes, format_seconds
 from partitioner.runtime.spec.mesh import DIGITS
 from partitioner.runtime.spec.ops import STARTS, adam, fused, label_weight, quantize, sgd
+from partitioner.runtime.spec.updates import GRAD
 
 NAMES_SHOWN = 3
 
@@ -42,8 +43,8 @@ def _count(part: Part) -> Counter[str]:
     traffic = part.compiled.schedule.traffic(Costs(part.compiled.hardware))
     cut = (one for one in program.expansions if type(one.choices[0]) is not ByExpert)
     counts.update(tiled=sum(any(op.target is open_windows for op in one.pieces) for one in cut), routed=len(traffic))
-    for move, nbytes in (pair for each in traffic.values() for pair in each.moves.items()):
-        counts.update({move.action.value: nbytes, "of experts": nbytes})
+    for (action, _), nbytes in (pair for each in traffic.values() for pair in each.moves.items()):
+        counts.update({action.value: nbytes, "of experts": nbytes})
     for stretch in program.stretches:  # but for the last, which one of the steps completes
         counts.update("recomputed" if step.again else "device ops" for step in stretch[:-1])
     weights = {name for name, value in program.values.items() if value.weight}
@@ -60,7 +61,7 @@ def _count(part: Part) -> Counter[str]:
             counts["recomputed" if step.again else "cpu ops" if step.host and op.movable else "device ops"] += 1
         ran.update(op.completes)
         if op.target in (adam, sgd):
-            counts["cpu updates" if step.host else "device updates"] += op.refs[0].layout.numel
+            counts["cpu updates" if step.host else "device updates"] += op.args[GRAD].layout.numel
         if op.target is quantize:
             value = program.values[op.reads[0]]
             counts["quantized" if value.dtype.is_floating_point else "masks"] += value.nbytes
@@ -96,7 +97,9 @@ class Totals(NamedTuple):
 
 def totals(parts: Sequence[Part], setting: Setting) -> Totals:
     return Totals(
-        max((p.compiled.footprint.peak_bytes + p.compiled.schedule.busy_bytes + p.other_bytes for p in parts), default=0),
+        max(
+            (p.compiled.footprint.peak_bytes + p.compiled.schedule.busy_bytes + p.other_bytes for p in parts), default=0
+        ),
         max((p.compiled.footprint.host_peak_bytes + p.other_host_bytes for p in parts), default=0),
         max((p.compiled.footprint.disk_peak_bytes + p.other_disk_bytes for p in parts), default=0),
         sum(p.seconds * p.repeats for p in parts) + setting.bubble_seconds,

@@ -74,6 +74,7 @@ class Recorder:
         self.journal.release_gradients()
         self.ownership.end_call()
         self.lossy.moments.clear()
+        self.lossy.masters.clear()
         self.origins.stack.clear()
         self.call = CallState()
         if not self.tape.left_open:

@@ -170,8 +170,9 @@ def _update(op: Op, one_pass: bool) -> int:
     if op.target is hand_over or op.kwargs or type(param) is not Ref:
         return 0
     layouts = [ref.layout for ref in op.refs if ref.layout.shape and ref.layout.dtype != torch.uint8]
-    aligned = param.layout.dense and all(map(param.layout.same_order, layouts))
-    plain = op.args[SHOWN] is None and (first is None or first.layout.dtype == param.layout.dtype)
+    aligned = not layouts or (layouts[0].dense and all(map(layouts[0].same_order, layouts)))
+    alone = op.args[SHOWN] is None and param.layout.dtype.itemsize > 1
+    plain = alone and (first is None or first.layout.dtype == param.layout.dtype)
     return 0 if aligned and (one_pass or not plain) else rounded(_bytes(param.layout))
 
 

@@ -144,7 +144,9 @@ class Survey:
                 own = {name for name, mask in cut.masks.items() if mask >> stage & 1}
                 trained = [values[name] for name in own & self._trained]
                 weights, gradients = sum(values[name].nbytes for name in own), sum(value.nbytes for value in trained)
-                stacks = [sum(values[name].nbytes for name in some & self._stacks) for some in (own, own & self._trained)]
+                stacks = [
+                    sum(values[name].nbytes for name in some & self._stacks) for some in (own, own & self._trained)
+                ]
                 stacked = stacks[0] / (weights or 1), stacks[1] / (gradients or 1)
                 stages.append(_Stage(share, weights, gradients, sum(map(state_bytes, trained)), stacked))
             self._stages[count] = stages, cut.widest_bytes

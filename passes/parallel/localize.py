@@ -102,7 +102,10 @@ def localize(
 
 def piece_of(value: Value, placement: WeightPlacement, mesh: Mesh) -> tuple[Spread, TensorLayout | None, range]:
     """How a weight is spread between steps, this process's view of it, and the stretch of that view that it keeps."""
-    spread, view = Spread(placement.chunk, placement.stages, placement.stack), TensorLayout.flat(value.dtype, value.nbytes)
+    spread, view = (
+        Spread(placement.chunk, placement.stages, placement.stack),
+        TensorLayout.flat(value.dtype, value.nbytes),
+    )
     if placement.owner is not None:
         spread = spread._replace(expert=Owned(placement.owner))
     elsewhere = placement.stages and not placement.stages.mask >> mesh.position("pipeline") & 1

@@ -135,8 +135,9 @@ class _Checker:
             return
         for name in op.reads:
             self._touch(queue, tier, name, writing=False)
-        for stack in group.framed if (group := grouped(op)) else ():
-            self._touch(Queue.COMPUTE, self._home(stack.ref.value), stack.ref.value, writing=group.gradients)
+        if (group := grouped(op)) is not None:
+            for name in (stack.ref.value for stack in group.framed):
+                self._touch(Queue.COMPUTE, self._home(name), name, writing=group.gradients)
         for name in [name for name, weight in self.reused.items() if weight == op.reads[0]] if step.copy else ():
             del self.reused[name]  # the weight gets a new copy, while this one is still in use
             self._count(tier, name, 1)

@@ -207,6 +207,9 @@ class Families:
         if maker is None:
             given = Lifetime(*sizes, GIVEN, 0, last, reads, brief, lasts, decoded=self._decoded_in.get(name))
             return given._replace(routed=routed if lasts else None)
+        if len(names) > 1 and names[-1] in self._decoded_in:
+            decoded = count + self._decoded_in[names[-1]]
+            return Lifetime(*sizes, number.get(maker, FIXED), born, max(last, decoded), reads, brief, decoded=decoded)
         cast = is_weights_cast(maker) and not lasts
         source = place.get(maker.reads[0]) if cast and name not in graph.overwriter else None
         return Lifetime(*sizes, number.get(maker, FIXED), born, last, reads, brief, source=source)

@@ -16,12 +16,21 @@ from partitioner.passes.constants import LOSSY_TOLERANCE, MIN_LOSSY_GAIN
 from partitioner.passes.ir.graph import Graph, Op, Ref, Value, map_refs
 from partitioner.passes.ir.op_info import LOOKUP
 from partitioner.runtime.spec.arguments import ShapeOf
-from partitioner.runtime.spec.coding import MIN_CODED_NUMEL, STATE_BLOCK, Coding, linear
+from partitioner.runtime.spec.coding import (
+    MIN_CODED_NUMEL,
+    SPLIT_BLOCK,
+    STATE_BLOCK,
+    Coding,
+    block_of,
+    linear,
+    split_coding,
+)
 from partitioner.runtime.spec.ops import decode, hand_over
 from partitioner.runtime.spec.updates import BOOKS, FIRST, GRAD, SECOND, SHOWN, THIRD
 
 STATE8, ACTIVATIONS8, WEIGHTS8, WEIGHTS4, DELAYED = "state8", "activations8", "weights8", "weights4", "delayed_update"
-LASTING = (WEIGHTS8, STATE8, WEIGHTS4, DELAYED)  # in the order in which they are tried: the mildest first
+MASTER8 = "master8"
+LASTING = (WEIGHTS8, STATE8, MASTER8, WEIGHTS4, DELAYED)  # in the order in which they are tried: the mildest first
 WEIGHT_FORMATS = {WEIGHTS8: (8, 256), WEIGHTS4: (4, 64)}  # bits, and values per block
 CODED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -57,16 +66,36 @@ def _whole(graph: Graph, ref: Ref) -> bool:
     return not value.lent and ref.layout.dense and ref.layout.touched_bytes == value.nbytes
 
 
+def _may_split(graph: Graph, name: int, op: Op) -> bool:
+    """Whether an update's float32 weight, or its master copy of a bfloat16 one, could be kept in 24 bits."""
+    param, shown, layout = op.args[0], op.args[SHOWN], op.args[0].layout
+    if layout.dtype is not torch.float32 or layout.numel < MIN_CODED_NUMEL or not _whole(graph, param):
+        return False
+    if shown is not None:
+        return bool(shown.layout.dtype is torch.bfloat16)
+    alone = param.value == name and dict(op.writes)[name] not in graph.overwriter
+    blocks = {block_of(ref.layout) for ref in _moments(op) if ref.layout.dtype is torch.uint8} <= {SPLIT_BLOCK}
+    in_order = layout.is_contiguous and op.args[GRAD].layout.is_contiguous
+    return alone and blocks and in_order and all(reader.target is not LOOKUP for reader in graph.readers[name])
+
+
 def offers(graph: Graph) -> list[Change]:
     """What the graph has a place for, largest first."""
     found = []
     for name, op in _updates(graph).items():
-        layout, moments = op.refs[0].layout, _moments(op)
+        in_rows, moments = op.refs[0].layout.dtype is torch.uint8, _moments(op)
+        layout = (
+            op.args[GRAD].layout._replace(dtype=torch.float32)
+            if op.refs[0].layout.dtype.itemsize == 1
+            else op.refs[0].layout
+        )
         alike = all(layout.same_order(ref.layout) for ref in (op.args[GRAD], *moments))
         private = all(_whole(graph, ref) and graph.readers[ref.value] == [op] for ref in moments)
         if moments and alike and private and layout.numel >= MIN_CODED_NUMEL and layout.dtype in CODED_DTYPES:
             found.append(Change(STATE8, name))
-        if _whole(graph, visible := op.args[SHOWN] or op.args[0]) and visible.value == name:
+        if _may_split(graph, name, op):
+            found.append(Change(MASTER8, name))
+        if _whole(graph, visible := op.args[SHOWN] or op.args[0]) and visible.value == name and not in_rows:
             found.append(Change(DELAYED, name))
     for name, value in graph.values.items():
         constant = value.weight and not value.lent and name not in graph.producer and name not in graph.overwriter
@@ -81,7 +110,7 @@ def with_changes(graph: Graph, changes: Collection[Change]) -> Graph:
     values, names = dict(graph.values), itertools.count(max(graph.values, default=0) + 1)
     before: dict[Op, list[Op]] = {op: [] for op in graph.ops}
     now: dict[Op, Op | None] = {op: op for op in graph.ops}
-    added = set()
+    added, coded = set(), dict[int, Coding]()
 
     def new(value: Value) -> int:
         values[name := next(names)] = value
@@ -95,6 +124,15 @@ def with_changes(graph: Graph, changes: Collection[Change]) -> Graph:
                 now[maker] = None
         if Change(STATE8, name) in changes:
             op = _with_coded_state(op, values)
+        if Change(MASTER8, name) in changes:
+            param, versions = op.args[0], (op.args[0].value, dict(op.writes)[op.args[0].value])
+            if op.args[SHOWN] is None:
+                coded.update(dict.fromkeys(versions, coding := split_coding(param.layout.numel)))
+                op = replace(op, args=(Ref(name, coding.rows), *op.args[1:]))
+            else:
+                now.update(dict.fromkeys(filter(None, [graph.producer.get(param.value)])))
+                values.update(dict.fromkeys(versions, Value(param.layout.numel, torch.int8)))
+                op = replace(op, args=(Ref(param.value, param.layout._replace(dtype=torch.int8)), *op.args[1:]))
         if Change(DELAYED, name) in changes:
             args, writes, position = list(op.args), dict(op.writes), SHOWN if op.args[SHOWN] else 0
             newer = args[position]._replace(value=new(replace(values[name], weight=False)))
@@ -108,9 +146,11 @@ def with_changes(graph: Graph, changes: Collection[Change]) -> Graph:
         now[recorded] = op
     for name, option in {c.name: c.option for o in WEIGHT_FORMATS for c in changes if c.option == o}.items():
         exact, (bits, block) = graph.values[name], WEIGHT_FORMATS[option]
-        coding = Coding(linear(bits), block, exact.nbytes // exact.dtype.itemsize, exact.dtype)
+        coded[name] = Coding(linear(bits), block, exact.nbytes // exact.dtype.itemsize, exact.dtype)
+    for name, coding in coded.items():
+        exact = graph.values[name]
         values[name] = exact.coded(coding)
-        for reader in graph.readers[name]:
+        for reader in (reader for reader in graph.readers[name] if reader is not graph.overwriter.get(name)):
             op, result = now[reader] or reader, Ref(new(Value(exact.nbytes, exact.dtype)), coding.flat)
             operands = Ref(name, coding.rows), None, ShapeOf(coding.flat)
             before[reader].append(Op(0, decode, operands, {}, (result,), (), op.phase, op.module, stage=op.stage))

@@ -104,7 +104,7 @@ class Placement:
         def at(moment: int) -> Hashable:
             return self._node(_AT, number, moment % spans.count if life.circular else moment)
 
-        # The device keeps the busiest of such experts, in whatever memory is left, which is worth more than whole stacks.
+        # The memory that is left keeps the busiest of such experts, which is worth more than keeping whole stacks.
         routed = life.routed if self.room is not None else None
         by_expert = routed is not None and (routed.few_rows or routed.working_set > (self.room or 0))
         fetched = round(nbytes * routed.share) if routed and by_expert else nbytes

@@ -19,7 +19,9 @@ from partitioner.runtime.spec.ops import expert_gradients, expert_products
 from partitioner.runtime.spec.tensor_layout import TensorLayout, rounded
 
 
-def own_call(group: Grouped, stacks: list[Any], result: TensorLayout | None = None, depth: int = 0, scratch: int = 0) -> tuple[Any, list[Any]]:
+def own_call(
+    group: Grouped, stacks: list[Any], result: TensorLayout | None = None, depth: int = 0, scratch: int = 0
+) -> tuple[Any, list[Any]]:
     """The target and the arguments of our own op that does the same, given these in the place of its stacks."""
     scratch += group.conversion_bytes
     if group.gradients:
@@ -74,7 +76,9 @@ class Routing:
             name, layout = stack.ref
             if name not in names:
                 return stack.ref
-            return Framed(frames.fill(name), layout) if group.gradients else Framed(*stack.ref, self.values[name].weight)
+            return (
+                Framed(frames.fill(name), layout) if group.gradients else Framed(name, layout, self.values[name].weight)
+            )
 
         with frames.frame():
             in_transit = choice.depth * self._matrix_bytes(choice.places)

@@ -14,7 +14,15 @@ from typing import Protocol
 
 import torch
 
-from partitioner.runtime.constants import BOUNCE_SHARE, DISK_DEPTH, LARGE_BOUNCE_SHARE, MAX_BOUNCE_BYTES, MAX_REQUEST_BYTES, MIN_REQUEST_BYTES, USUAL_BOUNCE_BYTES
+from partitioner.runtime.constants import (
+    BOUNCE_SHARE,
+    DISK_DEPTH,
+    LARGE_BOUNCE_SHARE,
+    MAX_BOUNCE_BYTES,
+    MAX_REQUEST_BYTES,
+    MIN_REQUEST_BYTES,
+    USUAL_BOUNCE_BYTES,
+)
 from partitioner.runtime.disk.borrowed import Borrowed, Source
 from partitioner.runtime.disk.requests import Requests
 from partitioner.runtime.disk.spill import Extent, SpillFile, default_directory
@@ -81,7 +89,9 @@ class _Lane:
         writing = self.queue is Queue.DISK_OUT
         if extent.box is not None:
             whole = [functools.partial(self._request, self._transfer_box, extent, data, keep_alive)]
-            return self.workers.submit_requests((), whole, alone=True) if writing else self.workers.submit_requests(whole)
+            return (
+                self.workers.submit_requests((), whole, alone=True) if writing else self.workers.submit_requests(whole)
+            )
         free, in_turn = list[Job](), list[Job]()
         for start, stop in self._cut(extent, data):
             part, last = extent.window(start, stop - start), stop == extent.nbytes

@@ -16,4 +16,17 @@ from partitioner.runtime.kernels import (
 )
 
 # Importing these gives each op of `spec/ops.py` its kernel.
-__all__ = ["attention", "collectives", "experts", "flex", "fusion", "grouped", "owners", "packing", "pieces", "raw", "updates", "vocabulary"]
+__all__ = [
+    "attention",
+    "collectives",
+    "experts",
+    "flex",
+    "fusion",
+    "grouped",
+    "owners",
+    "packing",
+    "pieces",
+    "raw",
+    "updates",
+    "vocabulary",
+]

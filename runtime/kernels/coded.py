@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import torch
 
+from partitioner.runtime.kernels import split
 from partitioner.runtime.kernels.books import entries_on
-from partitioner.runtime.spec.coding import SCALE_BYTES, UNSIGNED, Book
+from partitioner.runtime.spec.coding import SCALE_BYTES, SPLIT, UNSIGNED, Book
 
 # Between these a scale has a reciprocal that is no denormal. Smaller blocks are zero, and larger moments are clamped.
 TINY, HUGE = 2.0**-126, 2.0**123
@@ -17,6 +18,8 @@ def join(scales: torch.Tensor, codes: torch.Tensor) -> torch.Tensor:
 
 def encode_twin(values: torch.Tensor, book: Book, block: int) -> torch.Tensor:
     """Each value gets its nearest code. NaN becomes zero, and infinity the largest value allowed."""
+    if book is SPLIT:
+        return split.to_rows(values)
     finite = values.flatten().float().nan_to_num(0).clamp(-HUGE, HUGE)
     blocks = torch.nn.functional.pad(finite, (0, -len(finite) % block)).view(-1, block)
     low, high = blocks.aminmax(dim=1, keepdim=True)
@@ -32,6 +35,8 @@ def encode_twin(values: torch.Tensor, book: Book, block: int) -> torch.Tensor:
 
 
 def decode_twin(rows: torch.Tensor, book: Book, numel: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    if book is SPLIT:
+        return split.from_rows(rows, numel).to(dtype)
     scales, codes = rows[:, :SCALE_BYTES].flatten().clone().view(torch.float32), rows[:, SCALE_BYTES:].int()
     if book.bits == 4:
         codes = torch.stack([codes & 15, codes >> 4], dim=2).flatten(1)

@@ -128,7 +128,13 @@ def expert_products(
 
 @ops.expert_gradients.kernel
 def expert_gradients(
-    left: torch.Tensor, right: torch.Tensor, ends: torch.Tensor, stacks: Sequence[Any], filled: float = 1.0, depth: int = 0, scratch: int = 0
+    left: torch.Tensor,
+    right: torch.Tensor,
+    ends: torch.Tensor,
+    stacks: Sequence[Any],
+    filled: float = 1.0,
+    depth: int = 0,
+    scratch: int = 0,
 ) -> list[torch.Tensor]:
     """For each expert, its columns of `left` times its rows of `right`. A stack on `meta` is made and returned."""
     made = [

@@ -57,7 +57,12 @@ def own_ends(table: torch.Tensor, position: int) -> torch.Tensor:
 
 @ops.to_owners.kernel
 def to_owners(
-    network: Network, channel: Channel, table: torch.Tensor, rows: torch.Tensor, result: torch.Tensor, spare: torch.Tensor
+    network: Network,
+    channel: Channel,
+    table: torch.Tensor,
+    rows: torch.Tensor,
+    result: torch.Tensor,
+    spare: torch.Tensor,
 ) -> Wait:
     """The result has the rows for this process's experts, in order of expert, and then room that is not written."""
     way = _way(table, channel.position)
@@ -72,7 +77,12 @@ def to_owners(
 
 @ops.from_owners.kernel
 def from_owners(
-    network: Network, channel: Channel, table: torch.Tensor, rows: torch.Tensor, result: torch.Tensor, spare: torch.Tensor
+    network: Network,
+    channel: Channel,
+    table: torch.Tensor,
+    rows: torch.Tensor,
+    result: torch.Tensor,
+    spare: torch.Tensor,
 ) -> Wait:
     """The reverse. Rows that went to no expert get zeros."""
     way = _way(table, channel.position)

@@ -9,7 +9,7 @@ import torch
 
 from partitioner.runtime.kernels import int8
 from partitioner.runtime.spec import ops
-from partitioner.runtime.spec.coding import Book, packed_bytes
+from partitioner.runtime.spec.coding import SPLIT, Book, packed_bytes
 
 
 def _run(family: str, kernel: str, values: torch.Tensor, *rest: Any) -> None:
@@ -45,5 +45,8 @@ def dequantize(packed: torch.Tensor, numel: int, dtype: torch.dtype) -> torch.Te
 def decode(rows: torch.Tensor, book: Book, like: torch.Tensor) -> torch.Tensor:
     """The values of a coded tensor, with the length and the dtype of `like`."""
     values = torch.empty(like.numel(), dtype=like.dtype, device=rows.device)
-    _run("coded", "decode", values, rows, book)
+    if book is SPLIT:
+        _run("split", "decode", values, rows)
+    else:
+        _run("coded", "decode", values, rows, book)
     return values

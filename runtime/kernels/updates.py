@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from partitioner.runtime import private
+from partitioner.runtime.kernels import split
 from partitioner.runtime.kernels.coded import decode_twin, encode_twin
 from partitioner.runtime.kernels.compilers import triton_compiles
 from partitioner.runtime.spec import ops
@@ -59,9 +60,9 @@ def together(
             module.update_many(updates)
 
 
-def aligned(param: torch.Tensor, *others: Maybe) -> bool:
+def aligned(*tensors: Maybe) -> bool:
     """Whether a kernel may walk all of these in the order of their memory."""
-    plain = [t for t in others if t is not None and t.dtype != torch.uint8]
+    param, *plain = [t for t in tensors if t is not None and t.dtype != torch.uint8]
     if param.is_contiguous() and all(t.is_contiguous() and t.shape == param.shape for t in plain):
         return bool(param.numel())
     layout = TensorLayout.of(param)
@@ -78,9 +79,7 @@ def twin(*operands: Any) -> None:
 
 def _widened(update: Update) -> None:
     param, shown = update.param, update.shown
-    wide = param.to(torch.promote_types(param.dtype, torch.float32))
-    if shown is not None:  # someone else wrote these weights since the last update
-        wide.copy_(wide.where(wide.to(shown.dtype) == shown, shown))
+    wide = _wide_weight(update)
 
     def moment(stored: Maybe, position: int) -> Maybe:
         if stored is None or stored.dtype != torch.uint8:
@@ -98,9 +97,20 @@ def _widened(update: Update) -> None:
             values.masked_fill_(~wide.isfinite(), 0)
             values = encode_twin(values.as_strided((values.numel(),), (1,)), book, block_of(stored))
         stored.copy_(values)
-    param.copy_(wide)
+    param.copy_(wide if not update.split else split.to_rows(wide) if shown is None else split.split(wide)[1])
     if shown is not None:
         shown.copy_(wide)
+
+
+def _wide_weight(update: Update) -> torch.Tensor:
+    param, shown = update.param, update.shown
+    if update.split:
+        grad = update.grad
+        return split.from_rows(param, grad.numel()).view(grad.shape) if shown is None else split.joined(shown, param)
+    wide = param.to(torch.promote_types(param.dtype, torch.float32))
+    if shown is not None:  # someone else wrote these weights since the last update
+        wide.copy_(wide.where(wide.to(shown.dtype) == shown, shown))
+    return wide
 
 
 def _like_eager(updates: Sequence[Update], empty: Callable[[torch.Tensor], torch.Tensor]) -> None:

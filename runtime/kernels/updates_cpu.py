@@ -25,6 +25,7 @@ from partitioner.runtime.kernels.lanes import (
     store_scale,
     stream_line,
 )
+from partitioner.runtime.kernels.split_cpu import Parts
 from partitioner.runtime.kernels.updates import aligned, twin
 from partitioner.runtime.spec.coding import MAX_BLOCK, SCALE_BYTES, block_of
 from partitioner.runtime.spec.updates import Hyper, Maybe, Update
@@ -32,6 +33,7 @@ from partitioner.runtime.workers import Job, Workers, flushing_denormals
 
 # A smaller tile spends more time in Python than in the kernel. A larger one delays its transfer.
 MIN_TILE, MAX_TILE = 1 << 17, 1 << 21
+SPLIT_TILE = 1 << 16  # of a weight in 24 bits, so many values at a time are float32, which stay in the cache
 PARAM_DTYPES = (torch.float32, torch.bfloat16)  # for which the kernel rounds as eager does
 AHEAD, STRETCH, LINE = 512, 64, 16  # elements: from a prefetch to its use, between prefetches, in a float32 cache line
 
@@ -264,10 +266,15 @@ def tiles(
         return [(1.0, strided)]
 
     block = block_of(first) if first is not None and first.dtype == torch.uint8 else 0
-    arrays: list[Any] = [None if t is None else as_array(t) for t in (param, grad, first, second, shown, third, copy)]
+    halves = Parts.of(param, shown) if param.dtype.itemsize == 1 else None
+    tensors = (
+        (None, grad, first, second, None, third, copy) if halves else (param, grad, first, second, shown, third, copy)
+    )
+    arrays: list[Any] = [None if t is None else as_array(t) for t in tensors]
 
-    def run(start: int, stop: int) -> None:
+    def run(start: int, stop: int, wide: Any = None) -> None:
         parts = [None if array is None else array[start:stop] for array in arrays]
+        parts[0] = parts[0] if wide is None else wide
         if h is None:
             return _hand_over_tile(parts[0], parts[1], parts[-1])  # type: ignore[no-any-return]
         k = tuple(map(np.float32, ((1.0 if scale is None else scale.item()) * (-1 if h.maximize else 1), *h.constants)))
@@ -279,10 +286,19 @@ def tiles(
         scratch = [None if rows is None else np.zeros(max(block, LANES), np.float32) for rows in arrays[2:4]]
         coded_tile(*parts, *scratch, np.zeros(LANES, np.uint8), _index(block), k)
 
-    count = param.numel()
+    def run_split(start: int, stop: int) -> None:
+        assert halves is not None
+        scratch = np.empty(SPLIT_TILE, np.float32)
+        for begin in range(start, min(stop, count), SPLIT_TILE):
+            wide = scratch[: min(stop, count) - begin]
+            halves.read(begin, wide)
+            run(begin, begin + len(wide), wide)
+            halves.write(begin, wide)
+
+    count = grad.numel()
     size = -(-min(max(count // threads, MIN_TILE), MAX_TILE) // MAX_BLOCK) * MAX_BLOCK
     return [
-        (min(1.0, (start + size) / count), functools.partial(run, start, start + size))
+        (min(1.0, (start + size) / count), functools.partial(run_split if halves else run, start, start + size))
         for start in range(0, count, size)
     ]
 

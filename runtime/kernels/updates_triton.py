@@ -11,6 +11,7 @@ import triton.language as tl
 
 from partitioner.runtime.kernels import coded, dynamic
 from partitioner.runtime.kernels.coded_triton import load_scales, narrowed
+from partitioner.runtime.kernels.split_triton import in_rows, load_split, store_split
 from partitioner.runtime.spec import coding
 from partitioner.runtime.spec.updates import MAX_TOGETHER, Update
 
@@ -85,10 +86,17 @@ def _update_tile(
     blocks = (first_block + tl.arange(0, ROWS))[:, None]
     offsets = blocks * BLOCK + tl.arange(0, BLOCK)[None, :]
     inside, present, starts = offsets < numel, blocks * BLOCK < numel, blocks * (BLOCK + _SCALE_BYTES)
-    p = tl.load(param + offsets, mask=inside, other=0.0).to(tl.float32)
-    if shown is not None:
-        seen = tl.load(shown + offsets, mask=inside, other=0.0).to(tl.float32)
-        p = tl.where(narrowed(p, shown).to(tl.float32) == seen, p, seen)
+    if param.dtype.element_ty == tl.uint8:
+        high, low = in_rows(param, offsets)
+        p = load_split(high, low, inside)
+    elif param.dtype.element_ty == tl.int8:
+        high, low = shown + offsets, param + offsets
+        p = load_split(high, low, inside)
+    else:
+        p = tl.load(param + offsets, mask=inside, other=0.0).to(tl.float32)
+        if shown is not None:
+            seen = tl.load(shown + offsets, mask=inside, other=0.0).to(tl.float32)
+            p = tl.where(narrowed(p, shown).to(tl.float32) == seen, p, seen)
     g = tl.load(grad + offsets, mask=inside, other=0.0).to(tl.float32) * sign
     if scale is not None:
         g = _stored(g * tl.load(scale).to(tl.float32), param, ROUNDS)
@@ -113,9 +121,12 @@ def _update_tile(
     else:
         p -= rate * g
     tl.debug_barrier()  # several threads read each scale, and one of them is about to overwrite it
-    tl.store(param + offsets, narrowed(p, param), mask=inside)
-    if shown is not None:
-        tl.store(shown + offsets, narrowed(p, shown), mask=inside)
+    if param.dtype.element_ty == tl.uint8 or param.dtype.element_ty == tl.int8:
+        store_split(high, low, p, inside)
+    else:
+        tl.store(param + offsets, narrowed(p, param), mask=inside)
+        if shown is not None:
+            tl.store(shown + offsets, narrowed(p, shown), mask=inside)
     if CODED:
         kept = inside & (tl.abs(p) < float("inf"))
         _encode(first, starts, present, tl.where(kept, tl.minimum(tl.maximum(m, -_HUGE), _HUGE), 0.0), BLOCK, 1)
@@ -173,10 +184,10 @@ def update(*operands: Any, first_block: int = 0) -> None:
 
 def update_many(updates: Sequence[Update]) -> None:
     """They have the same numbers, scale and dtypes. The small ones share a launch."""
-    if small := [one for one in updates if one.param.numel() < ALONE_NUMEL]:
+    if small := [one for one in updates if one.grad.numel() < ALONE_NUMEL]:
         _launch(small)
     for one in updates:
-        if one.param.numel() >= ALONE_NUMEL:
+        if one.grad.numel() >= ALONE_NUMEL:
             _launch([one])
 
 
@@ -184,7 +195,7 @@ def _launch(updates: Sequence[Update], first_block: int = 0) -> None:
     param, grad, first, second, scale, h, shown, third = updates[0]
     block = coding.block_of(first) if first is not None and first.dtype == torch.uint8 else 0
     options = shape(block or TILE, third is not None)
-    counts = [one.param.numel() for one in updates]
+    counts = [one.grad.numel() for one in updates]
     programs = (-((first_block - -(-count // options["BLOCK"])) // options["ROWS"]) for count in counts)
     *starts, total = itertools.accumulate(programs, initial=0)
     table = None

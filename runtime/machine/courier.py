@@ -49,7 +49,8 @@ class Courier:
 
     def on_cpu(self, expert: Expert, writing: bool) -> torch.Tensor | None:
         """It does not depend on what is on the device, so that a recomputation rounds as forward did."""
-        host, (start, nbytes, view) = expert.stack.slot.host, expert.matrix
+        stack: Remote = expert.stack
+        host, (start, nbytes, view) = stack.slot.host, expert.matrix
         if host is None or (expert.row_count and expert.row_count > self._busy.cpu_rows(view)):
             return None
         for event, _ in host.work(writing):

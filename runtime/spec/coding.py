@@ -4,7 +4,8 @@ A coded tensor is a matrix of bytes with one row per block: a float32 scale, the
 4-bit ones share a byte, low half first. A value is its code's entry in the book times the scale. The scale is
 the block's value of largest magnitude, sign included, so that value is exact and coding twice changes nothing.
 
-A saved activation is packed in a simpler way, which `kernels/int8.py` describes.
+Weights in 24 bits have rows too, but no scale and no book: `kernels/split.py` describes them. A saved activation is
+packed in a simpler way, which `kernels/int8.py` describes.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ DECADES = 7
 ACTIVATION_BLOCK = 256
 SCALE_BYTES = 4
 STATE_BLOCK, MAX_BLOCK = 256, 2048
+SPLIT_BLOCK, MAX_CORRECTION = 256, 127
 BLOCKS = tuple(1 << power for power in range(MAX_BLOCK.bit_length()))
 FULL_STATE = "_partitioner_full_state"  # an attribute of a parameter whose optimizer state is never coded
 MIN_CODED_NUMEL = 4096  # a smaller tensor saves little, and biases and norms are sensitive
@@ -53,6 +55,8 @@ def _dynamic(signed: bool) -> Book:
 
 
 SIGNED, UNSIGNED = _dynamic(True), _dynamic(False)
+SPLIT = Book("bfloat16 with a correction", np.zeros(1))  # it only names that format
+SPLIT.bits = 24
 
 
 def linear(bits: int) -> Book:
@@ -71,7 +75,7 @@ class Coding:
 
     @property
     def rows(self) -> TensorLayout:
-        shape = -(-self.numel // self.block), SCALE_BYTES + self.block * self.book.bits // 8
+        shape = -(-self.numel // self.block), SCALE_BYTES * (self.book is not SPLIT) + self.block * self.book.bits // 8
         return TensorLayout.contiguous(torch.uint8, shape)
 
     @property
@@ -79,8 +83,12 @@ class Coding:
         return TensorLayout(self.dtype, (self.numel,), (1,))
 
 
+def split_coding(numel: int) -> Coding:
+    return Coding(SPLIT, SPLIT_BLOCK, numel, torch.float32)
+
+
 def block_of(rows: torch.Tensor | TensorLayout, bits: int = 8) -> int:
-    return (rows.shape[1] - SCALE_BYTES) * 8 // bits
+    return SPLIT_BLOCK if rows.shape[1] == 3 * SPLIT_BLOCK else (rows.shape[1] - SCALE_BYTES) * 8 // bits
 
 
 def block_for(rows: TensorLayout, numel: int) -> int:

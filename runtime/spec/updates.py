@@ -69,13 +69,15 @@ Hyper = AdamStep | SgdStep
 class Update(NamedTuple):
     """The operands of one parameter's update."""
 
-    param: torch.Tensor
+    param: torch.Tensor  # the weight, a float32 master copy, the int8 corrections of `shown`, or rows with both parts
     grad: torch.Tensor  # it is multiplied by `scale`, and is left unchanged
     first: Maybe  # the moments
     second: Maybe
     scale: Maybe
     h: Hyper
-    shown: Maybe = None  # if `param` is a float32 master copy: the model's own 16-bit weight, which is written too
+    shown: Maybe = (
+        None  # if `param` is a master copy or corrections: the model's own 16-bit weight, which is written too
+    )
     third: Maybe = None  # for AMSGrad: the largest second moment so far, which is never coded
 
     @property
@@ -88,13 +90,19 @@ class Update(NamedTuple):
         return self.param if self.shown is None else self.shown
 
     @property
+    def split(self) -> bool:
+        """Whether the weight is kept in 24 bits."""
+        return self.param.dtype.itemsize == 1
+
+    @property
     def tensors(self) -> list[torch.Tensor]:
         return [t for t in (self.param, self.grad, self.first, self.second, self.shown, self.third) if t is not None]
 
     @property
     def plain(self) -> bool:
         """Whether the state is as `torch.optim` would keep it."""
-        return self.shown is None and (self.first is None or self.first.dtype == self.param.dtype)
+        alone = self.shown is None and not self.split
+        return alone and (self.first is None or self.first.dtype == self.param.dtype)
 
     @property
     def rounds_often(self) -> bool:

@@ -177,7 +177,9 @@ def test_quantized_experts_are_decoded_one_at_a_time(cpu, option, sizes):
     coded = copy.deepcopy(model)
     cpu.compile(lambda: coded(torch.ones(1, 2, dtype=torch.long)).logits.detach(), keep={option})()
     partitioner.release(coded)
-    assert all(0 < (ours - theirs).abs().max() < 0.02 for ours, theirs in zip(stacks(model), stacks(coded), strict=True))
+    assert all(
+        0 < (ours - theirs).abs().max() < 0.02 for ours, theirs in zip(stacks(model), stacks(coded), strict=True)
+    )
     like_eager(cpu, model, layer_bytes(model) // 4, (8,) * 3, coded, keep={option})
 
 

@@ -24,6 +24,8 @@ def batches():
 
 def as_one_process(layout, options, budget):
     model = Sparse(**options)
+    for layer in model.layers:  # so that each expert is called. `test_stack_layouts.py` has those that run as one.
+        layer.experts[0].register_forward_hook(lambda *_: None)
     step = train_both(layout, model, step_of, batches(), budget=budget)
     held = [version_of(expert[0].weight) for expert in model.layers[0].experts]
     return [version.spread is None or version.piece is not None for version in held], dict(step.plan.summary.rows)

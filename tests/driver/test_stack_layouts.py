@@ -39,7 +39,9 @@ def train(layout, model, make_step, make_batch, folder, **options):
         parts = [make_batch(9 + 3 * ((number + part) % 2)) for part in range(layout.data_ranks)]
         got = step(parts[layout.data_rank])[1]
         torch.testing.assert_close(got, whole_step(reference, theirs, parts), rtol=1e-4, atol=1e-5)
-        held = [version_of(param) for name, param in model.named_parameters() if "experts" in name and "bias" not in name]
+        held = [
+            version_of(param) for name, param in model.named_parameters() if "experts" in name and "bias" not in name
+        ]
         if number == 1:
             checkpoint.save(folder, model=model, optimizer=optimizer)
             checkpoint.load(folder, model=model, optimizer=optimizer)
@@ -51,7 +53,7 @@ def train(layout, model, make_step, make_batch, folder, **options):
 
 def whole_step(model, optimizer, parts):
     language = not parts[0].is_floating_point()
-    for part in (piece for part in parts for piece in part.chunk(1 + language)):
+    for part in (piece for own in parts for piece in own.chunk(1 + language)):
         loss = model(input_ids=part, labels=part).loss / 2 if language else model(part)
         (loss / len(parts)).backward()
     norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5 if language else 0.1)
@@ -89,7 +91,10 @@ def our_layer(layout, folder):
     model = Sparse(experts=5, capacity_factor=None, router="gshard").eval()
     share, _ = train(layout, model, step_of, lambda length: torch.randn(2, length, 32), folder)
     model = Sparse(capacity_factor=None)
-    step, built = partitioner.compile(step_of(model, jobs.adamw(model.parameters())), device="virtual", layout=layout), []
+    step, built = (
+        partitioner.compile(step_of(model, jobs.adamw(model.parameters())), device="virtual", layout=layout),
+        [],
+    )
     for x in torch.randn(7, 4, 24, 32):
         step(jobs.own_part(layout, x))
         built.append(step.stats.plans_built)

@@ -106,11 +106,11 @@ def test_cpu_quantization_equals_its_twin(case):
 
 @pytest.mark.gpu
 def test_the_triton_kernels_match_their_twins_on_a_gpu():
-    assert run_script("support/triton_checks.py", "cuda", interpret=ON_STAND_IN).endswith("38 checked\n")
+    assert run_script("support/triton_checks.py", "cuda", interpret=ON_STAND_IN).endswith("43 checked\n")
 
 
 @pytest.mark.versions
-@pytest.mark.parametrize(("check", "count"), [("interpret", 40), ("compile", 34)])
+@pytest.mark.parametrize(("check", "count"), [("interpret", 45), ("compile", 40)])
 def test_triton_kernels_without_a_gpu(check, count, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     assert run_script("support/triton_checks.py", check, interpret=check == "interpret").endswith(f"{count} checked\n")

@@ -1,7 +1,7 @@
 """Writes the samples in this folder. It needs bitsandbytes. A sample of a released format is never written again.
 The whole objects in `objects-1.pt` were pickled by commit c864aa9.
 
-python tests/stored/make.py bitsandbytes | optimizer-1 | table-state-2 | objects-1
+python tests/stored/make.py bitsandbytes | optimizer-1 | optimizer-2 | table-state-2 | objects-1
 PYTHONPATH=tests python tests/stored/make.py plan-2
 torchrun --nproc-per-node 2 make.py checkpoint-2 | table-1     (from this folder)
 """
@@ -117,6 +117,10 @@ def objects():
 if __name__ == "__main__":
     if sys.argv[1] == "objects-1":
         torch.save(objects(), Path(__file__).with_name("objects-1.pt"))
+        sys.exit()
+    if sys.argv[1] == "optimizer-2":
+        made = sample(partitioner.optim.AdamW8bit, torch.bfloat16, lr=1e-2, master_weights="8bit")
+        torch.save(made, Path(__file__).with_name("optimizer-2.pt"))
         sys.exit()
     if sys.argv[1] == "plan-2":
         from support import pages

@@ -11,9 +11,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from partitioner.runtime.kernels import coded_triton, int8_triton, updates_triton
+from partitioner.runtime.kernels import coded_triton, int8_triton, split_triton, updates_triton
 from partitioner.runtime.spec import coding
-from support import coded_cases
+from support import coded_cases, split_cases
 from support.int8_cases import CASES, check_against_twins
 
 
@@ -32,6 +32,9 @@ def against_twins(device):
         yield coded_cases.check_plain_updates(many, *case, device=device)
     for case in coded_cases.DECODES:
         yield coded_cases.check_decode(coded_triton, *case, device=device)
+    for case in split_cases.UPDATES:
+        yield split_cases.check_updates(many, *case, device=device)
+    yield split_cases.check_decode(split_triton, device=device)
     yield coded_cases.check_bits(coded_triton, 5003, device=device)
 
 
@@ -61,6 +64,8 @@ def variants():
     for pack in (True, False):
         types = {"flags": "*u8", "bits": "*u8", "numel": "i64", "first_byte": "i64"}
         yield coded_triton.bits_kernel, types, {"PACK": pack, "ROWS": coded_triton.TILE // 8}, coded_triton.OPTIONS
+    types = {"values": "*fp32", "rows": "*u8", "numel": "i64"}
+    yield split_triton.decode_kernel, types, {"TILE": coded_triton.TILE}, coded_triton.OPTIONS
     numbers = {"numel": "i64", "first_block": "i64"} | dict.fromkeys(
         ["sign", "penalty", "rate", *(f"k{i}" for i in range(6))], "fp32"
     )
@@ -68,6 +73,7 @@ def variants():
         (256, "*fp32", "*u8", "scale shown third table"), (2048, "*fp32", "*u8", "third table"),
         (256, "*fp32", "*u8", "second shown third"), (1024, "*fp32", "*fp32", "table"),
         (1024, "*fp32", "*fp32", "shown"), (1024, "*bf16", "*bf16", "shown third"), (256, "*fp32", "*u8", "shown"),
+        (256, "*i8", "*u8", "third table"), (256, "*u8", "*u8", "shown third"),
     ):  # fmt: skip
         types = {"param": param, "grad": "*bf16", "first": state, "second": state, "scale": "*fp32", "shown": "*bf16"}
         types |= {"third": param, "table": "*i64"}

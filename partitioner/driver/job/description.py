@@ -82,7 +82,9 @@ def _division(mesh: Mesh, cell: Cell, shape: torch.Size | None, placement: Weigh
     if placement.owner is not None:
         said.append(f"It belongs to process {placement.owner} of each expert group.")
     if placement.stack is not None:
-        said.append(f"The expert axis shares out its experts: {format_bytes(_own_bytes(mesh, value, placement))} is here.")
+        said.append(
+            f"The expert axis shares out its experts: {format_bytes(_own_bytes(mesh, value, placement))} is here."
+        )
     if placement.chunk:
         said.append(f"The tensor axis deals it to {mesh.tensor} processes, {placement.chunk:,} elements at a time.")
     elif mesh.tensor > 1:

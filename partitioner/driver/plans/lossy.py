@@ -16,6 +16,7 @@ from partitioner.passes.solver.lossy import (
     CODED_DTYPES,
     DELAYED,
     LASTING,
+    MASTER8,
     STATE8,
     WEIGHT_FORMATS,
     Change,
@@ -25,7 +26,7 @@ from partitioner.passes.solver.lossy import (
 )
 from partitioner.passes.solver.variants import PLAIN, Forms
 from partitioner.runtime import private
-from partitioner.runtime.spec.coding import FULL_STATE, MIN_CODED_NUMEL, STATE_BLOCK, Coding
+from partitioner.runtime.spec.coding import FULL_STATE, MIN_CODED_NUMEL, STATE_BLOCK, Coding, split_coding
 from partitioner.runtime.spec.updates import BOOKS
 from partitioner.trace.recorder import Recorder
 from partitioner.trace.tape import Unit
@@ -86,6 +87,9 @@ class Precision:
         if option == DELAYED:
             return param.requires_grad and is_whole(param)
         large = param.numel() >= MIN_CODED_NUMEL and param.dtype in CODED_DTYPES
+        if option == MASTER8:  # a delay has a whole copy of the weight anyway
+            form = param.dtype == torch.bfloat16 or (param.dtype == torch.float32 and cell not in self._tables)
+            return large and form and param.requires_grad and not self.options.allows(DELAYED, known[0], parameter=True)
         if option == STATE8:
             return large and param.requires_grad and not getattr(param, FULL_STATE, False)
         optimizers = self.recorder.keeper.known_optimizers()
@@ -108,6 +112,8 @@ class Precision:
             self.decide(graph, cells, room, micro_batches, self.choices.options, self._priced)
         for cell, options in list(self.choices.options.items()):
             self._code_weight(cell)
+            if MASTER8 in options and cell in self.recorder.lossy.masters:
+                self._split(cell)
             moments = self.recorder.lossy.moments.get(cell, ()) if STATE8 in options else ()
             for moment, book in zip(moments, BOOKS, strict=False):
                 if moment._cell.version.value.coding is None and moment._cell.version.present:
@@ -148,6 +154,14 @@ class Precision:
             assert cell is not None
             taken.setdefault(cell, set()).add(option)
         return chosen
+
+    def _split(self, cell: Cell) -> None:
+        """Splitting twice changes nothing, so one that a write has made whole is simply split again."""
+        version = cell.version
+        if version.value.coding is None and version.present:
+            with private.unrecorded():
+                self.recorder.lossy.watcher.before_change(cell)
+                contents.encode(self.recorder.device, cell, split_coding(version.nbytes // torch.float32.itemsize))
 
     def _code_weight(self, cell: Cell) -> None:
         options, version = self.choices.options[cell], cell.version

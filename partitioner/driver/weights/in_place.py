@@ -6,7 +6,6 @@ it never mistakes a tensor that a loader has cast or changed.
 
 from __future__ import annotations
 
-import importlib.metadata
 import json
 import os
 import zlib
@@ -17,14 +16,12 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from packaging.version import Version
 
 from partitioner.runtime.disk.borrowed import CheckpointFile, Source
 
 MIN_BYTES = 16 << 10  # a smaller tensor is not worth a request of its own
 KEY_BYTES, MAX_ALIKE = 64, 4  # that a stored tensor is looked up by, and how many with the same are tried
 _LENGTH_BYTES = 8  # of a file's header, which follows them
-_RENAMES = Version("0.8")  # from here on safetensors is known to save by renaming, which leaves an open file as it is
 
 
 class Stored:
@@ -37,8 +34,6 @@ class Stored:
     @cached_property
     def _by_first_bytes(self) -> dict[bytes, list[Source]]:
         found: defaultdict[bytes, list[Source]] = defaultdict(list)
-        if Version(importlib.metadata.version("safetensors")) < _RENAMES:
-            return found
         for path in (path for path in self._files() if os.stat(path).st_dev == os.stat(self._spill_dir).st_dev):
             file = CheckpointFile(path)
             for offset, nbytes in _runs(file):

@@ -14,11 +14,11 @@ from typing import Any
 
 import torch
 
-from partitioner.passes.solver.lossy import CODED_DTYPES, DELAYED, STATE8
+from partitioner.passes.solver.lossy import CODED_DTYPES, DELAYED, MASTER8, STATE8
 from partitioner.runtime import private
 from partitioner.runtime.kernels.updates import aligned
 from partitioner.runtime.kernels.updates_cpu import PARAM_DTYPES
-from partitioner.runtime.spec.coding import MIN_CODED_NUMEL
+from partitioner.runtime.spec.coding import MIN_CODED_NUMEL, SPLIT, SPLIT_BLOCK, block_of
 from partitioner.runtime.spec.updates import AdamStep, SgdStep, Update
 from partitioner.trace.recorder import Recorder
 from partitioner.trace.rows import RowRecorder
@@ -156,6 +156,13 @@ def record_updates(recorder: Recorder, updates: Sequence[Update]) -> None:
     recorder.keep_short()
 
 
+def _may_split(update: Update) -> bool:
+    param, moments = update.param, (update.first, update.second)
+    blocks = {block_of(moment) for moment in moments if moment is not None and moment.dtype == torch.uint8}
+    whole = update.shown is None and isinstance(param, Managed) and is_whole(param) and param.dtype == torch.float32
+    return whole and param.is_contiguous() and aligned(*update.tensors) and blocks <= {SPLIT_BLOCK}
+
+
 def _with_choices(recorder: Recorder, update: Update) -> Update:
     lossy, weight = recorder.lossy, update.weight
     if not isinstance(weight, Managed):
@@ -173,6 +180,10 @@ def _with_choices(recorder: Recorder, update: Update) -> Update:
         if choices.has(weight, STATE8) and all(codings):
             rows = [wrap(moment._cell, coding.rows) for moment, coding in zip(moments, codings, strict=True) if coding]
             update = update._replace(**dict(zip(("first", "second"), rows, strict=False)))  # type: ignore[arg-type]
+    if choices.has(weight, MASTER8) and _may_split(update):
+        lossy.masters.add(cell)
+        if (coding := cell.version.value.coding) is not None and coding.book is SPLIT:
+            update = update._replace(param=wrap(cell, coding.rows))
     if choices.has(weight, DELAYED) and cell.updates > choices.delay_after and recorder.call.updating is not None:
         newer = lossy.delay(weight)
         return update._replace(param=newer) if update.shown is None else update._replace(shown=newer)

@@ -45,6 +45,7 @@ class Lossy:
         self.watcher = Watcher()
         self._delayed: weakref.WeakKeyDictionary[Cell, None] = weakref.WeakKeyDictionary()
         self.moments: dict[Cell, tuple[Managed, ...]] = {}  # that could be coded, of this call's parameters
+        self.masters: set[Cell] = set()  # those of its float32 parameters that could be kept in 24 bits
 
     @property
     def delayed(self) -> list[Cell]:
