@@ -78,7 +78,7 @@ PATIENCE_SHARE = 32
 MAX_SLAB_BYTES = 256 << 20
 
 # ----------------------------------------------------------------------------------------------------------------------
-# Mixtures of experts. `experts.py stream` shows what is fetched.
+# Mixtures of experts. `desktop.py stream` shows what is fetched.
 # ----------------------------------------------------------------------------------------------------------------------
 
 # An expert's busyness is the share of ops that have wanted it, in which each op counts this much of the next.

@@ -1,4 +1,4 @@
-"""Restate grouped products so that no stack of experts need ever be whole on the device."""
+"""Restate experts' products so that no stack of experts need ever be whole on the device."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from partitioner.passes.ir.graph import Graph, Input, Op, Ref
 from partitioner.passes.ir.grouped import Grouped, Stack, grouped, transposed
+from partitioner.passes.ir.op_info import aten
 from partitioner.passes.ir.op_table import Groups
 from partitioner.passes.tiling.builder import Builder, restate
 from partitioner.passes.tiling.experts import own_call, result_of
@@ -16,7 +17,19 @@ from partitioner.runtime.spec.stacks import Coded
 
 
 def by_expert(graph: Graph) -> Graph:
-    return _decode_inside(_gradients_apart(graph))
+    return _decode_inside(_gradients_apart(_idle_experts_left_out(graph)))
+
+
+def _idle_experts_left_out(graph: Graph) -> Graph:
+    """A loop over the experts also multiplies those with no rows. That gives zeros, and needs nothing of the stack."""
+
+    def write(builder: Builder, op: Op) -> None:
+        empty, result = next(ref for ref in op.refs if not ref.layout.numel), result_of(op)
+        assert result is not None
+        builder.add(op, aten.new_zeros.default, [empty, list(result.shape)], outputs=op.outputs)
+
+    products = (op for op in graph.ops if op.target is aten.mm.default and not op.done)
+    return restate(graph, {op for op in products if not all(ref.layout.numel for ref in op.refs)}, write)
 
 
 def _gradients_apart(graph: Graph) -> Graph:

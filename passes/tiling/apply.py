@@ -15,7 +15,7 @@ from partitioner.passes.ir.program import IN_LOOPS, ByExpert, Choice, Expansion,
 from partitioner.passes.tiling.attention import Attention, Tile, has_tiles, why_whole
 from partitioner.passes.tiling.builder import COUNTS, Builder
 from partitioner.passes.tiling.chunks import CHUNK_COUNTS
-from partitioner.passes.tiling.experts import Routing
+from partitioner.passes.tiling.experts import ExpertCutter
 from partitioner.passes.tiling.frames import FRAMES, open_windows, terms_of
 from partitioner.passes.tiling.gathering import Gathered, gather
 from partitioner.passes.tiling.head_major import Twins, with_twins
@@ -161,7 +161,7 @@ class Splitter:
     def least(self, op: Op, builder: Builder, enough: int) -> int:
         """The least room that it needs, or else some room that it fits and that is no more than `enough`."""
         if group := grouped(op):
-            return min(builder.working_set(op), Routing(op, group, builder.values).least)
+            return min(builder.working_set(op), ExpertCutter(op, group, builder.values).least)
         if op.inner:
             needs = []
             for count in CHUNK_COUNTS[::3]:
@@ -202,7 +202,7 @@ class Splitter:
     def expand(self, op: Op, room: int, choices: list[Choice]) -> list[Op]:
         """The pieces. What was chosen on the way is added to `choices`."""
         if group := grouped(op):
-            routing = Routing(op, group, self.builder.values)
+            routing = ExpertCutter(op, group, self.builder.values)
             choices.append(choice := routing.choose(room, self.away))
             return routing.write(self.builder, choice) if choice else [op]
         looped = op in self.masks or self._is_too_large(op, room if self.windows else max(room, self.most))
@@ -229,7 +229,7 @@ class Splitter:
             return [op]
         if isinstance(choice, ByExpert):
             group = grouped(op)
-            return group and Routing(op, group, self.builder.values).write(self.builder, choice)
+            return group and ExpertCutter(op, group, self.builder.values).write(self.builder, choice)
         number, count = choice
         tiling = next((Tiling(axis, self.builder.values, number) for axis in _axes(op)[number:]), None)
         return tiling.write(self.builder, count) if tiling and tiling.most else None

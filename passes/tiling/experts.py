@@ -35,7 +35,7 @@ def result_of(op: Op) -> TensorLayout | None:
     return next((ref.layout for ref in op.outputs if ref is not None), None)
 
 
-class Routing:
+class ExpertCutter:
     """The ways to run one grouped op."""
 
     def __init__(self, op: Op, group: Grouped, values: Mapping[int, Value]) -> None:

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
+import ctypes
 import errno
 import itertools
 import os
 import threading
+import weakref
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from partitioner.runtime.constants import PART_BYTES
 from partitioner.runtime.disk.spill import Extent, SpillFile
-from partitioner.runtime.spec.sizes import whole_pages
+from partitioner.runtime.spec.sizes import PAGE, whole_pages
 from partitioner.runtime.spec.tensor_layout import TensorLayout
 from partitioner.runtime.system import map_pages
 
@@ -27,10 +30,14 @@ class CheckpointFile:
         self.path, self._file = path, path.open("rb", buffering=0)
         self.checksums: dict[tuple[int, int], int] = {}  # of the runs that are borrowed, by offset and length
         self._stamp, self._lock = self._now(), threading.Lock()
-
-    def __del__(self) -> None:
-        if hasattr(self, "_file"):
-            self._file.close()
+        weakref.finalize(self, self._file.close)
+        self._direct: int | None = None  # the same file, for direct I/O
+        with contextlib.suppress(AttributeError, OSError):
+            direct = os.open(f"/proc/self/fd/{self._file.fileno()}", os.O_RDONLY | os.O_DIRECT)
+            weakref.finalize(self, os.close, direct)
+            os.preadv(direct, [map_pages(PAGE)], 0)
+            self._direct = direct
+            os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)  # or each tail would read ahead
 
     def _now(self) -> tuple[int, int]:
         status = os.fstat(self._file.fileno())
@@ -41,17 +48,36 @@ class CheckpointFile:
             yield os.pread(self._file.fileno(), min(PART_BYTES, offset + nbytes - start), start)
 
     def read(self, offset: int, target: memoryview) -> None:
-        done, descriptor = 0, self._file.fileno()
-        while done < len(target) and (count := os.preadv(descriptor, [target[done:]], offset + done)):
-            done += count
-        if hasattr(os, "posix_fadvise"):  # a run starts anywhere in a page, so direct I/O cannot read it
-            os.posix_fadvise(descriptor, offset, done, os.POSIX_FADV_DONTNEED)
+        done = self._read_directly(offset, target)
+        done += self._read_through_the_cache(offset + done, target[done:])
         if done < len(target) or not self._is_unchanged():
             raise OSError(
                 errno.ESTALE,
                 f"{self.path} was written over while partitioner was reading weights from it. Load the model again. "
                 "To replace a checkpoint that is in use, write a new file and rename it, as safetensors does",
             )
+
+    def _read_directly(self, offset: int, target: memoryview) -> int:
+        """All but a tail of about a page, if it can. Returns the bytes that are in place.
+
+        A run starts anywhere in a page of the file, so whole pages are read and then moved down to the target's start.
+        """
+        if self._direct is None or len(target) < 2 * PAGE:
+            return 0
+        address = ctypes.addressof(ctypes.c_char.from_buffer(target))
+        first, skew = -address % PAGE, offset % PAGE
+        pages = target[first : first + (len(target) - first) // PAGE * PAGE]
+        done = max(0, os.preadv(self._direct, [pages], offset - skew) - skew)
+        ctypes.memmove(address, address + first + skew, done)
+        return done
+
+    def _read_through_the_cache(self, offset: int, target: memoryview) -> int:
+        done, descriptor = 0, self._file.fileno()
+        while done < len(target) and (count := os.preadv(descriptor, [target[done:]], offset + done)):
+            done += count
+        if done and self._direct is None and hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(descriptor, offset, done, os.POSIX_FADV_DONTNEED)
+        return done
 
     def _is_unchanged(self) -> bool:
         """A later time may only mean that someone has touched it."""

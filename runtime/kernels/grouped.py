@@ -1,6 +1,6 @@
 """Grouped products, an expert at a time. The rows are in order of expert, and `ends` says where each one's stop.
 
-A stack may be a single matrix. It is a tensor, or is off the device. A `Courier` then brings the matrices that
+A stack may be a single matrix. It is a tensor, or is off the device. A `Carrier` then brings the matrices that
 have rows, and no others.
 """
 
@@ -19,7 +19,7 @@ from partitioner.runtime.spec.stacks import Coded, Matrix, matrix_of
 from partitioner.runtime.spec.tensor_layout import TensorLayout
 
 
-class Expert(NamedTuple):
+class ExpertRows(NamedTuple):
     """One matrix of a stack, with its rows."""
 
     stack: Any
@@ -38,30 +38,30 @@ class Expert(NamedTuple):
         return matrix_of(TensorLayout.of(self.stack) if here else self.stack.layout, self.coded, self.number)
 
 
-Work = Callable[[Expert, torch.Tensor], None]  # it is given the bytes of the expert's matrix, on the device
+Work = Callable[[ExpertRows, torch.Tensor], None]  # it is given the bytes of the expert's matrix, on the device
 
 
-class Courier(Protocol):
+class Carrier(Protocol):
     """What the kernels need of the machine, for the stacks that are off the device."""
 
-    def on_cpu(self, expert: Expert, writing: bool) -> torch.Tensor | None:
+    def on_cpu(self, expert: ExpertRows, writing: bool) -> torch.Tensor | None:
         """The matrix in RAM, if using it there is quicker than moving it."""
 
-    def bring(self, experts: Sequence[Expert], skipped: Sequence[Expert], depth: int, work: Work) -> None: ...
+    def bring(self, experts: Sequence[ExpertRows], skipped: Sequence[ExpertRows], depth: int, work: Work) -> None: ...
 
-    def send(self, experts: Sequence[Expert], depth: int, work: Work) -> None: ...
+    def send(self, experts: Sequence[ExpertRows], depth: int, work: Work) -> None: ...
 
 
-def _experts(ends: torch.Tensor, rows: int, stacks: Sequence[Any], codes: Sequence[Any]) -> Iterator[Expert]:
+def _experts(ends: torch.Tensor, rows: int, stacks: Sequence[Any], codes: Sequence[Any]) -> Iterator[ExpertRows]:
     """It waits for the device."""
     edges = itertools.pairwise(itertools.accumulate([0, *ends.tolist()], lambda last, end: min(max(last, end), rows)))
     for stack, code in zip(stacks, codes, strict=True):
         shape = code[0].view.shape if code else stack.shape
         for number in range(shape[0] if len(shape) == 3 else 1):
-            yield Expert(stack, number, slice(*next(edges)), *(code or ()))
+            yield ExpertRows(stack, number, slice(*next(edges)), *(code or ()))
 
 
-def _values(expert: Expert, data: torch.Tensor) -> torch.Tensor:
+def _values(expert: ExpertRows, data: torch.Tensor) -> torch.Tensor:
     view = expert.matrix.view
     if expert.coded is None or expert.book is None:
         return data.view(view.dtype).as_strided(view.shape, view.stride)
@@ -69,7 +69,7 @@ def _values(expert: Expert, data: torch.Tensor) -> torch.Tensor:
     return decode(data.view(-1, expert.stack.shape[1]), expert.book, like).as_strided(*view[1:4])
 
 
-def _in_place(expert: Expert) -> torch.Tensor:
+def _in_place(expert: ExpertRows) -> torch.Tensor:
     if expert.coded is None:
         matrix: torch.Tensor = expert.stack[expert.number] if expert.stack.dim() == 3 else expert.stack
         return matrix
@@ -77,7 +77,7 @@ def _in_place(expert: Expert) -> torch.Tensor:
     return _values(expert, expert.stack.view(-1)[start : start + nbytes])
 
 
-def _is_here(expert: Expert) -> bool:
+def _is_here(expert: ExpertRows) -> bool:
     return isinstance(expert.stack, torch.Tensor)
 
 
@@ -103,7 +103,7 @@ def expert_products(
     if filled == 1:
         result[experts[-1].rows.stop :].zero_()
 
-    def multiply(expert: Expert, matrix: torch.Tensor) -> None:
+    def multiply(expert: ExpertRows, matrix: torch.Tensor) -> None:
         torch.mm(rows[expert.rows], matrix.to(rows.dtype), out=result[expert.rows])
 
     away = [expert for expert in experts if not _is_here(expert)]
@@ -151,7 +151,7 @@ def expert_gradients(
         else:
             matrix.copy_(torch.mm(first, second))
 
-    def on_device(expert: Expert, matrix: torch.Tensor) -> None:
+    def on_device(expert: ExpertRows, matrix: torch.Tensor) -> None:
         multiply(left[:, expert.rows], right[expert.rows], matrix)
 
     sent, on_cpu = [], []

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 
-from partitioner.runtime.kernels.grouped import Expert, Work
+from partitioner.runtime.kernels.grouped import ExpertRows, Work
 from partitioner.runtime.machine.transfers import Transfers, on_device
 from partitioner.runtime.memory.buffers import Slot
 from partitioner.runtime.spec.queues import Event, Queue
@@ -36,7 +36,7 @@ class Remote(NamedTuple):
 class _Visit(NamedTuple):
     """A matrix on the device, and the end of its transfer."""
 
-    expert: Expert
+    expert: ExpertRows
     piece: Slot
     moved: Event
 
@@ -47,7 +47,7 @@ class Courier:
     def __init__(self, machine: Transfers) -> None:
         self._machine, self._device, self._busy = machine, machine.device, machine.device.experts
 
-    def on_cpu(self, expert: Expert, writing: bool) -> torch.Tensor | None:
+    def on_cpu(self, expert: ExpertRows, writing: bool) -> torch.Tensor | None:
         """It does not depend on what is on the device, so that a recomputation rounds as forward did."""
         stack: Remote = expert.stack
         host, (start, nbytes, view) = stack.slot.host, expert.matrix
@@ -57,7 +57,7 @@ class Courier:
             self._device.streams.synchronize(event)
         return host.window(start, nbytes).view(view)
 
-    def bring(self, experts: Sequence[Expert], skipped: Sequence[Expert], depth: int, work: Work) -> None:
+    def bring(self, experts: Sequence[ExpertRows], skipped: Sequence[ExpertRows], depth: int, work: Work) -> None:
         groups = (experts, True), (skipped, False)
         self._busy.begin(
             (one.stack.slot, one.matrix[:2], wanted) for some, wanted in groups for one in some if one.stack.lasting
@@ -82,7 +82,7 @@ class Courier:
             self._busy.end()
             self._finish(coming)
 
-    def send(self, experts: Sequence[Expert], depth: int, work: Work) -> None:
+    def send(self, experts: Sequence[ExpertRows], depth: int, work: Work) -> None:
         machine, going = self._machine, deque[_Visit]()
         try:
             for expert in experts:
@@ -98,7 +98,7 @@ class Courier:
         finally:
             self._finish(going)
 
-    def _piece(self, expert: Expert) -> Slot:
+    def _piece(self, expert: ExpertRows) -> Slot:
         """Memory on the device, and a window on the stack."""
         whole, (start, nbytes, _) = expert.stack.slot, expert.matrix
         piece = Slot(nbytes)
@@ -109,14 +109,14 @@ class Courier:
         self._machine.allocate(piece)
         return piece
 
-    def _fetch(self, expert: Expert) -> _Visit:
+    def _fetch(self, expert: ExpertRows) -> _Visit:
         machine, piece = self._machine, self._piece(expert)
         queue, move = (Queue.COPY_IN, machine.fetch) if piece.host else (Queue.DISK_IN, machine.read)
         machine.wait(queue, machine.record(Queue.COMPUTE))
         move(piece)
         return _Visit(expert, piece, machine.record(queue))
 
-    def _use(self, expert: Expert, piece: Slot, work: Work) -> None:
+    def _use(self, expert: ExpertRows, piece: Slot, work: Work) -> None:
         self._device.access(Queue.COMPUTE, (buffer := on_device(piece),), ())
         work(expert, buffer.raw())
 

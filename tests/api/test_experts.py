@@ -45,6 +45,23 @@ def test_hugging_faces_mixtures_train_in_half_of_one_layers_experts_with_one_pla
     assert built[4] == built[-1]
 
 
+def test_a_loop_over_the_experts_fits_under_one_stack_although_some_have_no_rows(cpu):
+    def looped(model):
+        def step(x, sizes):
+            parts = zip(x.split(sizes), model["stack"], strict=True)
+            (loss := torch.cat([rows @ matrix for rows, matrix in parts]).square().mean()).backward()
+            return loss.detach(), x.grad
+
+        return step
+
+    model = nn.ParameterDict({"stack": nn.Parameter(torch.randn(EXPERTS, WIDTH, WIDTH), requires_grad=False)})
+    eager, step = looped(copy.deepcopy(model)), cpu.compile(looped(partitioner.place(model, "virtual")), 4 * MATRIX)
+    for sizes in ([3, 0] * 8, [3, 0] * 8, [3, 0] * 8, [2, 0] * 8, [3, 2] * 8, [0, 3] * 8):
+        x = torch.randn(sum(sizes), WIDTH)
+        assert_same(step(x.clone().requires_grad_(), sizes), eager(x.requires_grad_(), sizes), exact=False)
+    cpu.check_peak(step, 4 * MATRIX)
+
+
 @pytest.mark.slow
 def test_lengths_may_vary(cpu):
     model = freeze_experts(mixture("mixtral"))

@@ -236,7 +236,7 @@ def test_a_placed_model_resumes_and_optimizers_copy(target):
 
 @pytest.mark.parametrize(
     ("spoil", "message"),
-    [(lambda s: s.update(partitioner_format=2), "Upgrade partitioner"), (lambda s: s.pop("state"), "not an optimizer"),
+    [(lambda s: s.update(partitioner_format=3), "Upgrade partitioner"), (lambda s: s.pop("state"), "not an optimizer"),
      (lambda s: s["state"][1].update(exp_avg=torch.ones(2)), "does not fit"),
      (lambda s: s["state"][0].update(exp_avg_8bit=torch.ones(3, 260).byte()), "does not fit"),
      (lambda s: s["state"][1].update(max_exp_avg_sq=torch.ones(9)), "another optimizer's"),

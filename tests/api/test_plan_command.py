@@ -94,6 +94,12 @@ def test_the_flags_change_the_bytes_of_a_parameter():
     assert each("--dtype bf16 --lora-rank 2") == 2
 
 
+def test_adapters_go_only_on_the_named_layers():
+    recipe = training.Recipe(lora_rank=2, lora_targets="q_proj, v_proj")
+    model = training.build("config.json", 1, 8, recipe, DEFAULT).model
+    assert sum(param.numel() for param in model.parameters() if param.requires_grad) == 2 * 2 * (2 * 2 * 256)
+
+
 def test_accumulation_is_priced_without_recording_every_micro_batch():
     seconds = [plan(f"--accumulate {count}")["seconds"] for count in (2, 3, 1003)]
     assert seconds[2] - seconds[1] == pytest.approx(1000 * (seconds[1] - seconds[0]))
@@ -141,7 +147,8 @@ def test_a_name_on_the_hub_fetches_only_its_config(folder, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "billions"),
     [("llama-3.2-3b", 3.21), ("llama-3.1-8b", 8.03), ("llama-3.1-70b", 70.55), ("qwen2.5-0.5b", 0.49),
-     ("qwen2.5-1.5b", 1.54), ("qwen2.5-3b", 3.09), ("qwen2.5-7b", 7.62), ("qwen2.5-14b", 14.77)],
+     ("qwen2.5-1.5b", 1.54), ("qwen2.5-3b", 3.09), ("qwen2.5-7b", 7.62), ("qwen2.5-14b", 14.77),
+     ("qwen3-30b-a3b", 30.53), ("qwen3-235b-a22b", 235.09)],
 )  # fmt: skip
 def test_the_built_in_shapes_have_their_published_sizes(name, billions):
     model = training.build(name, 1, 8, training.Recipe(), DEFAULT).model
@@ -200,6 +207,8 @@ def test_a_bad_config_is_named_with_the_key_and_the_fix(folder, change, message)
         ("mine.py:token", "Did you mean 'tokens'"),
         ("mine.py:nothing", "returned a NoneType"),
         ("mine.py:mismatched", "addmm"),
+        ("config.json --lora-targets q_proj", "needs --lora-rank"),
+        ("config.json --lora 4 --lora-targets q_prj", "Did you mean 'q_proj'"),
         ("mine.py:whole --lora-rank 4", "--lora-rank has nothing to change"),
     ],
 )

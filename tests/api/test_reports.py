@@ -182,9 +182,10 @@ def test_repeated_micro_batches_are_shown_once(cpu):
     assert [(each.name, each.repeats) for each in step.plan.report.stretches] == [
         ("micro-batch 1", 1),
         ("micro-batch 2", 1),
-        ("micro-batches 3 to 10", 8),
+        ("micro-batch 3", 1),  # after which the weights give up their copies in RAM
+        ("micro-batches 4 to 10", 7),
     ]
-    assert sum(node.name == "addmm" for node in step.plan.report.nodes) == 3 * 2
+    assert sum(node.name == "addmm" for node in step.plan.report.nodes) == 4 * 2
 
 
 def test_a_measured_step_stands_beside_the_predicted_one(tiered, tmp_path):

@@ -1,10 +1,10 @@
 """Validation loss on Shakespeare under each lossy option, beside exact training, and the 8-bit paper's ablation.
 
-python tests/benchmarks/convergence.py [--text FILE] [--steps N] [--seeds N] [--processes N]
+python tests/benchmarks/convergence.py [--masters] [--text FILE] [--steps N] [--seeds N] [--processes N]
 
 A character-level GPT learns the first 60% of the text from scratch. Its exact result is then frozen, and
 fine-tuned with LoRA on the next 30%. The last 10% is for validation. Runs of one seed share weights and batches.
-Fine-tuning and the ablation take a fifth of the steps.
+Fine-tuning and the ablation take a fifth of the steps. `--masters` runs only the options with smaller master weights.
 """
 
 import argparse
@@ -31,6 +31,7 @@ SHAPE, RANK = gpt.Shape(layers=3, width=128, heads=4, batch=16, length=64), 32
 PACKING = dataclasses.replace(cards.DEFAULT, flops32=1e10, link_bytes_per_second=1e6)
 PACKING_SHARE = 0.45  # of the peak without a limit
 SCRATCH = ["state8"], ["activations8"], ["delayed_update"], ["state8", "activations8", "delayed_update"]
+MASTERS = ["master8"], ["state8", "master8"]
 LORA = ["weights8"], ["weights4"], ["state8", "activations8", "weights8", "weights4", "delayed_update"]
 ABLATIONS = {  # (dynamic book, blocks, stable embedding)
     "32-bit, stable embedding": None,
@@ -134,6 +135,7 @@ def report(title, results):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--masters", action="store_true")
     parser.add_argument("--text", type=Path, default=Path(text.__file__).with_name("shakespeare.txt"))
     parser.add_argument("--steps", type=int, default=1500)
     parser.add_argument("--seeds", type=int, default=3)
@@ -145,7 +147,10 @@ def main():
             seeds = range(args.seeds)
             return [pool.submit(train, args.text, steps, seed, base=bases and bases[seed], **options) for seed in seeds]
 
-        scratch = {" + ".join(lossy) or "exact": runs(lossy=lossy) for lossy in ((), *SCRATCH)}
+        options = MASTERS if args.masters else SCRATCH
+        scratch = {" + ".join(lossy) or "exact": runs(lossy=lossy) for lossy in ((), *options)}
+        if args.masters:
+            return report("from scratch", scratch)
         bases = [future.result()[1] for future in scratch["exact"]]
         lora = {" + ".join(lossy) or "exact": runs(args.steps // 5, bases, lossy=lossy) for lossy in ((), *LORA)}
         ablations = {name: runs(args.steps // 5, ablation=name) for name in ABLATIONS}

@@ -29,6 +29,7 @@ ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 SMALL = configs.decoder_config("qwen3_moe", 8, 1024, 8, 2, 1024, 4096, False) | {"use_cache": False, "head_dim": 64}
 SMALL |= {"num_experts": 80, "num_experts_per_tok": 8, "moe_intermediate_size": 512}
 BUDGET = 8 * 80 * 3 * 1024 * 512 * 4 // 10  # a tenth of its experts
+WARM_UP = 3  # steps, in which the solver runs
 
 
 def row(*cells):
@@ -44,7 +45,10 @@ class Streaming:
     """In a process of its own: LoRA on a saved mixture, in eager with all of it in RAM or else inside the budget."""
 
     def __init__(self, folder, budgeted):
-        config, self.before = hf.AutoConfig.from_pretrained(folder), size_now()
+        config, adapters = hf.AutoConfig.from_pretrained(folder), peft.LoraConfig(r=16, target_modules=ATTENTION)
+        with torch.device("meta"):  # both libraries import much only when they first build a model
+            peft.get_peft_model(hf.AutoModelForCausalLM.from_config(config), adapters)
+        self.before = size_now()
         if budgeted:
             model = partitioner.place(lambda: hf.AutoModelForCausalLM.from_config(config), "cpu", weights=folder)
         else:
@@ -52,7 +56,7 @@ class Streaming:
             for param in model.parameters():
                 param.data = param.data.clone()  # and not a view of the file
         torch.manual_seed(0)
-        model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules=ATTENTION))
+        model = peft.get_peft_model(model, adapters)
         optimizer = torch.optim.AdamW([param for param in model.parameters() if param.requires_grad], 1e-4)
         self.step = training.step_of(model, optimizer, None, 1.0)
         self.step = partitioner.compile(self.step, budget=BUDGET, device="cpu") if budgeted else self.step
@@ -74,9 +78,10 @@ def stream(args):
         hf.AutoModelForCausalLM.from_config(hf.AutoConfig.for_model(**SMALL)).save_pretrained(folder)
         with Child(__file__, folder, 0) as eager, Child(__file__, folder, 1) as ours:
             for tokens in args.tokens:
-                turns = [[each.ask("run", tokens, seed) for each in (eager, ours)] for seed in range(2 + args.rounds)]
+                seeds = range(WARM_UP + args.rounds)
+                turns = [[each.ask("run", tokens, seed) for each in (eager, ours)] for seed in seeds]
                 (losses, seconds, peaks, _), (own_losses, own_seconds, own_peaks, read) = (
-                    zip(*runs, strict=True) for runs in zip(*turns[2:], strict=True)
+                    zip(*runs, strict=True) for runs in zip(*turns[WARM_UP:], strict=True)
                 )
                 ratio = statistics.median(own / theirs for own, theirs in zip(own_seconds, seconds, strict=True))
                 gap = max(abs(own - theirs) for own, theirs in zip(own_losses, losses, strict=True))

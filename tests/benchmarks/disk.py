@@ -8,6 +8,7 @@ does, through the queue's buffer. fio reads and writes a file of the same size i
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import tempfile
@@ -26,6 +27,9 @@ from partitioner.runtime.system import map_pages
 RAM_BYTES = 256 << 20  # that the values take turns in
 CASES = {"64 MiB": (64 << 20, 0), "64 MiB, through the buffer": (64 << 20, 64), "256 KiB": (256 << 10, 0)}
 
+HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # for fio's buffers, as ours have
+FIO = (1 << 20, 32), (8 << 20, 8)  # the largest request, and how many are in flight
+
 
 def ours(folder, total, size, skew, depth):
     """Bytes a second, for writing and for reading. The file has been written once before."""
@@ -42,12 +46,18 @@ def ours(folder, total, size, skew, depth):
 
 
 def fio(folder, total, size):
+    """The best of some settings, for each way."""
+    return [max(rates) for rates in zip(*(fio_with(folder, total, size, *each) for each in FIO), strict=True)]
+
+
+def fio_with(folder, total, size, largest, depth):
     rates = []
     with tempfile.NamedTemporaryFile(dir=folder) as file:
         for kind in ("write", "write", "read"):
-            settings = {"name": "disk", "filename": file.name, "rw": kind, "size": total, "bs": min(size, 1 << 20)}
-            settings |= {"direct": 1, "ioengine": "libaio", "iodepth": 32, "output-format": "json"}
-            printed = subprocess.check_output(["fio", *(f"--{name}={value}" for name, value in settings.items())])
+            settings = {"name": "disk", "filename": file.name, "rw": kind, "size": total, "bs": min(size, largest)}
+            settings |= {"direct": 1, "ioengine": "libaio", "iodepth": depth, "output-format": "json"}
+            command = ["fio", *(f"--{name}={value}" for name, value in settings.items())]
+            printed = subprocess.check_output(command, env=os.environ | HUGE_PAGES)
             rates.append(json.loads(printed)["jobs"][0][kind]["bw_bytes"])
     return rates[1:]
 
@@ -59,7 +69,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     total, depth = args.gib << 30, streams.DISK_DEPTH
-    print(f"| values of | way | ours, 1 request in flight | ours, {depth} | fio, 32 | ours against fio |")
+    print(f"| values of | way | ours, 1 request in flight | ours, {depth} | fio | ours against fio |")
     print("|---" * 6 + "|")
     for name, (size, skew) in CASES.items():
         rounds = [

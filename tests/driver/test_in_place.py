@@ -1,7 +1,9 @@
 """Frozen weights stay in their checkpoint's files, and a weight that lives on the device has no copy in RAM."""
 
 import copy
+import itertools
 import os
+import random
 import shutil
 
 import pytest
@@ -10,7 +12,8 @@ import transformers as hf
 from safetensors.torch import save_file
 
 import partitioner
-from partitioner.runtime.disk.borrowed import Borrowed
+from partitioner.runtime.disk.borrowed import Borrowed, CheckpointFile
+from partitioner.runtime.system import map_pages
 from partitioner.trace.tensors.tensor import version_of
 from support import assert_same, jobs, mlp, plain_step
 from support.mixtures import freeze_experts, layer_bytes, mixture, stacks, trainer
@@ -55,6 +58,18 @@ def test_frozen_weights_are_never_copied_and_trained_ones_leave_the_file_alone(t
         check()
     assert [is_borrowed(block[0].weight) for block in model[:-1]] == [frozen] * 4 and path.read_bytes() == before
     assert_same(model.state_dict(), reference.state_dict(), exact=False)
+
+
+@pytest.mark.parametrize("direct", [True, False])
+def test_any_run_of_a_file_is_read_to_any_address(tmp_path, monkeypatch, direct):
+    (path := tmp_path / "file").write_bytes(data := random.Random(0).randbytes(50_001))
+    if not direct:
+        monkeypatch.delattr(os, "O_DIRECT")
+    file = CheckpointFile(path)
+    for offset, start, length in itertools.product((0, 1, 4095, 9041), (0, 8, 4096), (5, 8192, 12_345, 40_960)):
+        memory = memoryview(map_pages(1 << 16))
+        file.read(offset, memory[start : start + length])
+        assert bytes(memory) == (bytes(start) + data[offset : offset + length]).ljust(1 << 16, b"\0")
 
 
 def test_a_cast_copies(cpu, tmp_path):

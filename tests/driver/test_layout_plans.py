@@ -141,6 +141,16 @@ def run(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+def test_a_mixture_is_ranked_on_the_expert_axis_which_wins_where_few_tokens_meet_many_weights(run, tmp_path):
+    mixture = {"model_type": "mixtral", "num_local_experts": 16, "num_key_value_heads": 16}
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG | mixture))
+    line = "plan . --hardware a100-80 --gpus 4 --gpu-link 10GB/s --seq 512 --dtype bf16"
+    ranking = json.loads(run(f"{line} --json").stdout)["layouts"]
+    assert {each["expert"] for each in ranking} == {1, 2, 4} and ranking[0]["expert"] == 4
+    assert "pipeline  expert" in run(f"{line} --layout data=4,expert=2").stdout
+
+
+@pytest.mark.slow
 def test_plan_ranks_layouts_by_their_links(run, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(CONFIG | {"num_hidden_layers": 4}))  # a layer for every stage
 
