@@ -46,7 +46,7 @@ bench bench-modelled bench-long: $(VENV)/dev
 	$(BIN)/python tests/benchmarks/figures.py $@ $(ARGS)
 
 bench-cuda: $(CUDA_VENV)/installed
-	STANDIN_VALUES=0 $(STAND_IN) $(CUDA_VENV)/bin/python tests/benchmarks/figures.py $@ "on_cuda.py full-card" dry_runs
+	STANDIN_VALUES=0 $(STAND_IN) $(CUDA_VENV)/bin/python tests/benchmarks/figures.py $@ "on_cuda.py full-card" dry_runs "desktop.py pinned"
 	STANDIN_VALUES=0 STANDIN_MIB=491520 $(STAND_IN) $(CUDA_VENV)/bin/python tests/benchmarks/figures.py $@ "on_cuda.py launches" host_time
 	$(STAND_IN) $(CUDA_VENV)/bin/python tests/benchmarks/figures.py $@ "on_cuda.py trainer"
 
