@@ -71,9 +71,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     total, depth = args.gib << 30, streams.DISK_DEPTH
-    print(
-        f"| values of | way | ours, 1 request in flight | ours, {depth} | fio | ours against fio | ours, in huge pages |"
-    )
+    print(f"| values of | way | ours, 1 request in flight | ours, {depth} | fio | ratio | ours, in huge pages |")
     print("|---" * 7 + "|")
     ways = (1, False), (depth, False), (depth, True)
     for name, (size, skew) in CASES.items():

@@ -2,6 +2,7 @@
 
 import _signal
 import copy
+import itertools
 import os
 import pickle
 import signal
@@ -288,3 +289,36 @@ def test_running_out_of_memory_plans_the_rest_again(target, monkeypatch, fails_a
     before_each_kernel(monkeypatch, target.owner().device, flaky)
     assert_same(run(lambda step: target.compile(step, budget + target.fixed_bytes() + 20_000)), want, exact=False)
     assert not failures
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+def test_running_out_of_memory_among_clipped_updates_leaves_later_steps_a_plan(cpu, monkeypatch, foreach):
+    """The clipping is folded into the updates, so the ops that it was recorded as never run."""
+
+    def train(wrap):
+        torch.manual_seed(0)
+        model = mlp(4, 128)
+        optimizer = torch.optim.AdamW(model.parameters(), eps=1e-4)
+
+        @wrap
+        def step(x):
+            assert x.square().sum().item() > 0
+            model(x).square().sum().backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1, foreach=foreach)
+            optimizer.step()
+            optimizer.zero_grad()
+
+        for x in torch.randn(3, 8, 128):
+            step(x)
+        return model.state_dict()
+
+    def flaky(op, args):
+        if "adam" in str(op) and next(updates) == failing:
+            raise torch.OutOfMemoryError
+
+    want = train(lambda step: step)
+    before_each_kernel(monkeypatch, cpu.owner().device, flaky)
+    for failing in (1, 2, 3):
+        updates = itertools.count()
+        assert_same(train(lambda step: cpu.compile(step, 400_000)), want, exact=False)
+        assert next(updates) > failing

@@ -69,7 +69,7 @@ def drop_folded(recorder: Recorder, unit: Unit, scheduled: Collection[int], reco
     for record in reversed(list(recorder.tape.pending())):
         if record in folded and read.isdisjoint(record.makes):
             unit.pending.remove(record)
-            record.versions = ()
+            record.versions, unit.broken = (), True  # it has no place in the order in which the unit ran
         read.update(record.reads)
 
 

@@ -10,7 +10,7 @@ HOOKS = {
     "torch": ("standin", "install"),
     "triton.runtime.jit": ("standin_triton", "count_launches"),
     f"{KERNELS}.updates_cpu": ("standin", "skip_cpu_updates"),
-    **{f"{KERNELS}.{name}_triton": ("standin_triton", "give_values") for name in ("updates", "int8", "coded")},
+    **{f"{KERNELS}.{name}_triton": ("standin_triton", "give_values") for name in ("updates", "int8", "coded", "split")},
 }
 
 

@@ -63,7 +63,7 @@ def give_values(module):
 
 
 def _twins():
-    from partitioner.runtime.kernels import coded, int8, updates
+    from partitioner.runtime.kernels import coded, int8, split, updates
 
     def quantize(values, scales, codes):
         for target, made in zip((scales, codes), int8.split(int8.quantize_twin(values), len(values)), strict=True):
@@ -87,4 +87,5 @@ def _twins():
         "updates_triton": {"update": updates.twin, "update_many": lambda many: [updates.twin(*one) for one in many]},
         "int8_triton": {"quantize": quantize, "dequantize": dequantize},
         "coded_triton": {"decode": decode, "convert_bits": convert_bits},
+        "split_triton": {"decode": lambda values, rows: values.copy_(split.from_rows(rows, len(values)))},
     }
