@@ -76,10 +76,7 @@ def own_boxes(tensor: torch.Tensor, first: bool) -> list[Box]:
     if any(repeats) or mesh.position("pipeline") != stage or version.piece is None:
         return []
     own = local_layout(layout, cut, mesh.tensor) if cut else layout
-    low, high = 0, own.numel
-    for axis, stretches in (("expert", spread.stack), (shard, bounds)):  # the second divides what the first has left
-        if type(stretches) is Bounds:
-            low, high = [low + edge for edge in stretches.edges[mesh.position(axis) :][:2]]
+    low, high = spread.stretch(mesh, own.numel)
     boxes: list[Box] = []
     for corner, extent in boxes_of_stretch(own.shape, low, high):
         for start, offsets, sizes in _turns(corner, extent, cut, mesh):

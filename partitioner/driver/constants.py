@@ -139,3 +139,7 @@ PROGRESS_SECONDS, PROGRESS_OPS = 2.0, 500
 # A small one is not worth that: the chunked loss begins at the same size.
 LINGERING_SHARE = 8
 MIN_LINGERING_BYTES = 1 << 20
+
+# Between steps, a plain tensor that is copied into one of ours passes through in tiles if it takes over this fraction
+# of the budget.
+LOAD_SHARE = 4

@@ -75,7 +75,7 @@ class Optimizer(torch.optim.Optimizer):
         for name in ("lr", "weight_decay"):
             require(group[name] >= 0, group, name, "0 or more")
         asked = group["master_weights"]
-        require(not isinstance(asked, str) or asked == "8bit", group, "master_weights", 'True, False or "8bit"')
+        require(asked in (True, False, None, "8bit"), group, "master_weights", 'True, False or "8bit"')
         if self._CODED:
             fits = type(group["block_size"]) is int and group["block_size"] in BLOCKS
             require(fits, group, "block_size", f"a power of two up to {MAX_BLOCK}")

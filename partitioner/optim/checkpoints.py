@@ -66,8 +66,8 @@ def read_entry(saved: Mapping[str, Any], param: torch.Tensor, moments: Sequence[
 def _fits(item: Any, param: torch.Tensor, key: str) -> bool:
     if not isinstance(item, torch.Tensor):
         return False
-    if key == CORRECTION:
-        return item.dtype == torch.int8 and item.shape == param.shape
+    if key == CORRECTION:  # `torch.optim` casts it to the weight's dtype, which holds it exactly
+        return item.dtype in (torch.int8, param.dtype) and item.shape == param.shape
     if not key.endswith(CODED):
         return item.is_floating_point() and item.shape == param.shape
     known = item.dtype == torch.uint8 and item.dim() == 2 and item.shape[1] - SCALE_BYTES in BLOCKS

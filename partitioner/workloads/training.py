@@ -149,7 +149,7 @@ def _lora_targets(model: torch.nn.Module, recipe: Recipe) -> str | list[str]:
         return "all-linear"
     if not recipe.lora_rank:
         raise ValueError("--lora-targets names where adapters go, so it needs --lora-rank too.")
-    layers = [path for path, module in model.named_modules() if getattr(module, "weight", None) is not None]
+    layers = [path for path, layer in model.named_modules() if getattr(getattr(layer, "weight", None), "ndim", 0) > 1]
     targets = recipe.lora_targets.replace(",", " ").split()
     for name in targets or [""]:
         if not any(f".{path}".endswith(f".{name}") for path in layers):

@@ -8,7 +8,7 @@ import torch
 
 from partitioner.passes.ir.graph import Ref
 from partitioner.runtime.spec.coding import STATE_BLOCK, Coding
-from partitioner.runtime.spec.mesh import Partial
+from partitioner.runtime.spec.mesh import Mesh, Partial
 from partitioner.runtime.spec.tensor_layout import TensorLayout
 
 SHARDS_STATE, SHARDS_GRADIENT, SHARDS_WEIGHT = 1, 2, 3  # ZeRO's stages
@@ -58,6 +58,14 @@ class Spread(NamedTuple):
     shard: Bounds | Unreduced | Partial | None = None
     data: Unreduced | None = None
     coding: Coding | None = None
+
+    def stretch(self, mesh: Mesh, numel: int) -> tuple[int, int]:
+        """This process's elements, of those that the tensor axis leaves it."""
+        low, high = 0, numel
+        for axis, bounds in (("expert", self.stack), ("expert shard", self.expert_shard), ("shard", self.shard)):
+            if type(bounds) is Bounds:
+                low, high = [low + edge for edge in bounds.edges[mesh.position(axis) :][:2]]
+        return low, high
 
 
 class WeightPlacement(NamedTuple):

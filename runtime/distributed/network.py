@@ -119,10 +119,10 @@ class Network:
                 dist.all_reduce(extremes, dist.ReduceOp.MAX, self._groups[company])
         return not int(extremes.sum())
 
-    def from_first(self, data: torch.Tensor, what: str, company: str = "all") -> None:
-        """Overwrite a CPU tensor with that of the company's first process."""
+    def broadcast(self, data: torch.Tensor, what: str, company: str = "all", source: int = 0) -> None:
+        """Overwrite a CPU tensor with that of one of the company's processes."""
         with talking(what):
-            dist.broadcast(data, group=self._groups[company], group_src=0)
+            dist.broadcast(data, group=self._groups[company], group_src=source)
 
     # Device memory. Each of these starts its work, and returns the way to wait for it.
 

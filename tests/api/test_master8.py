@@ -70,6 +70,14 @@ def test_each_form_resumes_the_other_whichever_is_loaded_first(saved, loaded):
         torch.testing.assert_close(whole.mean().item(), 1 - 8 * 2e-4, rtol=0, atol=3e-5)
 
 
+def test_a_correction_survives_a_trip_through_torchs_optimizer():
+    param, optimizer = descend(optim.Adam, 7, master_weights="8bit")
+    theirs, again = torch.optim.Adam([param]), optim.Adam([param], master_weights="8bit")
+    theirs.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    again.load_state_dict(theirs.state_dict())
+    torch.testing.assert_close(again.state[param]["master_8bit"], optimizer.state[param]["master_8bit"])
+
+
 def test_format_2_still_loads():
     saved = torch.load(TESTS / "stored" / "optimizer-2.pt")
     params = [nn.Parameter(weight.clone()) for weight in saved["before"]]
@@ -84,6 +92,8 @@ def test_format_2_still_loads():
 def test_bad_input():
     with pytest.raises(ValueError, match='must be True, False or "8bit"'):
         optim.Adam([nn.Parameter(torch.ones(1))], master_weights="int8")
+    with pytest.raises(ValueError, match='must be True, False or "8bit"'):
+        optim.Adam([nn.Parameter(torch.ones(1))], master_weights=8)
 
 
 def training(target, dtype, optimizer, wrap):

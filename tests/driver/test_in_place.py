@@ -126,3 +126,12 @@ def test_a_weight_that_lives_on_the_device_gives_up_its_copy_in_ram(target):
     for _ in range(5):
         step(*target.batch(8, WIDTH))
     assert pool.in_use() < WIDTH * WIDTH and pool.held_bytes < 2 * WIDTH * WIDTH * 4
+
+
+def test_a_state_dict_with_tensors_larger_than_the_budget_loads_between_steps(target):
+    model, other = partitioner.place(mlp(2, 512), target.name), mlp(2, 512)
+    step = target.compile(lambda x: model(x).sum().detach(), 600_000 + target.fixed_bytes())
+    step(x := torch.randn(2, 512, device=target.device))
+    model.load_state_dict(other.state_dict())
+    assert_same(model.state_dict(), other.state_dict())
+    assert_same(step(x), other(x.cpu()).sum().detach(), exact=False)

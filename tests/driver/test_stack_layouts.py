@@ -87,6 +87,41 @@ def test_hugging_faces_experts_are_shared_out_with_no_edit(layout, name, frozen,
     assert all("expert" in rows["network"] and "this process has" in rows["experts"] for _, rows in results)
 
 
+def saved_and_resumed(layout, folder, keep):
+    model = mixture("mixtral", num_hidden_layers=1, intermediate_size=256)
+    budget, optimizer = layer_bytes(model) * layout.shard // 2, jobs.adamw(model.parameters())
+    options = {"device": "virtual", "layout": layout, "budget": budget, "keep": keep}
+    step = partitioner.compile(language_step(model, optimizer), **options)
+    tokens = jobs.own_part(layout, torch.randint(3, 64, (2 * layout.data_ranks, 9)))
+    step(tokens)
+    checkpoint.save(folder / "run", model=model, optimizer=optimizer)
+    state, moments = (
+        model.state_dict(),
+        [torch.tensor(optimizer.state[param]["exp_avg"].tolist()) for param in stacks(model)],
+    )
+    if layout.data_rank == 0:
+        torch.save(state, folder / "alone.pt")
+        checkpoint.export(folder / "run", folder / "all.pt")
+        exported = torch.load(folder / "all.pt")
+        torch.testing.assert_close(torch.load(folder / "alone.pt"), exported["model"], rtol=0, atol=0)
+        saved = [entry["exp_avg"] for entry in exported["optimizer"]["state"].values() if entry["exp_avg"].dim() == 3]
+        torch.testing.assert_close(moments, saved, rtol=0, atol=0)
+    del state
+    want = [step(tokens)[0].item() for _ in range(2)]
+    checkpoint.load(folder / "run", model=model, optimizer=optimizer)
+    assert [step(tokens)[0].item() for _ in range(2)] == pytest.approx(want, rel=1e-6)
+    return step.stats.peak_bytes <= budget
+
+
+@pytest.mark.parametrize(
+    ("layout", "keep"),
+    [slow(PAIR, ()), slow(Layout(shard=4, expert=2), ["state8"])],
+    ids=str,
+)
+def test_a_budget_that_trains_also_saves_from_one_process_and_resumes(layout, keep, tmp_path):
+    assert all(jobs.run(layout, saved_and_resumed, tmp_path, keep))
+
+
 def our_layer(layout, folder):
     model = Sparse(experts=5, capacity_factor=None, router="gshard").eval()
     share, _ = train(layout, model, step_of, lambda length: torch.randn(2, length, 32), folder)

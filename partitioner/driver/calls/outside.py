@@ -6,7 +6,10 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from partitioner.driver.calls.player import MAX_PARTS, TapePlayer
+from partitioner.driver.constants import LOAD_SHARE
 from partitioner.driver.execute import lingering, results
 from partitioner.passes.ir.graph import Phase
 from partitioner.passes.ir.op_info import CAST, aten, facts
@@ -45,6 +48,8 @@ class OutsideOps:
         may_fall_back = not (known.written or known.random) and device.reported.type == "cpu"
         fallback = functools.partial(immediate.on_cpu, recorder, op, args, kwargs, plain=True)
         action = functools.partial(dispatch, recorder, op, args, kwargs)
+        if op is aten.copy_.default and self._is_a_large_load(*args[:2]):
+            action = functools.partial(self._load, *args[:2])
         # A plain `clone` is the way to a plain tensor. With a format it stands for `contiguous`.
         of_a_loss = any(isinstance(t, Managed) and t._cell.lingers for t in tensors_in(args, kwargs))
         of_a_loss &= op is not aten.clone.default or bool(kwargs)
@@ -53,6 +58,18 @@ class OutsideOps:
             with self._lock:
                 recorder.mirrors.refresh_viewed()
         return result
+
+    def _is_a_large_load(self, target: torch.Tensor, source: Any) -> bool:
+        """Where the device says `cpu`, a plain tensor would count as being on it, and could not be moved."""
+        if not isinstance(target, Managed) or type(source) not in (torch.Tensor, torch.nn.Parameter):
+            return False
+        recorder = self._recorder
+        plain = target.is_cpu and source.is_cpu and source.layout is torch.strided and recorder.call.thread is None
+        return plain and source.untyped_storage().nbytes() > self._player.accounts.current.budget // LOAD_SHARE
+
+    def _load(self, target: torch.Tensor, source: torch.Tensor) -> Any:
+        values = self._recorder.copy_in(immediate.settled(self._recorder, source))
+        return dispatch(self._recorder, aten.copy_.default, (target, values), {})
 
     def run(
         self, action: Callable[[], Any], if_too_big: Callable[[], Any] | None = None, of_a_loss: bool = False

@@ -12,6 +12,7 @@ import torch
 from partitioner.driver.calls.player import TapePlayer
 from partitioner.driver.constants import DIRECT_SHARE, MAX_OPS_BEFORE_DIRECT
 from partitioner.driver.execute import recovery
+from partitioner.driver.job import gathering
 from partitioner.passes.ir.op_info import aten
 from partitioner.passes.schedule.residency import NEVER
 from partitioner.report.parts import SyncPoint
@@ -141,6 +142,11 @@ class RealValues(Values):
         if cell in self._gathered:
             return self._gathered[cell].view(layout)
         if recorder.keeper.stays_spread(cell):
+            if (job := self._player.job) is not None:
+                with private.unrecorded():
+                    stack = gathering.gather_stack(recorder.device, job.network, cell.version, layout, may_map)
+                if stack is not None:
+                    return stack
             cell = self._whole_copy(cell)
         self.sync([cell.version])
         with private.unrecorded():
@@ -177,6 +183,7 @@ class RealValues(Values):
         if tensor._cell.loan is not None:
             return self.mirror(tensor)
         job = self._player.job
-        gathered = self.mirror(tensor, exposed=False) if job is not None and job.mesh.data < job.mesh.world else None
+        divides = job is not None and (job.mesh.data < job.mesh.world or job.mesh.expert > 1)
+        gathered = self.mirror(tensor, exposed=False) if divides else None
         with private.unrecorded():
             return entry_of(tensor, gathered)

@@ -45,7 +45,7 @@ def start_alike(device: Device, network: Network, weights: Sequence[Version], de
             if len(set(theirs)) > 1:
                 data = torch.empty(version.nbytes, dtype=torch.uint8, device="cpu")
                 staging.read_into(device, version, 0, data)
-                network.from_first(data, what)
+                network.broadcast(data, what)
                 version.device = version.host = version.disk = None
                 staging.stage(device, version, data)
     first_decision: T = network.everyone("all", decision, what)[0]

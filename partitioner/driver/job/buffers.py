@@ -69,7 +69,7 @@ class Buffers:
             else:
                 keeper.finish_all()
             first = values.clone(memory_format=torch.contiguous_format)
-            network.from_first(first.view(-1).view(torch.uint8), _WHAT, "replicas")
+            network.broadcast(first.view(-1).view(torch.uint8), _WHAT, "replicas")
         # Through `.data`, so that a graph that is kept does not take it for a change.
         buffer.data.copy_(first if buffer.device != keeper.device.reported else self._recorder.copy_in(first))
         keeper.finish_all()

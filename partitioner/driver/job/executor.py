@@ -7,6 +7,7 @@ import gc
 from partitioner.driver.execute import recovery
 from partitioner.driver.execute.executor import Executor
 from partitioner.driver.job import agreement
+from partitioner.driver.job.gathering import reading
 from partitioner.driver.job.process import Job
 from partitioner.driver.job.retaping import Piece, Retaped
 from partitioner.driver.plans.account import Account, Request, SegmentWork, split
@@ -81,8 +82,7 @@ class JobExecutor(Executor):
             except BudgetError as error:
                 refusal = error
             job.network.confirm()
-            reading = f"a read of a tensor that ({job.mesh}) divides, as by state_dict(),"
-            what = reading if self.recorder.call.thread is None else "the start of a step"
+            what = reading(job.mesh) if self.recorder.call.thread is None else "the start of a step"
             agreement.shake_hands(job.network, retaped.template, retaped.marks, refusal, what)
             job.prove(retaped.template)
         except BaseException:
