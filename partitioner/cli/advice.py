@@ -10,7 +10,7 @@ from typing import Any
 from partitioner.cli.common import usable_bytes
 from partitioner.cli.longest import Excess
 from partitioner.passes.schedule.residency import NEVER
-from partitioner.passes.solver.lossy import ACTIVATIONS8, STATE8, WEIGHTS4, WEIGHTS8
+from partitioner.passes.solver.lossy import ACTIVATIONS8, MASTER8, STATE8, WEIGHTS4, WEIGHTS8
 from partitioner.plan import Plan
 from partitioner.runtime.spec.errors import BudgetError, format_bytes
 from partitioner.runtime.system import collector_paused
@@ -49,7 +49,7 @@ class Fit:
         else:
             name = "budget" if self.options["hardware"].kind == "cpu" else "host_budget"
             least = self._least_without_disk(found, batch, name)
-            lossy = [STATE8, ACTIVATIONS8, *((WEIGHTS8, WEIGHTS4) if frozen else ())]
+            lossy = [STATE8, ACTIVATIONS8, *((WEIGHTS8, WEIGHTS4) if frozen else (MASTER8,))]
             lossy = lossy[:1] if "layout" in self.options else lossy
             allowed = list(self.options.get("allow", ()))
             helpful = [o for o in lossy if o not in allowed and self._fits(batch, allow=[*allowed, o])]
