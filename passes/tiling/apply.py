@@ -101,7 +101,7 @@ def split(program: Program, room: int, wish: int, windows: bool = False) -> Prog
         else:
             expansions.append(Expansion(item.op, tuple(choices), tuple(ops)))
             # No op reads a stack on the device, so any copy that it has there leaves.
-            stacks = ops[0].reads if type(choices[0]) is ByExpert else ()
+            stacks = ops[0].reads if ByExpert in map(type, choices[:1]) else ()
             steps += _as_steps(ops, [item._replace(swaps=(*item.swaps, *stacks))])
     program = replace(program, expansions=tuple(expansions), stretches=tuple(stretches))
     return replace(program, values=splitter.builder.values, steps=tuple(steps))

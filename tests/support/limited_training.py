@@ -3,6 +3,7 @@
 import json
 import resource
 import sys
+import threading
 
 import torch
 from safetensors.torch import save_file
@@ -38,6 +39,7 @@ def train(model, wrap):
 
 def main(path):
     torch.set_num_threads(1)
+    threading.stack_size(1 << 20)  # this limit counts all of each disk thread's stack, though little of it is touched
     torch.optim.SGD([torch.zeros(1)])  # the first optimizer imports much of PyTorch
     with open("/proc/self/status") as status:
         data = next(int(line.split()[1]) << 10 for line in status if line.startswith("VmData"))
