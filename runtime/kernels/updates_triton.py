@@ -20,6 +20,7 @@ ELEMENTS_PER_WARP = 128
 ALONE_NUMEL = 1 << 22  # a parameter this large fills the card, and its own launch knows how its tensors are aligned
 REGISTERS = 64  # per thread and TILE. Left to itself, Triton 3.6's assembler aims for 48 and spills.
 THIRD_REGISTERS = 16  # more of them, for amsgrad's maximum
+SPLIT_REGISTERS = 8  # and for a weight in 24-bit rows
 
 _SLOTS = tl.constexpr(MAX_TOGETHER)
 _SCALE_BYTES, _TINY, _HUGE = (tl.constexpr(x) for x in (coding.SCALE_BYTES, coded.TINY, coded.HUGE))
@@ -170,10 +171,10 @@ def update_kernel(
     )  # fmt: skip
 
 
-def shape(block: int, third: bool) -> dict[str, int]:
+def shape(block: int, third: bool, split: bool) -> dict[str, int]:
     tiles = max(1, block // TILE)
     warps = tiles * TILE // ELEMENTS_PER_WARP
-    registers = (REGISTERS + third * THIRD_REGISTERS) * tiles
+    registers = (REGISTERS + third * THIRD_REGISTERS + split * SPLIT_REGISTERS) * tiles
     return {"BLOCK": block, "ROWS": max(1, TILE // block), "num_warps": warps, "maxnreg": registers}
 
 
@@ -194,7 +195,7 @@ def update_many(updates: Sequence[Update]) -> None:
 def _launch(updates: Sequence[Update], first_block: int = 0) -> None:
     param, grad, first, second, scale, h, shown, third = updates[0]
     block = coding.block_of(first) if first is not None and first.dtype == torch.uint8 else 0
-    options = shape(block or TILE, third is not None)
+    options = shape(block or TILE, third is not None, param.dtype == torch.uint8)
     counts = [one.grad.numel() for one in updates]
     programs = (-((first_block - -(-count // options["BLOCK"])) // options["ROWS"]) for count in counts)
     *starts, total = itertools.accumulate(programs, initial=0)

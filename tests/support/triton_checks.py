@@ -77,7 +77,7 @@ def variants():
     ):  # fmt: skip
         types = {"param": param, "grad": "*bf16", "first": state, "second": state, "scale": "*fp32", "shown": "*bf16"}
         types |= {"third": param, "table": "*i64"}
-        constants = updates_triton.shape(block, "third" not in absent) | dict.fromkeys(absent.split())
+        constants = updates_triton.shape(block, "third" not in absent, param == "*u8") | dict.fromkeys(absent.split())
         constants |= {"CODED": state == "*u8", "ROUNDS": state == "*bf16"}
         options = {name: constants.pop(name) for name in ("num_warps", "maxnreg")} | {"enable_fp_fusion": True}
         yield updates_triton.update_kernel, types | numbers, constants, options
