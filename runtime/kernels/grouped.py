@@ -1,14 +1,14 @@
 """Grouped products, an expert at a time. The rows are in order of expert, and `ends` says where each one's stop.
 
-A stack may be a single matrix. It is a tensor, or is off the device. A `Carrier` then brings the matrices that
-have rows, and no others.
+A stack may be a single matrix. It is a tensor, or is off the device. Its `courier`, of `machine/courier.py`,
+then brings the matrices that have rows, and no others.
 """
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 
@@ -39,17 +39,6 @@ class ExpertRows(NamedTuple):
 
 
 Work = Callable[[ExpertRows, torch.Tensor], None]  # it is given the bytes of the expert's matrix, on the device
-
-
-class Carrier(Protocol):
-    """What the kernels need of the machine, for the stacks that are off the device."""
-
-    def on_cpu(self, expert: ExpertRows, writing: bool) -> torch.Tensor | None:
-        """The matrix in RAM, if using it there is quicker than moving it."""
-
-    def bring(self, experts: Sequence[ExpertRows], skipped: Sequence[ExpertRows], depth: int, work: Work) -> None: ...
-
-    def send(self, experts: Sequence[ExpertRows], depth: int, work: Work) -> None: ...
 
 
 def _experts(ends: torch.Tensor, rows: int, stacks: Sequence[Any], codes: Sequence[Any]) -> Iterator[ExpertRows]:

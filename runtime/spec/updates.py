@@ -75,9 +75,7 @@ class Update(NamedTuple):
     second: Maybe
     scale: Maybe
     h: Hyper
-    shown: Maybe = (
-        None  # if `param` is a master copy or corrections: the model's own 16-bit weight, which is written too
-    )
+    shown: Maybe = None  # with a master copy or corrections: the model's own 16-bit weight, which is written too
     third: Maybe = None  # for AMSGrad: the largest second moment so far, which is never coded
 
     @property

@@ -10,8 +10,6 @@ from partitioner.passes.parallel.states import Bounds
 from partitioner.runtime.backends.device import Device
 from partitioner.runtime.constants import PART_BYTES
 from partitioner.runtime.distributed.network import Network
-from partitioner.runtime.machine import staging
-from partitioner.runtime.memory.buffers import Buffer
 from partitioner.runtime.spec.errors import PeerError
 from partitioner.runtime.spec.mesh import Mesh
 from partitioner.runtime.spec.tensor_layout import TensorLayout
@@ -31,14 +29,8 @@ def gather_stack(
     """Every process calls it, and gets a CPU tensor. None if the value is no stack that they have in stretches."""
     if network.mesh.expert == 1 or version.spread is None or not (holders := _holders(network, version)):
         return None
-    nbytes, parts = version.value.exact.nbytes, _parts(device, network, version, holders)
-    data = staging.in_a_file(device, parts, nbytes) if may_map else None
-    if data is None:
-        data, start = staging.in_ram(device, nbytes, counted=may_map), 0
-        for part in parts:
-            data[start : (start := start + len(part))] = part
-    values = Buffer(data.untyped_storage(), nbytes).view(layout)
-    return values if layout.touched_bytes == nbytes else values.clone()
+    parts = _parts(device, network, version, holders)
+    return contents.from_parts(device, parts, version.value.exact.nbytes, layout, may_map)
 
 
 def _own_stretch(mesh: Mesh, version: Version) -> tuple[int, ...] | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 
@@ -45,10 +45,19 @@ def read_all(device: Device, version: Version, target: torch.Tensor) -> None:
 def download(device: Device, version: Version, layout: TensorLayout, may_map: bool = False) -> torch.Tensor:
     if version.value.coding is None:
         return staging.download(device, version, layout, may_map)
-    nbytes = version.value.exact.nbytes
-    data = staging.in_a_file(device, parts(device, version), nbytes) if may_map else None
+    return from_parts(device, parts(device, version), version.value.exact.nbytes, layout, may_map)
+
+
+def from_parts(
+    device: Device, rows: Iterable[torch.Tensor], nbytes: int, layout: TensorLayout, may_map: bool
+) -> torch.Tensor:
+    """A CPU tensor that holds a view of a value, given all of its bytes in order."""
+    data = staging.in_a_file(device, rows, nbytes) if may_map else None
     if data is None:
-        read_all(device, version, data := staging.in_ram(device, nbytes, counted=may_map))
+        data, start = staging.in_ram(device, nbytes, counted=may_map), 0
+        for row in rows:
+            data[start : start + len(row)] = row
+            start += len(row)
     values = Buffer(data.untyped_storage(), nbytes).view(layout)
     return values if layout.touched_bytes == nbytes else values.clone()
 
