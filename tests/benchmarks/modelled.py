@@ -23,7 +23,8 @@ from partitioner.runtime.system import collector_paused
 from partitioner.tuning.trials import Trials
 from partitioner.workloads import configs, models, training
 
-SHAPES = [name for name in configs.SHAPES if "70b" not in name]
+# The larger built-in shapes have far more training state than a case has RAM.
+SHAPES = ["llama-3.2-3b", "llama-3.1-8b", *(f"qwen2.5-{size}b" for size in (0.5, 1.5, 3, 7, 14))]
 CARDS = ["t4", "rtx3060", "rtx4090", "v100", "a100-40", "h100"]
 BATCH, LENGTH, GIB = 4, 2048, 1 << 30
 
