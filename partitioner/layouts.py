@@ -19,7 +19,7 @@ class Layout:
         data: The number of replicas that see different data, and average their gradients.
         shard: More such replicas, which also divide optimizer state, gradients and weights between them, as ZeRO does.
         tensor: The number of processes that split each layer's matrices, as Megatron does.
-        pipeline: The number of stages, each of which has a stretch of the model.
+        pipeline: The number of stages, each of which has one part of the model.
         expert: How many of the data and shard processes share out the experts of each mixture.
         servers: Further processes, the job's last, which only hold the rows of each `nn.TieredEmbeddingBag`.
 

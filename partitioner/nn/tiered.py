@@ -130,7 +130,7 @@ class TieredEmbeddingBag(torch.nn.Module):
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
-        """So that a `GradScaler` can step the table as it does an optimizer."""
+        """The table as an optimizer's one group, which lets a `GradScaler` step it."""
         return [{"params": [self.probe], "lr": self.lr}]
 
     def extra_repr(self) -> str:
