@@ -2,7 +2,7 @@
 
 Float32, AdamW, clipping, batch 4 x 512, attention dropout off. Each setting runs in a fresh process. Memory is
 VmHWM from the second call on, less the process's size before the model was built. Time is the median call
-from the third on. Ratios are to eager.
+from the fourth on, since the solver runs until the third. Ratios are to eager.
 """
 
 import argparse
@@ -40,7 +40,7 @@ def train(setting, calls):
     return {
         "setting": setting,
         "mib": (outside.status("VmHWM") - before) / MIB,
-        "seconds": statistics.median(seconds[2:]),
+        "seconds": statistics.median(seconds[3:]),
         "losses": losses,
         "page_cache_mib": (outside.page_cache() - cached) / MIB,
     }
@@ -68,7 +68,7 @@ def plot(runs, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--budgets", type=int, nargs="*", default=BUDGETS, metavar="MIB")
-    parser.add_argument("--calls", type=int, default=4)
+    parser.add_argument("--calls", type=int, default=5)
     parser.add_argument("--plot", type=Path, nargs="*", default=[], help="needs matplotlib")
     parser.add_argument("--child", help=argparse.SUPPRESS)
     args = parser.parse_args()
