@@ -72,6 +72,14 @@ def advise(address: int, nbytes: int, advice: int) -> None:
         _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), advice)
 
 
+def absent_bytes(address: int, nbytes: int) -> int:
+    """Of a range that starts a page, the pages that are not resident."""
+    pages = (ctypes.c_char * (whole_pages(nbytes) // PAGE))()
+    if _LIBC is None or _LIBC.mincore(ctypes.c_void_p(address), ctypes.c_size_t(nbytes), pages):
+        return 0
+    return pages.raw.count(0) * PAGE
+
+
 def file_mappings() -> set[tuple[int, int]]:
     """The address and size of each private, writable mapping of a file, which is how checkpoints are read."""
     try:

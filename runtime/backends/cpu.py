@@ -183,6 +183,10 @@ class CpuDevice(LedgerDevice):
             storage = self._arena.grow(nbytes, min(MAX_REGION_BYTES, self.capacity // REGION_SHARE))
         return storage
 
+    def _rest(self, own_bytes: int) -> int:
+        """The process's size beyond `own_bytes`, once the fetches that are under way have filled their pages."""
+        return self._arena.unfilled_bytes() + system.resident_bytes() - own_bytes
+
     def _make_way(self, nbytes: int) -> None:
         """Give back memory that nothing uses, so that the process can grow by `nbytes`.
 
@@ -191,13 +195,13 @@ class CpuDevice(LedgerDevice):
         used, idle = self.ledger.nbytes, self._arena.idle_bytes()
         self._most = max(self._most, used + nbytes)
         room = self.capacity - self.reserve_bytes(self.capacity) - self.outside_bytes() - nbytes
-        other = system.resident_bytes() - used - idle
+        other = self._rest(used + idle)
         kept = other - self._other_bytes  # by `malloc`, as far as we can tell
         slack = min(HEAP_SLACK_BYTES, max(self.capacity, 2 * RESERVE_BYTES) // HEAP_SLACK_SHARE)
         if kept > slack + max(0, room - used):
             system.trim_heap()
             self._arena.sweep()
-            self._other_bytes, kept = system.resident_bytes() - used - idle, 0
+            self._other_bytes, kept = self._rest(used + idle), 0
         elif kept < 0:
             self._other_bytes = other
         room = min(room - max(0, kept - slack), self._most * 5 // 4 - nbytes)

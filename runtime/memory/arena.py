@@ -38,6 +38,7 @@ class Arena:
         self._free: list[_Span] = []  # in order
         self._returned: deque[_Span] = deque()  # storages die on any thread, so they only append here
         self._storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._fresh: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()  # not yet seen to be resident
 
     @property
     def mapped_bytes(self) -> int:
@@ -49,6 +50,12 @@ class Arena:
     def idle_bytes(self) -> int:
         """Resident, and used by nothing."""
         return sum([span.size for span in self._spans() if span.warm])
+
+    def unfilled_bytes(self) -> int:
+        """Handed out, and not resident until a kernel or a read from the disk has written them."""
+        absent = {storage: system.absent_bytes(storage.data_ptr(), storage.nbytes()) for storage in self._fresh}
+        self._fresh.difference_update(storage for storage, nbytes in absent.items() if not nbytes)
+        return sum(absent.values())
 
     def reuse(self, nbytes: int) -> torch.UntypedStorage | None:
         """A storage in resident pages, if enough of them lie together."""
@@ -102,6 +109,8 @@ class Arena:
         region = self._regions[span.base]
         storage = torch.frombuffer(region, dtype=torch.uint8, count=nbytes, offset=span.start).untyped_storage()
         self._storages.add(storage)
+        if last > position or not span.warm:
+            self._fresh.add(storage)
         weakref.finalize(storage, self._returned.append, span._replace(stop=stop, warm=True)).atexit = False
         return storage
 

@@ -1,6 +1,7 @@
 """The CPU's pages: values never overlap, and freed pages are used again or given back."""
 
 import random
+import sys
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from torch.nn import functional as F
 
 import partitioner
 from partitioner.runtime import system
+from partitioner.runtime.backends.cpu import CpuDevice
 from partitioner.runtime.memory.arena import Arena
 from partitioner.runtime.spec.sizes import PAGE
 from support import assert_same
@@ -56,6 +58,31 @@ def test_released_pages_leave_the_process():
     arena.release(48 * MIB)
     assert before - system.resident_bytes() > 40 * MIB
     assert arena.idle_bytes() == 16 * MIB and kept.all()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux says which pages are resident")
+def test_pages_are_unfilled_until_they_are_written_or_freed():
+    arena = Arena()
+    written, waiting = (as_bytes(arena.grow(16 * MIB, 16 * MIB)) for _ in range(2))
+    assert arena.unfilled_bytes() == 32 * MIB
+    written.fill_(1)
+    assert arena.unfilled_bytes() == waiting.nbytes
+    del written, waiting
+    assert not arena.unfilled_bytes()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux says which pages are resident")
+def test_fetches_under_way_do_not_hide_what_malloc_keeps(monkeypatch):
+    device = CpuDevice()
+    device.begin(MIB)
+    device.settle()
+    device.begin(384 * MIB)  # of which tensors may take 256
+    kept = [torch.frombuffer(system.map_pages(64 * MIB), dtype=torch.uint8).fill_(1)]
+    monkeypatch.setattr(system, "trim_heap", kept.clear)
+    fetches = [device.allocate(30 * MIB) for _ in range(4)]
+    assert kept
+    fetches += [device.allocate(30 * MIB) for _ in range(4)]
+    assert not kept
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
