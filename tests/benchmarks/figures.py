@@ -12,6 +12,7 @@ import re
 import shlex
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -52,9 +53,11 @@ def run(group, command):
     paths = [str(HERE.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
     environment, start = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}, time.monotonic()
     print(f"\n== {command}", flush=True)
-    done = subprocess.run(
-        [sys.executable, HERE / script, *arguments], cwd=ROOT, env=environment, stdout=subprocess.PIPE, text=True
-    )
+    with tempfile.TemporaryDirectory() as cache:  # an earlier run's plans would hide the solver's time and memory
+        environment["PARTITIONER_CACHE"] = cache
+        done = subprocess.run(
+            [sys.executable, HERE / script, *arguments], cwd=ROOT, env=environment, stdout=subprocess.PIPE, text=True
+        )
     succeeded = done.returncode == 0 and bool(tables(done.stdout))
     print(f"{done.stdout}== {'took' if succeeded else 'FAILED after'} {time.monotonic() - start:.0f} s", flush=True)
     if succeeded:
