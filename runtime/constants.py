@@ -100,8 +100,12 @@ USUAL_BOUNCE_BYTES, MAX_BOUNCE_BYTES, LARGE_BOUNCE_SHARE = 4 << 20, 16 << 20, 51
 # Each queue has up to so many requests in flight. `disk.py` sets their speed beside that of fio.
 DISK_DEPTH = 8
 
-# A transfer is cut into requests of sizes between these, since each takes some 30 us of Python.
-MIN_REQUEST_BYTES, MAX_REQUEST_BYTES = 1 << 20, 8 << 20
+# A transfer straight to or from RAM is cut into requests of this size. Each costs Python's time and a thread's waking,
+# and the system cuts it further for the drive.
+DIRECT_REQUEST_BYTES = 8 << 20
+
+# A queue's buffer is shared among requests only as far as each gets this much of it.
+MIN_SHARE_BYTES = 1 << 20
 
 # A large value passes through RAM this much at a time.
 PART_BYTES = 8 << 20

@@ -96,6 +96,17 @@ class CheckpointFile:
 Source = tuple[CheckpointFile, int, int]  # with an offset and a length
 
 
+def _joined(sources: Sequence[Source]) -> list[Source]:
+    """Runs that follow each other in a file are read as one."""
+    runs: list[Source] = []
+    for file, offset, length in sources:
+        if runs and runs[-1][0] is file and runs[-1][1] + runs[-1][2] == offset:
+            runs[-1] = file, runs[-1][1], runs[-1][2] + length
+        else:
+            runs.append((file, offset, length))
+    return runs
+
+
 class Borrowed(Extent):
     """An extent whose bytes are some runs of checkpoints' files, one after another."""
 
@@ -103,6 +114,7 @@ class Borrowed(Extent):
 
     def __init__(self, file: SpillFile, sources: Sequence[Source], whole: Borrowed | None = None) -> None:
         """`file` is where it goes if it is to be written."""
+        sources = sources if whole else _joined(sources)
         lengths = (length for *_, length in sources)
         self._starts: list[int] = whole._starts if whole else list(itertools.accumulate(lengths, initial=0))
         self.sources = sources

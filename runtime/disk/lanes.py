@@ -16,11 +16,11 @@ import torch
 
 from partitioner.runtime.constants import (
     BOUNCE_SHARE,
+    DIRECT_REQUEST_BYTES,
     DISK_DEPTH,
     LARGE_BOUNCE_SHARE,
     MAX_BOUNCE_BYTES,
-    MAX_REQUEST_BYTES,
-    MIN_REQUEST_BYTES,
+    MIN_SHARE_BYTES,
     USUAL_BOUNCE_BYTES,
 )
 from partitioner.runtime.disk.borrowed import Borrowed, Source
@@ -69,7 +69,7 @@ class _Lane:
 
     @property
     def _share_bytes(self) -> int:
-        return self.size // min(max(self.size // MIN_REQUEST_BYTES, 1), DISK_DEPTH) // PAGE * PAGE
+        return self.size // min(max(self.size // MIN_SHARE_BYTES, 1), DISK_DEPTH) // PAGE * PAGE
 
     def drop_bounce(self) -> None:
         if self.bounce is not None and self._pinned:
@@ -98,15 +98,14 @@ class _Lane:
             # The last page of a whole extent is all its own.
             shared = writing and (part.offset % PAGE or (last and extent.parent is not None and part.nbytes % PAGE))
             transfer = functools.partial(self._transfer_run, shared=bool(shared))
-            job = functools.partial(self._request, transfer, part, data[start:stop], keep_alive)
+            share = data if part.nbytes == extent.nbytes else data[start:stop]
+            job = functools.partial(self._request, transfer, part, share, keep_alive)
             (in_turn if shared else free).append(job)
         return self.workers.submit_requests(free, in_turn)
 
     def _cut(self, extent: Extent, data: torch.Tensor) -> Iterator[tuple[int, int]]:
         """Into requests, between the file's pages."""
-        step = self._share_bytes
-        if _is_direct(extent, data):
-            step = min(max(whole_pages(extent.nbytes // DISK_DEPTH), MIN_REQUEST_BYTES), MAX_REQUEST_BYTES)
+        step = DIRECT_REQUEST_BYTES if _is_direct(extent, data) else self._share_bytes
         edges = range(step - extent.offset % PAGE, extent.nbytes, step)
         return itertools.pairwise([0, *edges, extent.nbytes])
 

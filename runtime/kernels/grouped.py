@@ -15,7 +15,7 @@ import torch
 from partitioner.runtime.kernels.packing import decode
 from partitioner.runtime.spec import ops
 from partitioner.runtime.spec.coding import Book
-from partitioner.runtime.spec.stacks import Coded, Matrix, matrix_of
+from partitioner.runtime.spec.stacks import Coded, Matrix, as_stack, matrix_of
 from partitioner.runtime.spec.tensor_layout import TensorLayout
 
 
@@ -25,17 +25,13 @@ class ExpertRows(NamedTuple):
     stack: Any
     number: int  # in that stack
     rows: slice
-    coded: Coded | None = None
-    book: Book | None = None
+    matrix: Matrix
+    coded: Coded | None
+    book: Book | None
 
     @property
     def row_count(self) -> int:
         return int(self.rows.stop - self.rows.start)
-
-    @property
-    def matrix(self) -> Matrix:
-        here = isinstance(self.stack, torch.Tensor)
-        return matrix_of(TensorLayout.of(self.stack) if here else self.stack.layout, self.coded, self.number)
 
 
 Work = Callable[[ExpertRows, torch.Tensor], None]  # it is given the bytes of the expert's matrix, on the device
@@ -45,9 +41,10 @@ def _experts(ends: torch.Tensor, rows: int, stacks: Sequence[Any], codes: Sequen
     """It waits for the device."""
     edges = itertools.pairwise(itertools.accumulate([0, *ends.tolist()], lambda last, end: min(max(last, end), rows)))
     for stack, code in zip(stacks, codes, strict=True):
-        shape = code[0].view.shape if code else stack.shape
-        for number in range(shape[0] if len(shape) == 3 else 1):
-            yield ExpertRows(stack, number, slice(*next(edges)), *(code or ()))
+        coded, book = code or (None, None)
+        stored = TensorLayout.of(stack) if isinstance(stack, torch.Tensor) else stack.layout
+        for number in range(as_stack(coded.view if coded else stored).shape[0]):
+            yield ExpertRows(stack, number, slice(*next(edges)), matrix_of(stored, coded, number), coded, book)
 
 
 def _values(expert: ExpertRows, data: torch.Tensor) -> torch.Tensor:

@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 
 import partitioner
 from partitioner.runtime.disk.borrowed import Borrowed, CheckpointFile
+from partitioner.runtime.disk.spill import SpillFile
 from partitioner.runtime.system import map_pages
 from partitioner.trace.tensors.tensor import version_of
 from support import assert_same, jobs, mlp, plain_step
@@ -72,6 +73,21 @@ def test_any_run_of_a_file_is_read_to_any_address(tmp_path, monkeypatch, direct)
         assert bytes(memory) == (bytes(start) + data[offset : offset + length]).ljust(1 << 16, b"\0")
 
 
+def test_only_runs_that_follow_each_other_in_one_file_are_read_as_one(tmp_path):
+    data = {}
+    for seed in range(2):
+        (path := tmp_path / str(seed)).write_bytes(content := random.Random(seed).randbytes(50_000))
+        data[CheckpointFile(path)] = content
+    a, b = data
+    sources = [(a, 8, 9000), (a, 9008, 700), (a, 9708, 10_000), (b, 19_708, 9000), (b, 28_709, 50), (b, 0, 28_709)]
+    extent = Borrowed(SpillFile(tmp_path), sources)
+    wanted = b"".join(data[file][offset : offset + length] for file, offset, length in sources)
+    assert extent.sources == [(a, 8, 19_700), *sources[3:]]
+    for start in (0, 8999, 9700, 19_700):
+        extent.read(start, memory := memoryview(map_pages(1 << 16))[: len(wanted) - start])
+        assert bytes(memory) == wanted[start:]
+
+
 def test_a_cast_copies(cpu, tmp_path):
     reference, model, _ = loaded(cpu, tmp_path, dtype=torch.bfloat16)
     assert not any(map(is_borrowed, model.parameters()))
@@ -109,7 +125,7 @@ def test_experts_that_a_checkpoint_stores_apart_are_read_where_they_are(cpu, tmp
     model = partitioner.place(
         lambda: hf.AutoModelForCausalLM.from_config(reference.config), "virtual", weights=tmp_path, spill_dir=tmp_path
     )
-    assert [len(version_of(stack).disk.sources) for stack in stacks(freeze_experts(model))] == [32, 16] * 2
+    assert [len(version_of(stack).disk.sources) > 1 for stack in stacks(freeze_experts(model))] == [True] * 4
     step = cpu.compile(trainer(model), layer_bytes(model) // 2, host_budget=1 << 20, spill_dir=tmp_path)
     eager = trainer(reference)
     for tokens in torch.randint(3, 64, (3, 2, 16)):

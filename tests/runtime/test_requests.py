@@ -7,8 +7,12 @@ import pytest
 import torch
 
 from partitioner.runtime.backends.virtual import VirtualDevice
+from partitioner.runtime.constants import DIRECT_REQUEST_BYTES
 from partitioner.runtime.disk.requests import Requests
+from partitioner.runtime.disk.spill import SpillFile
 from partitioner.runtime.spec.queues import Queue
+from partitioner.runtime.spec.sizes import PAGE
+from partitioner.runtime.system import map_pages
 
 PATIENCE = 30
 
@@ -48,6 +52,17 @@ def test_a_hold_keeps_later_requests_back_and_a_job_alone_waits_for_earlier_ones
     go.set()
     last.result(PATIENCE)
     assert order == [True, "request", "alone"]
+
+
+def test_a_value_in_whole_pages_of_ram_moves_in_few_large_requests(tmp_path, monkeypatch):
+    disk, lengths, read = VirtualDevice().disk, [], SpillFile.read
+    disk.configure(tmp_path, 1 << 30)
+    monkeypatch.setattr(SpillFile, "read", lambda *args: lengths.append(len(args[-1])) or read(*args))
+    nbytes = 2 * DIRECT_REQUEST_BYTES + 5
+    data, back = (torch.frombuffer(map_pages(nbytes), dtype=torch.uint8)[:nbytes] for _ in range(2))
+    disk.transfer(Queue.DISK_OUT, extent := disk.file.allocate(nbytes), data.random_())
+    disk.transfer(Queue.DISK_IN, extent, back)
+    assert torch.equal(back, data) and sorted(lengths) == [PAGE, DIRECT_REQUEST_BYTES, DIRECT_REQUEST_BYTES]
 
 
 def test_windows_that_share_pages_are_written_together_and_lose_nothing(tmp_path):
