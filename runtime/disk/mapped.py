@@ -51,12 +51,13 @@ class _Sweeper:
                     return
             if (resident := system.resident_bytes()) > least + SWEEP_BYTES:
                 for reference in list(references):
-                    _unmap(reference())
+                    unmap(reference())
                 least = system.resident_bytes()
             least = min(least, resident)
 
 
-def _unmap(storage: torch.UntypedStorage | None) -> None:
+def unmap(storage: torch.UntypedStorage | None) -> None:
+    """If its memory is a file's, its pages leave the process."""
     if storage is not None and storage.filename is not None:  # `share_memory_` may have moved it
         system.advise(storage.data_ptr(), storage.nbytes(), mmap.MADV_DONTNEED)
 

@@ -18,6 +18,7 @@ from partitioner.runtime import private
 from partitioner.runtime.memory.buffers import Buffer
 from partitioner.runtime.spec.tensor_layout import TensorLayout
 from partitioner.trace.shapes import map_leaves
+from partitioner.trace.tensors import conversions
 from partitioner.trace.tensors.storage import Version
 from partitioner.trace.tensors.tensor import Managed, Wrapper, dress, on_host, read, wrap, written_tensors
 from partitioner.trace.tensors.turning import become
@@ -48,6 +49,12 @@ class StateEntry(Wrapper):
         mirror = self._mirror(exposed=False)
         with private.unrecorded():
             return mirror.clone()
+
+    def _passing_values(self) -> torch.Tensor:
+        """Only to be read. Their memory is a file's if RAM is short."""
+        if self._is_divided():
+            return self._mirror(exposed=False)
+        return self._source._cell.keeper.read(self._source._cell, self._source._layout, may_map=True)
 
     def _is_divided(self) -> bool:
         return self._gathered is not None and self._source._cell.keeper.stays_spread(self._source._cell)
@@ -97,7 +104,7 @@ class StateEntry(Wrapper):
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         source = self._source
         if self._stands_for_the_device():
-            return self._own_copy()
+            return self._own_copy(self._values())
         if source._cell.loan is not None:
             values = self._values()
         else:
@@ -111,9 +118,8 @@ class StateEntry(Wrapper):
     def _stands_for_the_device(self) -> bool:
         return self.COMPUTES_ON_DEVICE and not self._source.is_cpu and self._gathered is None
 
-    def _own_copy(self) -> StateEntry:
+    def _own_copy(self, values: torch.Tensor) -> StateEntry:
         """The entry of a copy that is ours too, since a copy of every weight may not fit the device."""
-        values = self._values()
         with private.unrecorded():
             copied = on_host(self._source._cell.keeper, values)
             copied._cell.lasting = True
@@ -177,8 +183,10 @@ def run(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     )
     if only_entries and plain and isinstance(first, StateEntry) and kwargs.get("device") is None:
         if op is _CLONE:
-            return first._own_copy()
+            return first._own_copy(_copied(op, args, kwargs))
         device, plain = first._source.device, False
+    if plain and all(isinstance(t, StateEntry) for t in tensors) and conversions.is_large_copy(op, tensors, kwargs):
+        return _copied(op, args, kwargs)
 
     def operand(leaf: Any) -> Any:
         if isinstance(leaf, StateEntry):
@@ -199,6 +207,11 @@ def run(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if entry._is_divided() and not private.recording():  # every process writes, and then one may read alone
             entry._mirror(exposed=False)
     return map_leaves(lambda leaf: entries.get(id(leaf), leaf), result)
+
+
+def _copied(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
+    first = next(tensor for tensor in private.tree_tensors(args) if isinstance(tensor, StateEntry))
+    return conversions.copy(first._source._cell.keeper.device, op, args, kwargs, StateEntry._passing_values)
 
 
 def _device_among(tensors: list[torch.Tensor], target: torch.device | None) -> torch.device | None:
