@@ -47,7 +47,7 @@ class TableState(torch.Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """As what `torch.load` takes without us: format 1, unless that would bring a large table into RAM."""
-        if self.untyped_storage().filename is not None:
+        if mapped.is_a_file(self.untyped_storage()):
             return self.detach().__reduce_ex__(protocol)
         return collections.OrderedDict(read_whole(entry_from(self))).__reduce_ex__(protocol)
 

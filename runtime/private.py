@@ -194,7 +194,7 @@ def shared_between_processes(tensor: torch.Tensor) -> bool:
     if not (tensor.is_cpu and memory.is_shared()):
         return False
     if memory.filename is not None:
-        return not memory.filename.startswith("/proc/self/fd/")  # a file without a name is one of ours
+        return True
     try:
         return bool(memory._get_shared_fd() >= 0)
     except RuntimeError:  # the "file_system" strategy keeps no descriptor

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import ctypes
 import mmap
 import os
 import sys
@@ -12,7 +13,7 @@ import time
 import weakref
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import torch
 
@@ -20,9 +21,9 @@ from partitioner.runtime import private, system
 from partitioner.runtime.disk.spill import claim, explained, nameless_file
 
 MIN_BYTES = 1 << 20  # a process may only have some 65,000 mappings
-_NAMELESS = "/proc/self/fd/"
 SWEEP_SECONDS = 0.02
 SWEEP_BYTES = 16 << 20  # growth of the process that starts a sweep
+_MAPPINGS: weakref.WeakValueDictionary[int, torch.UntypedStorage] = weakref.WeakValueDictionary()  # by address
 
 
 class _Sweeper:
@@ -56,9 +57,14 @@ class _Sweeper:
             least = min(least, resident)
 
 
+def is_a_file(storage: torch.UntypedStorage) -> bool:
+    """One of ours."""
+    return storage.data_ptr() in _MAPPINGS
+
+
 def unmap(storage: torch.UntypedStorage | None) -> None:
     """If its memory is a file's, its pages leave the process."""
-    if storage is not None and storage.filename is not None:  # `share_memory_` may have moved it
+    if storage is not None and is_a_file(storage):
         system.advise(storage.data_ptr(), storage.nbytes(), mmap.MADV_DONTNEED)
 
 
@@ -79,7 +85,7 @@ def loading() -> Iterator[None]:
 def passing(data: torch.Tensor, part_bytes: int) -> Iterator[torch.Tensor]:
     """A row of bytes. If its memory is a file's it comes in parts, and each leaves RAM when the next is asked for."""
     address = data.data_ptr() if data.is_cpu else 0
-    ours = (private.storage(data).filename or "").startswith(_NAMELESS)
+    ours = data.is_cpu and is_a_file(private.storage(data))
     if ours or any(0 <= address - start < nbytes for start, nbytes in _LOADING.get()):
         return _leaving(data.split(part_bytes), mmap.MADV_DONTNEED if ours else system.MADV_PAGEOUT)
     return iter([data])
@@ -110,7 +116,13 @@ def append(file: IO[bytes], data: memoryview, directory: Path) -> None:
 
 
 def of_file(file: IO[bytes], nbytes: int) -> torch.Tensor:
-    """A row of bytes that outlives the file's closing."""
-    data = torch.from_file(f"{_NAMELESS}{file.fileno()}", shared=True, size=nbytes, dtype=torch.uint8)
-    _SWEEPER.watch(data.untyped_storage())
-    return data
+    """A row of bytes that outlives the file's closing.
+
+    PyTorch would take its own mapping for shared memory, and send other processes a descriptor that is closed. So the
+    tensor has an ordinary storage, which holds that mapping.
+    """
+    mapping: Any = torch.UntypedStorage.from_file(f"/proc/self/fd/{file.fileno()}", shared=True, nbytes=nbytes)
+    memory: Any = (ctypes.c_ubyte * nbytes).from_address(mapping.data_ptr())
+    memory.mapping = _MAPPINGS[mapping.data_ptr()] = mapping
+    _SWEEPER.watch(mapping)
+    return torch.frombuffer(memory, dtype=torch.uint8)

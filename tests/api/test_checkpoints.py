@@ -15,6 +15,7 @@ from torch import nn
 import partitioner
 from partitioner import Layout, PeerError, checkpoint
 from partitioner.checkpoint import boxes, tensors
+from partitioner.runtime.disk import mapped
 from stored import make
 from support import TESTS, jobs, resumable
 
@@ -114,7 +115,7 @@ def test_a_large_checkpoint_is_written_and_read_in_parts(tmp_path, monkeypatch):
     items = {"big": torch.randn(600, 600).t(), "odd": {1: [torch.ones(2), torch.ones(())], "1": (torch.zeros(0), "é")}}
     checkpoint.save(tmp_path, **items)
     loaded = checkpoint.load(tmp_path)
-    assert torch.equal(loaded["big"], items["big"]) and loaded["big"].untyped_storage().filename
+    assert torch.equal(loaded["big"], items["big"]) and mapped.is_a_file(loaded["big"].untyped_storage())
     assert str(loaded["odd"]) == str(items["odd"])
 
 

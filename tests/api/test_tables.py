@@ -206,7 +206,7 @@ def test_a_table_past_its_ram_is_copied_to_files_and_back(tmp_path, monkeypatch)
     monkeypatch.setattr(mapped, "MIN_BYTES", 1000)
     table, keys = tiered("adam"), batches().unique()[:, None]
     run(table)
-    assert table.state_dict()["_extra_state"].untyped_storage().filename
+    assert mapped.is_a_file(table.state_dict()["_extra_state"].untyped_storage())
     safetensors.torch.save_file(table.state_dict(), tmp_path / "table.safetensors")
     (other := tiered("adam")).load_state_dict(safetensors.torch.load_file(tmp_path / "table.safetensors"))
     copies = other, copy.deepcopy(table), pickle.loads(pickle.dumps(table))

@@ -428,7 +428,7 @@ def test_hugging_face_folders_load_and_save_as_from_pretrained_does(tmp_path, mo
     weights = tmp_path / "in" if form == "folder" else sorted(tmp_path.glob("in/*.safetensors"))
     model = partitioner.place(on_meta(lambda: auto.from_config(config)), "cpu", dtype=torch.bfloat16, weights=weights)
     assert_same(all_tensors(model), want)
-    assert model.state_dict()["lm_head.weight"].untyped_storage().filename is not None  # it takes no RAM
+    assert mapped.is_a_file(model.state_dict()["lm_head.weight"].untyped_storage())  # it takes no RAM
     model.save_pretrained(tmp_path / "out")
     assert_same(all_tensors(auto.from_pretrained(tmp_path / "out")), want)
 

@@ -117,6 +117,6 @@ def test_lightnings_teardown_leaves_the_model_on_the_cpu_inside_the_host_budget(
     trainer, tensors = fitted(lambda trainer: partitioner.attach(trainer, **options))
     assert_same(tensors, wanted, exact=False)
     large = [tensor for tensor in tensors if tensor.nbytes >= mapped.MIN_BYTES]
-    in_ram = sum(tensor.nbytes for tensor in large if tensor.untyped_storage().filename is None)
+    in_ram = sum(tensor.nbytes for tensor in large if not mapped.is_a_file(tensor.untyped_storage()))
     assert all(tensor.is_cpu for tensor in tensors) and bool(in_ram) == (host_budget == 1 << 30)
     assert in_ram <= trainer.stats.host_peak_bytes <= host_budget

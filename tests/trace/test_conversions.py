@@ -1,5 +1,8 @@
 """Copies of a state dict's entries equal eager's, and together keep to the budget for RAM."""
 
+import copy
+from multiprocessing.reduction import ForkingPickler
+
 import pytest
 import torch
 import transformers as hf
@@ -35,7 +38,7 @@ def _small_files(monkeypatch):
 
 
 def is_in_a_file(tensor):
-    return tensor.untyped_storage().filename is not None
+    return mapped.is_a_file(tensor.untyped_storage())
 
 
 def placed(target):
@@ -57,6 +60,16 @@ def test_a_copy_is_eagers_and_is_in_a_file_only_where_ram_is_short(target, monke
     assert torch.equal(got, wanted) and is_in_a_file(got) != room
     got.fill_(1)
     assert not layer.weight.any()
+
+
+@pytest.mark.parametrize("make", [torch.clone, copy.deepcopy])
+def test_a_copy_in_a_file_can_be_sent_to_another_process(cpu, monkeypatch, make):
+    layer, weight = placed(cpu)
+    monkeypatch.setattr(cpu.owner().device, "has_ram_for", lambda _: False)
+    copied = make(layer.state_dict()["weight"])
+    assert is_in_a_file(copied) and not copied.is_shared()
+    assert torch.equal(ForkingPickler.loads(ForkingPickler.dumps(copied)), weight)
+    assert copied.is_shared() and not is_in_a_file(copied) and torch.equal(copied, weight)
 
 
 def test_copies_go_to_files_once_those_in_ram_have_filled_the_budget(target):
