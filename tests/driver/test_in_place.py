@@ -125,7 +125,7 @@ def test_experts_that_a_checkpoint_stores_apart_are_read_where_they_are(cpu, tmp
     model = partitioner.place(
         lambda: hf.AutoModelForCausalLM.from_config(reference.config), "virtual", weights=tmp_path, spill_dir=tmp_path
     )
-    assert [len(version_of(stack).disk.sources) > 1 for stack in stacks(freeze_experts(model))] == [True] * 4
+    assert [len(version_of(stack).disk.sources) for stack in stacks(freeze_experts(model))] == [32, 3] * 2
     step = cpu.compile(trainer(model), layer_bytes(model) // 2, host_budget=1 << 20, spill_dir=tmp_path)
     eager = trainer(reference)
     for tokens in torch.randint(3, 64, (3, 2, 16)):

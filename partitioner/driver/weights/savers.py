@@ -24,7 +24,7 @@ from partitioner.runtime.disk.spill import default_directory
 from partitioner.runtime.machine import staging
 from partitioner.runtime.memory.buffers import Buffer
 from partitioner.trace.tensors import wrappers
-from partitioner.trace.tensors.entries import StateEntry
+from partitioner.trace.tensors.entries import StateEntry, source_of
 from partitioner.trace.tensors.tensor import Managed, Wrapper
 
 _LOADING: contextvars.ContextVar[tuple[Device, bool] | None] = contextvars.ContextVar("loading", default=None)
@@ -80,8 +80,7 @@ def _snapshot(tensor: Wrapper) -> torch.Tensor:
     """A plain copy, whose memory is a file's if RAM is short."""
     if isinstance(tensor, StateEntry) and tensor._is_divided():
         return tensor._values()
-    source = tensor._source if isinstance(tensor, StateEntry) else tensor
-    assert isinstance(source, Managed)
+    source = source_of(tensor)
     return source._cell.keeper.read(source._cell, source._layout, may_map=True).detach()
 
 
